@@ -1,0 +1,62 @@
+cmake_minimum_required(VERSION 3.25)
+project(opkiln VERSION 0.1.0 LANGUAGES CXX)
+
+set(OPKILN_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO, ON or OFF")
+set(OPKILN_CUDA_ARCHITECTURES "" CACHE STRING "Such as 80;86;90a. Empty: this machine's cards, or 80;90a")
+option(OPKILN_DEVELOPER "Build the C++ tests and examples, and treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+
+include(cmake/ImportTorch.cmake)
+if(NOT TARGET opkiln::torch)
+  message(FATAL_ERROR "opkiln: ${OPKILN_TORCH_PROBLEM}")
+endif()
+include(cmake/Cuda.cmake)
+
+# What every file of the project is compiled with.
+add_library(opkiln_settings INTERFACE)
+target_include_directories(opkiln_settings INTERFACE ${PROJECT_SOURCE_DIR})
+target_compile_definitions(opkiln_settings INTERFACE
+  OPKILN_WITH_CUDA=$<BOOL:${OPKILN_WITH_CUDA}> OPKILN_WITH_HOPPER=$<BOOL:${OPKILN_WITH_HOPPER}>)
+# Contraction is off so that a CPU formula rounds the same wherever it is inlined.
+target_compile_options(opkiln_settings INTERFACE
+  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi;-ffp-contract=off>"
+  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${OPKILN_DEVELOPER}>>:-Werror>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+
+add_subdirectory(kernels)
+
+add_library(opkiln SHARED
+  ops/checks.cpp
+  ops/layout.cpp
+  ops/elementwise.cpp
+  ops/sampling.cpp
+  registration/library.cpp
+  registration/elementwise.cpp
+  registration/sampling.cpp)
+target_include_directories(opkiln PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/registration/include> $<INSTALL_INTERFACE:include>)
+target_link_libraries(opkiln PRIVATE opkiln_settings opkiln_kernels PUBLIC opkiln::torch)
+target_link_options(opkiln PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
+target_precompile_headers(opkiln PRIVATE <ATen/core/Tensor.h>)
+if(OPKILN_WITH_CUDA)
+  target_link_libraries(opkiln PRIVATE ${OPKILN_TORCH_ROOT}/lib/libc10_cuda.so CUDA::cudart_static)
+endif()
+
+include(cmake/Install.cmake)
+
+if(OPKILN_DEVELOPER)
+  enable_testing()
+  add_subdirectory(cpp_tests)
+endif()

@@ -1,0 +1,51 @@
+"""Checks each operator's result, times it beside its peers, and updates docs/performance.md."""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+
+import torch
+
+from benchmarks import elementwise, report, sampling, timing
+from benchmarks.provenance import RESULTS, cuda_path, has_gpu, provenance
+
+FAMILIES = {"sampling": sampling.cases, "elementwise": elementwise.cases}
+
+
+def run_family(family: str, device: str, results: Path) -> None:
+    path = cuda_path() if device == "cuda" else "cpu"
+    torch.manual_seed(0)
+    rows = []
+    for case in FAMILIES[family](device):
+        case.check()
+        times = timing.measure(case, device)
+        row = report.Row(case.table, case.label, case.bytes, case.flops, times, case.stated)
+        rows.append(dataclasses.asdict(row))
+        print(f"{case.table}: {case.label}:", *(f"{k} {v}" for k, v in times.items()), flush=True)
+
+    record = provenance(device) | {"method": timing.METHOD[device], "cases": rows}
+    results.mkdir(parents=True, exist_ok=True)
+    (results / f"{family}.{path}.json").write_text(json.dumps(record, indent=1) + "\n")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
+    parser.add_argument("family", nargs="*", help=f"any of {', '.join(FAMILIES)}; all by default")
+    parser.add_argument("--cpu", action="store_true", help="time the CPU even if there is a GPU")
+    parser.add_argument("--results", type=Path, help="write here instead, and leave the docs alone")
+    parser.add_argument("--report", action="store_true", help="only update the docs")
+    options = parser.parse_args()
+    if unknown := set(options.family) - set(FAMILIES):
+        parser.error(f"no family is called {', '.join(unknown)}; choose from {', '.join(FAMILIES)}")
+
+    if not options.report:
+        device = "cuda" if has_gpu() and not options.cpu else "cpu"
+        for family in options.family or FAMILIES:
+            run_family(family, device, options.results or RESULTS)
+    if options.results is None:
+        report.write()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""Turns benchmarks/results into the tables and the chart of docs/performance.md."""
+
+import json
+import re
+from dataclasses import dataclass
+from itertools import groupby
+
+from benchmarks.provenance import RESULTS
+
+DOCS = RESULTS.parents[1] / "docs"
+PAGE = DOCS / "performance.md"
+# The text between these comments is generated.
+SECTION = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Row:
+    table: str
+    label: str
+    bytes: int
+    flops: int
+    microseconds: dict[str, float]
+    stated: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Run:
+    rows: list[Row]
+    caption: str
+
+
+def load(family: str, path: str) -> Run | None:
+    file = RESULTS / f"{family}.{path}.json"
+    if not file.exists():
+        return None
+    record = json.loads(file.read_text())
+    caption = "{hardware}; torch {torch}; commit {commit}; {date}.".format(**record)
+    return Run([Row(**case) for case in record["cases"]], caption)
+
+
+def _time(microseconds: float) -> str:
+    return f"{microseconds:.1f}" if microseconds < 1000 else f"{microseconds:,.0f}"
+
+
+def _cells(row: Row, portable: Row | None) -> dict[str, str]:
+    ours = row.microseconds["opkiln"]
+    peers = {name: time for name, time in row.microseconds.items() if name != "opkiln"}
+    peers |= {f"{name} (stated)": time for name, time in row.stated.items()}
+    cells = {"Case": row.label, "opkiln": _time(ours)}
+    if portable:
+        cells["opkiln, portable"] = _time(portable.microseconds["opkiln"])
+    cells |= {name: _time(time) for name, time in peers.items()}
+    cells["Against the best peer"] = f"{min(peers.values()) / ours:.2f}x"
+    if row.flops:
+        return cells | {"TFLOP/s": f"{row.flops / ours / 1e6:.1f}"}
+    return cells | {"GB/s": f"{row.bytes / ours / 1e3:,.0f}"}
+
+
+def _tables(title: str, run: Run, portable: Run | None = None) -> list[str]:
+    others = {(row.table, row.label): row for row in portable.rows} if portable else {}
+    lines = ["", f"### {title}", "", run.caption]
+    for table, rows in groupby(run.rows, lambda row: row.table):
+        cells = [_cells(row, others.get((table, row.label))) for row in rows]
+        lines += ["", f"**{table}**", "", f"| {' | '.join(cells[0])} |"]
+        lines += ["|---" + "|--:" * (len(cells[0]) - 1) + "|"]
+        lines += [f"| {' | '.join(row.values())} |" for row in cells]
+    return lines
+
+
+def _section(family: str) -> str:
+    hopper, portable, cpu = (load(family, path) for path in ("hopper", "portable", "cpu"))
+    lines = []
+    if hopper:
+        lines += _tables("GPU", hopper, portable)
+    elif portable:
+        lines += _tables("GPU", portable)
+    if cpu:
+        lines += _tables("CPU", cpu)
+    return "\n".join([*lines, "", ""])
+
+
+def page() -> str:
+    return SECTION.sub(lambda found: found[1] + _section(found[2]) + found[3], PAGE.read_text())
+
+
+def _draw_sampling(run: Run) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    quoted = [row for row in run.rows if row.stated]
+    tables = [(table, list(rows)) for table, rows in groupby(quoted, lambda row: row.table)]
+    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    for axes, (table, rows) in zip(figure.subplots(1, len(tables)), tables, strict=True):
+        for shift, name, colour, times in (
+            (-0.2, "opkiln", "#c2410c", [row.microseconds["opkiln"] for row in rows]),
+            (0.2, "FlashInfer (stated)", "#94a3b8", [row.stated["FlashInfer"] for row in rows]),
+        ):
+            places = [index + shift for index in range(len(rows))]
+            bars = axes.barh(places, times, 0.4, label=name, color=colour)
+            axes.bar_label(bars, fmt="%.0f", padding=2, fontsize=8)
+        axes.set_yticks(range(len(rows)), [row.label for row in rows])
+        axes.set(title=table, xlabel="microseconds per call (less is better)")
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(frameon=False, loc="upper right")
+    with rc_context({"svg.hashsalt": "opkiln", "svg.fonttype": "none"}):
+        figure.savefig(DOCS / "sampling.svg", metadata={"Date": None})
+
+
+def write() -> None:
+    PAGE.write_text(page())
+    if sampling := load("sampling", "hopper"):
+        _draw_sampling(sampling)

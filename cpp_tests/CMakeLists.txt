@@ -1,0 +1,20 @@
+find_package(GTest QUIET)
+if(NOT GTest_FOUND)
+  include(FetchContent)
+  set(INSTALL_GTEST OFF)
+  FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest GIT_TAG v1.15.2 SYSTEM)
+  FetchContent_MakeAvailable(googletest)
+endif()
+
+add_executable(opkiln_tests
+  api_test.cpp
+  elementwise_test.cpp
+  math_test.cpp
+  sampling_test.cpp)
+# The library exports no kernel, so tests of kernels link their archive.
+target_link_libraries(opkiln_tests PRIVATE opkiln opkiln_kernels opkiln_settings GTest::gtest_main)
+if(OPKILN_WITH_CUDA)
+  target_link_libraries(opkiln_tests PRIVATE
+    -Wl,--push-state,--no-as-needed ${OPKILN_TORCH_ROOT}/lib/libtorch_cuda.so -Wl,--pop-state)
+endif()
+add_test(NAME opkiln_tests COMMAND opkiln_tests)

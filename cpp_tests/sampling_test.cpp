@@ -1,0 +1,122 @@
+// What the search relies on and no seed can be made to show: bin edges, extreme random numbers,
+// and launch plans.
+
+#include <gtest/gtest.h>
+
+#include <random>
+
+#include "kernels/sampling/plan.h"
+
+namespace opkiln::kernels::sampling {
+namespace {
+
+constexpr Gpu kH100{.multiprocessors = 132, .shared_bytes = 227 * 1024, .hopper = true};
+
+// Tries the scores on both sides of every edge.
+template <class Weights>
+void expect_windows_match_bins(float top, float temperature) {
+  const Ranking ranking(1000);
+  const Window all{lowest_rank(Weights::kLowestWeighted), highest_rank(top)};
+  const auto bins = Weights(top, temperature, ranking.mass_bits()).mass_bins();
+  for (int step = 0; step < kBins; ++step) {
+    const float edge = bins.steps.start(step);
+    for (const float score :
+         {std::nextafter(edge, -INFINITY), edge, std::nextafter(edge, INFINITY)}) {
+      const Rank rank = ranking.rank(score, step % 1000);
+      if (!all.contains(rank)) continue;
+      const Window window = bins.window(bins.bin(score, rank), all);
+      ASSERT_TRUE(window.contains(rank) && window.may_contain(score)) << top << ' ' << score;
+      ASSERT_EQ(bins.bin(score_of(window.low), 0), bins.bin(score_of(window.high), 0))
+          << top << ' ' << score;
+    }
+  }
+}
+
+TEST(Bins, WindowsHoldExactlyWhatIsBinnedThere) {
+  for (const float top : {1e-44f, 1e-30f, 0.3f, 1.0f, 8.0f, 13.37f, 1e9f, 3e38f}) {
+    expect_windows_match_bins<ProbabilityWeights>(top, 1);
+    for (const float temperature : {1e-40f, 0.01f, 0.7f, 1.0f, 50.0f, INFINITY}) {
+      expect_windows_match_bins<LogitWeights>(top, temperature);
+      expect_windows_match_bins<LogitWeights>(-top, temperature);
+    }
+  }
+}
+
+TEST(Bins, NarrowingIsolatesAnyRank) {
+  std::mt19937_64 random(1);
+  for (int trial = 0; trial < 10000; ++trial) {
+    const Rank rank = random() >> (trial % 40);
+    Window window{rank / 3, ~Rank{0} - trial};
+    for (int level = 0; level < ceil_div(64, kBinBits); ++level) {
+      const RankBins bins(window);
+      ASSERT_LT(bins.bin(0, rank), kBins);
+      window = bins.window(bins.bin(0, rank), window);
+    }
+    ASSERT_TRUE(window.low == rank && window.high == rank);
+  }
+}
+
+TEST(Ranking, MassesOfAWholeRowFit) {
+  for (const int32_t vocabulary : {1, 2, 3, 4, 131071, 131072, 1 << 30}) {
+    const Ranking ranking(vocabulary);
+    EXPECT_LE(math::bit_width(vocabulary) + ranking.mass_bits(), 64);
+    EXPECT_EQ(ranking.index_of(ranking.rank(-1, vocabulary - 1)), vocabulary - 1);
+  }
+}
+
+// A row of {0.5, 0.4999, 1e-30}, which is all shortlist. The last has no mass.
+struct ShortRow {
+  Rank ranks[3] = {Ranking(3).rank(0.5f, 0), Ranking(3).rank(0.4999f, 1),
+                   Ranking(3).rank(1e-30f, 2)};
+  uint64_t totals[3] = {};
+
+  static float top_score() { return 0.5f; }
+  static bool gather(Window /*first*/, Window /*second*/) { return true; }
+  static uint64_t tally(auto... /*unused*/) { return 0; }
+  static uint64_t tally_maxima(auto... /*unused*/) { return 0; }
+  static BinPair locate(auto... /*unused*/) { return {}; }
+  Shortlist sort(auto mass) {
+    for (int i = 0; i < 3; ++i) totals[i] = (i > 0 ? totals[i - 1] : 0) + mass(score_of(ranks[i]));
+    return {ranks, totals, 3};
+  }
+};
+
+TEST(Search, BothEndsOfTheRandomNumberDrawWeightedTokens) {
+  for (const float top_p : {1.0f, 0.99999994f}) {
+    Request request({.vocabulary = 3, .top_p = {&top_p, 0}}, 0);
+    ShortRow row;
+    request.random = {0, 0};
+    EXPECT_EQ(search<ProbabilityWeights>(row, request).token, 0);
+    request.random = {UINT64_MAX, UINT64_MAX};
+    EXPECT_EQ(search<ProbabilityWeights>(row, request).token, 1);
+  }
+}
+
+TEST(Plan, EveryClusterHoldsItsRowWithinTheCardsLimits) {
+  for (const int max_size : {8, 16}) {
+    for (const int64_t batch : {1, 5, 16, 17, 300}) {
+      for (int64_t bytes = 0; bytes < 5'000'000; bytes = bytes * 21 / 20 + 2) {
+        const std::optional<Plan> plan = plan_cluster(kH100, max_size, batch, bytes);
+        ASSERT_TRUE(plan || bytes > max_size * 200'000);
+        if (!plan) continue;
+        ASSERT_TRUE(plan->team_size >= 1 && plan->team_size <= max_size);
+        ASSERT_GE(int64_t{16} * plan->packs_per_thread * kClusterThreads * plan->team_size, bytes);
+        ASSERT_LE(plan->shared_bytes, kH100.shared_bytes);
+      }
+    }
+  }
+}
+
+TEST(Plan, UsualVocabulariesRunThreeBlocksToAMultiprocessor) {
+  for (const int64_t vocabulary : {32000, 50257, 128256, 129280, 151936, 262144}) {
+    EXPECT_LE(plan_cluster(kH100, 16, 256, 4 * vocabulary).value().shared_bytes,
+              kBytesForThreeBlocks);
+  }
+}
+
+TEST(Plan, ThePortablePathFitsAConsumerCard) {
+  EXPECT_LE(plan_block(4 * kMaxVocabulary).shared_bytes, kPortableSharedBytes);
+}
+
+}  // namespace
+}  // namespace opkiln::kernels::sampling

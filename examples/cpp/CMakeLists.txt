@@ -1,0 +1,12 @@
+# cmake -S examples/cpp -B build/example -DCMAKE_PREFIX_PATH=<where opkiln is installed>
+cmake_minimum_required(VERSION 3.25)
+project(opkiln_example LANGUAGES CXX)
+
+find_package(opkiln REQUIRED)
+
+add_executable(tour tour.cpp)
+target_link_libraries(tour PRIVATE opkiln::opkiln)
+
+# This one reaches the operators only through a TorchScript file.
+add_executable(run_script run_script.cpp)
+target_link_libraries(run_script PRIVATE opkiln::opkiln)

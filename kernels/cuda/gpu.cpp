@@ -1,0 +1,35 @@
+#include "kernels/core/gpu.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <string_view>
+
+#include "kernels/cuda/status.h"
+
+namespace opkiln::kernels {
+namespace {
+
+bool portable_requested() {
+  const char* value = std::getenv("OPKILN_PORTABLE");
+  return value != nullptr && std::string_view(value) == "1";
+}
+
+}  // namespace
+
+Gpu current_gpu() {
+  static const bool portable = portable_requested();
+  const auto attribute = [device = cuda::current_device()](cudaDeviceAttr which) {
+    int value = 0;
+    cuda::check(cudaDeviceGetAttribute(&value, which, device), "reading the GPU's properties");
+    return value;
+  };
+  const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
+  return {
+      .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+      .shared_bytes = portable ? std::min(shared_bytes, kPortableSharedBytes) : shared_bytes,
+      .hopper =
+          OPKILN_WITH_HOPPER && !portable && attribute(cudaDevAttrComputeCapabilityMajor) == 9,
+  };
+}
+
+}  // namespace opkiln::kernels

@@ -1,0 +1,107 @@
+// Activation functions and their derivatives, for any value type V that has an Arithmetic<V>:
+// float and double on CUDA, SIMD vectors of them on the CPU.
+//
+// Each is written in terms of e^-|z|, which cannot overflow and keeps its relative accuracy in the
+// tails. NaN comes out only where NaN goes in.
+#pragma once
+
+#include <type_traits>
+
+#include "kernels/core/portability.h"
+
+namespace opkiln::kernels::math {
+
+// A specialisation offers the type Scalar and the functions abs, exp, fma, reciprocal,
+// if_less(a, b, then, otherwise), if_at_most(likewise) and, for double, erfc.
+template <class V>
+struct Arithmetic;
+
+template <class V>
+struct Activations {
+  using M = Arithmetic<V>;
+  using Scalar = typename M::Scalar;
+
+  OPKILN_SHARED static V relu(V x) { return M::if_less(x, of(0), of(0), x); }
+
+  OPKILN_SHARED static V sigmoid(V x) { return logistic(x).value; }
+
+  // x * Phi(x).
+  OPKILN_SHARED static V gelu(V x) { return floored(x) * normal_cdf(x); }
+
+  OPKILN_SHARED static V gelu_slope(V x) {
+    return M::fma(clamped(x), normal_pdf(x), normal_cdf(x));
+  }
+
+  OPKILN_SHARED static V gelu_curvature(V x) {
+    const V near = clamped(x);
+    return (of(2) - near * near) * normal_pdf(x);
+  }
+
+  // x * (1 + tanh(u)) / 2, which is x * sigmoid(z) for z = 2u = x * (kLinear + kCubic * x^2).
+  OPKILN_SHARED static V tanh_gelu(V x) { return floored(x) * logistic(cubic(x)).value; }
+
+  OPKILN_SHARED static V tanh_gelu_slope(V x) {
+    const V near = clamped(x);
+    const Logistic s = logistic(cubic(near));
+    return M::fma(near * s.slope, cubic_slope(near), s.value);
+  }
+
+  OPKILN_SHARED static V tanh_gelu_curvature(V x) {
+    const V near = clamped(x);
+    const Logistic s = logistic(cubic(near));
+    const V rise = cubic_slope(near);
+    const V bend = M::fma(of(1) - s.value - s.value, rise * rise, of(6 * kCubic) * near);
+    return s.slope * M::fma(near, bend, rise + rise);
+  }
+
+ private:
+  static constexpr double kLinear = 1.5957691216057308;  // 2 * sqrt(2 / pi)
+  static constexpr double kCubic = 0.044715 * kLinear;
+  // Past this every tail has underflowed, in double too. Holding x here avoids Inf * 0.
+  static constexpr double kFar = 40;
+
+  struct Logistic {
+    V value;
+    V slope;
+  };
+
+  OPKILN_SHARED static V of(double constant) { return V(static_cast<Scalar>(constant)); }
+
+  OPKILN_SHARED static V floored(V x) { return M::if_less(x, of(-kFar), of(-kFar), x); }
+  OPKILN_SHARED static V clamped(V x) { return M::if_less(of(kFar), x, of(kFar), floored(x)); }
+
+  OPKILN_SHARED static V cubic(V x) { return x * M::fma(of(kCubic), x * x, of(kLinear)); }
+  OPKILN_SHARED static V cubic_slope(V x) { return M::fma(of(3 * kCubic), x * x, of(kLinear)); }
+
+  OPKILN_SHARED static Logistic logistic(V z) {
+    const V decay = M::exp(M::abs(z) * of(-1));
+    const V larger = M::reciprocal(of(1) + decay);
+    const V smaller = decay * larger;
+    return {M::if_less(z, of(0), smaller, larger), smaller * larger};
+  }
+
+  OPKILN_SHARED static V bell(V x) { return M::exp(x * of(-0.5) * x); }
+
+  OPKILN_SHARED static V normal_pdf(V x) { return bell(x) * of(0.3989422804014327); }
+
+  OPKILN_SHARED static V normal_cdf(V x) {
+    if constexpr (std::is_same_v<Scalar, double>) {
+      return of(0.5) * M::erfc(x * of(-0.7071067811865476));
+    } else {
+      // Phi(-|x|) / bell(x) as a polynomial in t: a minimax fit on [0, 14.5] with a relative error
+      // of 1e-7. It takes fewer instructions than erf, and shares its exponential with the density.
+      const V t = M::reciprocal(M::fma(of(0.305), M::abs(x), of(1)));
+      V ratio = M::fma(of(0.0366400562), t, of(-0.152750874));
+      ratio = M::fma(ratio, t, of(0.185322877));
+      ratio = M::fma(ratio, t, of(-0.0376277605));
+      ratio = M::fma(ratio, t, of(0.120844018));
+      ratio = M::fma(ratio, t, of(0.103472635));
+      ratio = M::fma(ratio, t, of(0.122458848));
+      ratio = M::fma(ratio, t, of(0.121640235));
+      const V tail = ratio * t * bell(x);
+      return M::if_less(x, of(0), tail, of(1) - tail);
+    }
+  }
+};
+
+}  // namespace opkiln::kernels::math

@@ -1,0 +1,70 @@
+// How a launch shares rows among blocks, and what shared memory it takes.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "kernels/core/gpu.h"
+#include "kernels/core/portability.h"
+#include "kernels/sampling/search.h"
+
+namespace opkiln::kernels::sampling {
+
+// One block is all that a row gets on the portable path, so it is as large as a block can be.
+inline constexpr int kBlockThreads = 1024;
+// Every warp repeats the row's bookkeeping, so more threads cost throughput on full grids.
+inline constexpr int kClusterThreads = 256;
+inline constexpr int kMaxClusterSize = 16;
+
+// Shared memory is laid out as: fixed state, this block's candidates, then an area that holds the
+// block's part of the row (on Hopper) and afterwards the sort.
+inline constexpr int kFixedSharedBytes = 8 * kBins + 1024;
+inline constexpr int kSortBytes = 2 * 8 * kShortlistCapacity;
+// A cluster's blocks divide the shortlist's slots, down to this many each.
+inline constexpr int kLeastCandidates = 256;
+
+// Hopper's 228 KB, less 1 KB for each block, divided by three. With three blocks to a
+// multiprocessor, one loads its row while the others search theirs.
+inline constexpr int kBytesForThreeBlocks = 75 * 1024;
+
+struct Plan {
+  int team_size;
+  int packs_per_thread;  // of 16 bytes
+  int candidates_per_block;
+  int shared_bytes;
+  int prefetch_distance = 0;  // in rows; 0 is off
+};
+
+// `row_bytes` includes what aligning the row's start down to 16 bytes may add.
+inline Plan plan_block(int64_t row_bytes) {
+  return {1, static_cast<int>(ceil_div<int64_t>(row_bytes, 16 * kBlockThreads)), kShortlistCapacity,
+          kFixedSharedBytes + 8 * kShortlistCapacity + kSortBytes};
+}
+
+inline Plan plan_cluster_of(int size, int64_t row_bytes) {
+  const auto packs = static_cast<int>(ceil_div<int64_t>(row_bytes, 16 * kClusterThreads * size));
+  const int candidates = greater(kShortlistCapacity / size / 2 * 2, kLeastCandidates);
+  const int area = greater(16 * kClusterThreads * packs, kSortBytes);
+  return {size, packs, candidates, kFixedSharedBytes + 8 * candidates + area};
+}
+
+// Empty if no cluster of up to `max_size` blocks can hold a row.
+inline std::optional<Plan> plan_cluster(const Gpu& gpu, int max_size, int64_t batch,
+                                        int64_t row_bytes) {
+  if (row_bytes > int64_t{max_size} * gpu.shared_bytes) return std::nullopt;
+  const auto of = [&](int size) { return plan_cluster_of(size, row_bytes); };
+
+  // The smallest cluster spends the least on barriers, which is what counts on a full grid.
+  int size = 1;
+  while (size < max_size && of(size).shared_bytes > kBytesForThreeBlocks) ++size;
+  if (of(size).shared_bytes > gpu.shared_bytes) return std::nullopt;
+
+  // Where multiprocessors would stand idle, a larger one shortens each pass instead.
+  const auto useful = static_cast<int>(ceil_div<int64_t>(row_bytes, 2 * 16 * kClusterThreads));
+  const auto affordable = static_cast<int>(gpu.multiprocessors / batch);
+  Plan plan = of(greater(size, lesser(lesser(useful, affordable), max_size)));
+  plan.prefetch_distance = 0;
+  return plan;
+}
+
+}  // namespace opkiln::kernels::sampling

@@ -1,0 +1,142 @@
+// The order of a row's tokens, and ways to divide a stretch of it into histogram bins.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/core/portability.h"
+#include "kernels/math/bits.h"
+
+namespace opkiln::kernels::sampling {
+
+// A token's score and index in one integer. No two tokens share a rank, and a higher rank comes
+// first: a larger score or, among equal scores, a lower index.
+using Rank = uint64_t;
+
+OPKILN_SHARED Rank lowest_rank(float score) { return Rank{math::ordered_key(score)} << 32; }
+OPKILN_SHARED Rank highest_rank(float score) { return lowest_rank(score) | 0xffffffffu; }
+OPKILN_SHARED float score_of(Rank rank) {
+  return math::value_of_key(static_cast<uint32_t>(rank >> 32));
+}
+
+class Ranking {
+ public:
+  OPKILN_SHARED explicit Ranking(int32_t vocabulary)
+      : spare_bits_(32 - math::bit_width(vocabulary | 1)) {}
+
+  // The index sits right under the score, so that narrowing among ties crosses no empty bits.
+  OPKILN_SHARED Rank rank(float score, int32_t index) const {
+    return lowest_rank(score) | ~(static_cast<uint32_t>(index) << spare_bits_);
+  }
+  OPKILN_SHARED int32_t index_of(Rank rank) const {
+    return static_cast<int32_t>(~static_cast<uint32_t>(rank) >> spare_bits_);
+  }
+  // A whole row of integers up to 2^mass_bits() adds up within 64 bits.
+  OPKILN_SHARED int mass_bits() const { return 32 + lesser(spare_bits_, 30); }
+
+ private:
+  int spare_bits_;
+};
+
+// The ranks from low to high, both included.
+struct Window {
+  Rank low;
+  Rank high;
+
+  OPKILN_SHARED bool contains(Rank rank) const { return low <= rank && rank <= high; }
+  // True for the score of every token inside, and cheaper than forming the token's rank.
+  OPKILN_SHARED bool may_contain(float score) const {
+    return (score >= score_of(low)) & (score <= score_of(high));
+  }
+};
+
+// Stands for a window where tokens outside it would add nothing anyway.
+struct WholeRow {
+  OPKILN_SHARED static bool contains(Rank /*rank*/) { return true; }
+  OPKILN_SHARED static bool may_contain(float /*score*/) { return true; }
+};
+
+// More bins leave fewer tokens to sort, but cost shared memory that the row itself needs.
+inline constexpr int kBinBits = 10;
+inline constexpr int kBins = 1 << kBinBits;
+
+// Each kind of bins below numbers them from the highest rank down. `bin` places a token, and
+// `window` gives exactly the ranks of `within` that `bin` sends there.
+
+// Equal shares of a window's ranks. Applied again and again, they isolate any token.
+class RankBins {
+ public:
+  OPKILN_SHARED explicit RankBins(Window whole)
+      : high_(whole.high), shift_(greater(math::bit_width(whole.high - whole.low) - kBinBits, 0)) {}
+
+  OPKILN_SHARED int bin(float /*score*/, Rank rank) const {
+    return static_cast<int>((high_ - rank) >> shift_);
+  }
+  OPKILN_SHARED Window window(int bin, Window within) const {
+    const Rank high = high_ - (static_cast<Rank>(bin) << shift_);
+    return {high - lesser(high - within.low, (Rank{1} << shift_) - 1), high};
+  }
+
+ private:
+  Rank high_;
+  int shift_;
+};
+
+// Steps down from the row's top score; the last bin takes all the rest. `Steps::below_top` counts
+// whole steps, and `Steps::start` is the largest score that is so many steps down.
+template <class Steps>
+struct ScoreBins {
+  Steps steps;
+
+  OPKILN_SHARED int bin(float score, Rank /*rank*/) const { return steps.below_top(score); }
+  OPKILN_SHARED Window window(int bin, Window within) const {
+    const Rank low = bin == kBins - 1 ? 0 : highest_rank(steps.start(bin + 1)) + 1;
+    return {greater(low, within.low), lesser(highest_rank(steps.start(bin)), within.high)};
+  }
+};
+
+// Steps of one width, for logits. The width is a power of two and differences round down, so
+// `below_top` and `start` agree for every float.
+class EvenSteps {
+ public:
+  OPKILN_SHARED EvenSteps(float top, int width_exponent)
+      : top_(top), exponent_(lesser(greater(width_exponent, -100), 100)) {}
+
+  OPKILN_SHARED int below_top(float score) const {
+    const float depth = math::subtract_down(top_, score);
+    const float per_unit = math::power_of_two(-exponent_);
+#ifdef __CUDA_ARCH__
+    // Adding 2^23 leaves the integer part in the low bits, at a quarter of a conversion's cost.
+    const float shifted = fminf(__fmaf_rd(depth, per_unit, 0x1p23f), 0x1p23f + (kBins - 1));
+    return static_cast<int>(math::bits_of(shifted) - math::bits_of(0x1p23f));
+#else
+    return static_cast<int>(lesser(depth * per_unit, float{kBins - 1}));
+#endif
+  }
+  OPKILN_SHARED float start(int step) const {
+    return math::subtract_down(top_, static_cast<float>(step) * math::power_of_two(exponent_));
+  }
+
+ private:
+  float top_;
+  int exponent_;
+};
+
+// 32 steps for each halving, for probabilities.
+class RatioSteps {
+ public:
+  OPKILN_SHARED explicit RatioSteps(float top) : top_bits_(math::bits_of(top)) {}
+
+  OPKILN_SHARED int below_top(float score) const {
+    return static_cast<int>(
+        lesser<uint32_t>((top_bits_ - math::bits_of(score)) >> kShift, kBins - 1));
+  }
+  OPKILN_SHARED float start(int step) const {
+    return math::float_of(top_bits_ - lesser(static_cast<uint32_t>(step) << kShift, top_bits_));
+  }
+
+ private:
+  static constexpr int kShift = 18;
+  uint32_t top_bits_;
+};
+
+}  // namespace opkiln::kernels::sampling

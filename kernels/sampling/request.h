@@ -1,0 +1,69 @@
+// One row's settings as the search wants them, and its result as the caller wants it.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/core/portability.h"
+#include "kernels/math/bits.h"
+#include "kernels/math/philox.h"
+#include "kernels/sampling/ranks.h"
+#include "kernels/sampling/sampling.h"
+
+namespace opkiln::kernels::sampling {
+
+struct Request {
+  int32_t vocabulary;
+  float temperature;  // positive
+  int32_t top_k;      // the vocabulary when off
+  float top_p;        // 1 when off
+  float min_p;        // 0 when off, at most 1
+  bool has_nan;
+  bool draws;  // or else only the cut is wanted
+  math::Bits128 random;
+
+  OPKILN_SHARED Request(const Params& params, int64_t row)
+      : vocabulary(params.vocabulary), draws(params.filtered == nullptr) {
+    const float given_temperature = params.temperature.at(row, 1.0f);
+    const int64_t given_k = params.top_k.at(row);
+    const float given_p = params.top_p.at(row, 1.0f);
+    const float given_min_p = params.min_p.at(row, 0.0f);
+    random = math::philox(params.seed.at(row), {static_cast<uint64_t>(params.offset.at(row)), 0});
+
+    has_nan = std::isnan(given_temperature) || std::isnan(given_p) || std::isnan(given_min_p);
+    const bool is_greedy = given_temperature <= 0.0f || given_p <= 0.0f;
+    const bool has_k = given_k > 0 && given_k < vocabulary;
+    temperature = given_temperature > 0.0f ? given_temperature : 1.0f;
+    top_k = is_greedy ? 1 : has_k ? static_cast<int32_t>(given_k) : vocabulary;
+    top_p = is_greedy ? 1.0f : lesser(given_p, 1.0f);
+    min_p = lesser(greater(given_min_p, 0.0f), 1.0f);
+  }
+
+  OPKILN_SHARED bool has_top_k() const { return top_k < vocabulary; }
+  OPKILN_SHARED bool has_top_p() const { return top_p < 1.0f; }
+  OPKILN_SHARED bool has_min_p() const { return min_p > 0.0f; }
+
+  // The least mass that reaches top_p of `total`, exactly.
+  OPKILN_SHARED uint64_t top_p_mass(uint64_t total) const {
+    const uint64_t fraction = static_cast<uint64_t>(top_p * 0x1p64f);
+    const bool has_remainder = fraction * total != 0;
+    return greater<uint64_t>(math::multiply_high(fraction, total) + (has_remainder ? 1 : 0), 1);
+  }
+};
+
+// No score has this key, so it can mark a bad row.
+inline constexpr Rank kBadRow = ~Rank{0};
+
+// As it stands, the outcome of a bad row.
+struct Outcome {
+  Rank cut = kBadRow;  // when filtering: tokens of at least this rank stay
+  int32_t token = 0;
+  float logprob = math::kNan;
+};
+
+OPKILN_SHARED float filtered_logit(float logit, Rank rank, Rank cut, float temperature) {
+  if (cut == kBadRow) return math::kNan;
+  return rank >= cut ? logit / temperature : -math::kInfinity;
+}
+
+}  // namespace opkiln::kernels::sampling

@@ -1,0 +1,45 @@
+// The step from tensors to kernels.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "kernels/core/dtype.h"
+
+#if OPKILN_WITH_CUDA
+#include <c10/cuda/CUDAGuard.h>
+#include <c10/cuda/CUDAStream.h>
+#endif
+
+namespace opkiln::ops {
+
+// For a dtype that has been checked.
+inline kernels::DType dtype_of(const at::Tensor& tensor) {
+  switch (tensor.scalar_type()) {
+    case at::kHalf:
+      return kernels::DType::kFloat16;
+    case at::kBFloat16:
+      return kernels::DType::kBFloat16;
+    case at::kDouble:
+      return kernels::DType::kFloat64;
+    default:
+      return kernels::DType::kFloat32;
+  }
+}
+
+// Whether there is anything to compute. An operator is one function for CPU, CUDA and Meta: it
+// checks and allocates from symbolic sizes, and returns here unless this holds for its result.
+inline bool has_work(const at::Tensor& result) { return !result.is_meta() && result.numel() > 0; }
+
+// Calls the run_cpu or run_cuda that lives beside `Params`, on the device's current stream.
+template <class Params>
+void run_on([[maybe_unused]] at::Device device, const Params& params) {
+#if OPKILN_WITH_CUDA
+  if (device.is_cuda()) {
+    const c10::cuda::CUDAGuard guard(device);
+    return run_cuda(params, c10::cuda::getCurrentCUDAStream().stream());
+  }
+#endif
+  run_cpu(params);
+}
+
+}  // namespace opkiln::ops

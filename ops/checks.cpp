@@ -1,0 +1,66 @@
+#include "ops/checks.h"
+
+#include <algorithm>
+#include <string>
+
+namespace opkiln::ops {
+
+std::ostream& operator<<(std::ostream& stream, Operator op) {
+  return stream << "opkiln::" << op.name << ": ";
+}
+
+std::string name_of(at::ScalarType dtype) { return c10::getDtypeNames(dtype).first; }
+
+void check_dtype(Operator op, const char* argument, at::ScalarType dtype,
+                 std::initializer_list<at::ScalarType> allowed) {
+  if (std::find(allowed.begin(), allowed.end(), dtype) != allowed.end()) return;
+  std::string choices;
+  for (const at::ScalarType& choice : allowed) {
+    if (!choices.empty()) choices += &choice + 1 == allowed.end() ? " or " : ", ";
+    choices += name_of(choice);
+  }
+  TORCH_CHECK(false, op, argument, " must be ", choices, ", but is ", name_of(dtype));
+}
+
+void check_float(Operator op, const char* argument, const at::Tensor& tensor) {
+  check_dtype(op, argument, tensor.scalar_type(), {at::kHalf, at::kBFloat16, at::kFloat});
+}
+
+void check_float_or_double(Operator op, const char* argument, at::ScalarType dtype) {
+  check_dtype(op, argument, dtype, {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
+}
+
+void check_index(Operator op, const char* argument, const at::Tensor& tensor) {
+  check_dtype(op, argument, tensor.scalar_type(), {at::kInt, at::kLong});
+}
+
+void check_rank(Operator op, const char* argument, const at::Tensor& tensor, int64_t rank,
+                const char* layout) {
+  TORCH_CHECK(tensor.dim() == rank, op, argument, " must be ", layout, ", but has shape ",
+              tensor.sym_sizes());
+}
+
+void check_same_device(Operator op, Named argument, Named other) {
+  TORCH_CHECK(argument.tensor.device() == other.tensor.device(), op, argument.name,
+              " must be on the device of ", other.name, " (", other.tensor.device(),
+              "), but is on ", argument.tensor.device());
+}
+
+void check_same_dtype(Operator op, Named argument, Named other) {
+  TORCH_CHECK(argument.tensor.scalar_type() == other.tensor.scalar_type(), op, argument.name,
+              " must have the dtype of ", other.name, " (", name_of(other.tensor.scalar_type()),
+              "), but is ", name_of(argument.tensor.scalar_type()));
+}
+
+void check_same_shape(Operator op, Named argument, Named other) {
+  const c10::SymIntArrayRef sizes = argument.tensor.sym_sizes();
+  const c10::SymIntArrayRef wanted = other.tensor.sym_sizes();
+  const auto agree = [](const c10::SymInt& a, const c10::SymInt& b) {
+    return a.sym_eq(b).expect_true(__FILE__, __LINE__);
+  };
+  TORCH_CHECK(std::equal(sizes.begin(), sizes.end(), wanted.begin(), wanted.end(), agree), op,
+              argument.name, " must have the shape of ", other.name, " (", wanted, "), but has ",
+              sizes);
+}
+
+}  // namespace opkiln::ops

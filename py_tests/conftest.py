@@ -1,0 +1,33 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import opkiln
+
+# The same examples on every run, so that a failure can be repeated.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=120,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not (
+        opkiln.BUILD.architectures and torch.cuda.is_available()
+    ):
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()

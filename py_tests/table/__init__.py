@@ -1,0 +1,23 @@
+"""One row for each operator. The generic tests and the benchmarks' checks are driven by it."""
+
+import pytest
+
+from py_tests.table import elementwise, sampling
+
+OPERATORS = {row.name: row for family in (elementwise, sampling) for row in family.ROWS}
+
+
+def each_operator(keep=lambda row: True):
+    rows = [pytest.param(row, id=row.name) for row in OPERATORS.values() if keep(row)]
+    return pytest.mark.parametrize("row", rows)
+
+
+def each_operator_and_dtype():
+    return pytest.mark.parametrize(
+        ("row", "dtype"),
+        [
+            pytest.param(row, dtype, id=f"{row.name}-{str(dtype).removeprefix('torch.')}")
+            for row in OPERATORS.values()
+            for dtype in row.dtypes
+        ],
+    )

@@ -1,0 +1,143 @@
+"""What every operator promises in eager mode."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import opkiln
+from py_tests.table import each_operator, each_operator_and_dtype
+from py_tests.table.row import Make, assert_same, tensors_of
+
+
+def _poisoned(tensor, *shape):
+    return tensor.new_full(shape, torch.nan if tensor.is_floating_point() else -1)
+
+
+def misaligned(tensor):
+    return _poisoned(tensor, tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+
+def spread(tensor):
+    return _poisoned(tensor, *tensor.shape, 2)[..., 1].copy_(tensor)
+
+
+def padded(tensor):
+    return _poisoned(tensor, *tensor.shape[:-1], tensor.shape[-1] + 3)[..., 2:-1].copy_(tensor)
+
+
+def transposed(tensor):
+    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+def broadcast(tensor):
+    return tensor[:1].expand(tensor.shape)
+
+
+LAYOUTS = (misaligned, spread, padded, transposed, broadcast)
+
+
+@pytest.mark.sanitize
+@each_operator_and_dtype()
+def test_values(row, dtype, device):
+    for arguments in row.samples(Make(device, dtype)):
+        before = {name: tensor.clone() for name, tensor in tensors_of(arguments).items()}
+        result = row.run(arguments)
+        row.check(result, **arguments)
+        assert_same(tensors_of(arguments), before)
+        assert_same(row.run(arguments), result)
+
+
+@pytest.mark.sanitize
+@each_operator_and_dtype()
+def test_each_operand_in_each_layout(row, dtype, device):
+    arguments = row.sample(Make(device, dtype), 5, 83)
+    for name, tensor in tensors_of(arguments).items():
+        for layout in LAYOUTS:
+            view = layout(tensor)
+            result = row.run(arguments | {name: view})
+            dense = arguments | {name: view.clone(memory_format=torch.contiguous_format)}
+            if row.ignores_layout:
+                assert_same(result, row.run(dense))
+            else:
+                row.check(result, **dense)
+
+
+@each_operator()
+def test_more_rows_than_a_grid_dimension(row, device):
+    arguments = row.sample(Make(device), 65537, 3)
+    row.check(row.run(arguments), **arguments)
+
+
+@each_operator_and_dtype()
+def test_meta_gives_the_real_shapes_and_strides(row, dtype, device):
+    def describe(result):
+        return [(t.shape, t.stride(), t.dtype) for t in tree_leaves(result)]
+
+    def on_meta(t):
+        return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta")
+
+    samples = row.samples(Make(device, dtype))
+    plain = row.sample(Make(device, dtype), 5, 8)
+    samples += [plain | {k: layout(t) for k, t in tensors_of(plain).items()} for layout in LAYOUTS]
+    for arguments in samples:
+        meta = arguments | {name: on_meta(t) for name, t in tensors_of(arguments).items()}
+        assert describe(row.run(meta)) == describe(row.run(arguments))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta", pytest.param("cuda", marks=pytest.mark.cuda)])
+@each_operator()
+def test_errors_name_the_operator_the_argument_and_the_cause(row, device):
+    make = Make(device)
+    cases = list(row.invalid(make))
+    assert cases
+    for changes, message in cases:
+        with pytest.raises(RuntimeError, match=f"opkiln::{row.name}: .*{message}"):
+            row.op(**row.sample(make, 4, 6) | changes)
+
+
+@each_operator(lambda row: len(tensors_of(row.sample(Make("meta"), 4, 6))) > 1)
+def test_operands_on_different_devices_are_refused(row, device):
+    arguments = row.sample(Make(device), 4, 6)
+    for name, tensor in tensors_of(arguments).items():
+        stray = tensor.to("meta" if device == "cpu" else "cpu")
+        with pytest.raises(RuntimeError, match=f"opkiln::{row.name}: .* must be on the device of"):
+            row.op(**arguments | {name: stray})
+
+
+@each_operator()
+def test_python_function_is_the_operator(row, device):
+    arguments = row.sample(Make(device), 4, 60)
+    assert_same(row.run(arguments, getattr(opkiln, row.name)), row.run(arguments))
+
+
+@pytest.mark.cuda
+@each_operator()
+def test_runs_on_the_current_stream_without_waiting_for_it(row):
+    arguments = row.sample(Make("cuda"), 4, 600)
+    expected = row.run(arguments)
+    late = {name: torch.zeros_like(t) for name, t in tensors_of(arguments).items()}
+    side = torch.cuda.Stream()
+    with torch.cuda.stream(side):
+        row.run(arguments)  # A stream's first allocation may wait for the device.
+        torch.cuda.synchronize()
+        torch.cuda._sleep(10**9)
+        for name, tensor in late.items():
+            tensor.copy_(arguments[name])
+        result = row.run(arguments | late)
+    assert not side.query()
+    side.synchronize()
+    assert_same(result, expected)
+
+
+@pytest.mark.cuda
+@each_operator()
+def test_graph_replay_follows_its_inputs(row):
+    arguments = row.sample(Make("cuda"), 4, 40000)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = row.op(**arguments)
+    for _ in range(2):
+        for name, fresh in tensors_of(row.sample(Make("cuda"), 4, 40000)).items():
+            arguments[name].copy_(fresh)
+        graph.replay()
+        row.check(result, **arguments)

@@ -1,0 +1,35 @@
+"""Offsets past 2^32 elements. These need up to 30 GB of GPU memory."""
+
+import pytest
+import torch
+
+import opkiln
+from py_tests.table.row import assert_same
+
+pytestmark = [pytest.mark.cuda, pytest.mark.xdist_group("huge")]
+
+
+@pytest.fixture(autouse=True)
+def _room():
+    if torch.cuda.get_device_properties().total_memory < 39 * 2**30:
+        pytest.skip("needs a 40 GB card")
+    yield
+    torch.cuda.empty_cache()
+
+
+@pytest.mark.parametrize("skip", [0, 1], ids=["dense", "misaligned"])
+def test_elementwise(skip):
+    x = torch.randn(2**32 + 8 + skip, device="cuda", dtype=torch.float16)[skip:]
+    result = opkiln.vector_mul(x, x)
+    for start in (0, 2**31 - 4096, 2**32 - 4096):
+        part = x[start : start + 8192]
+        assert_same(result[start : start + 8192], part * part)
+
+
+def test_sampling():
+    logits = torch.randn(2**15 + 3, 2**17, device="cuda", dtype=torch.bfloat16)
+    seed = torch.arange(len(logits), device="cuda")
+    tokens, _ = opkiln.sample_seeded(logits, seed, top_k=40)
+    assert_same(tokens[-8:], opkiln.sample_seeded(logits[-8:].clone(), seed[-8:], top_k=40)[0])
+    filtered = opkiln.filter_logits(logits, top_k=40)
+    assert_same(filtered[-8:], opkiln.filter_logits(logits[-8:].clone(), top_k=40))

@@ -1,0 +1,144 @@
+"""How often each token is drawn, and what a draw depends on."""
+
+import math
+
+import pytest
+import torch
+
+import opkiln
+from py_tests.sampling_reference import chi_square_p_value, reference
+from py_tests.table import each_operator
+from py_tests.table.row import Make, assert_same
+from py_tests.test_sampling_support import SHAPES, shaped_rows
+
+# Seeds are fixed, so a test near this level fails always or never.
+SIGNIFICANCE = 1e-4
+
+
+def p_value(row, draws, **settings):
+    seed = torch.arange(draws, device=row.device)
+    tokens, _ = opkiln.sample_seeded(row.expand(draws, -1), seed, **settings)
+    return chi_square_p_value(tokens, reference(row[None], **settings)[1][0].exp())
+
+
+@pytest.mark.parametrize("shape", ["flat", "zipf", "few values"])
+@pytest.mark.parametrize("width", [30, 4000])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"top_p": 0.6},
+        {"top_k": 20, "temperature": 1.5},
+        {"top_k": 3000, "top_p": 0.95, "min_p": 0.01},
+        {"top_p": 0.7, "from_probs": True},
+        {"temperature": 0.6, "from_probs": True},
+    ],
+    ids=str,
+)
+def test_frequencies(settings, width, shape, device):
+    row = SHAPES[shape](width).to(device)
+    row = row.exp() if settings.get("from_probs") else row
+    assert p_value(row, 20000, **settings) > SIGNIFICANCE
+
+
+@pytest.mark.parametrize(
+    "bias",
+    [
+        pytest.param(lambda p: p**1.05, id="temperature 5% off"),
+        pytest.param(lambda p: p * (p > p[p > 0].min()), id="last token lost"),
+    ],
+)
+def test_chi_square_catches_a_biased_sampler(bias):
+    probs = reference(SHAPES["zipf"](4000)[None], top_p=0.6)[1][0].exp()
+    assert chi_square_p_value(probs.multinomial(100000, True), probs) > SIGNIFICANCE
+    assert chi_square_p_value(bias(probs).multinomial(100000, True), probs) < SIGNIFICANCE
+
+
+def test_thin_tail_has_its_true_rate(device):
+    logits = torch.full((262145,), -20.5, device=device)
+    logits[0] = 0
+    rate = 1 - 1 / (1 + 262144 * math.exp(-20.5))
+    draws = 400000 if device == "cuda" else 15000
+    tokens, logprobs = opkiln.sample(logits.expand(draws, -1))
+    tail = tokens != 0
+    assert tail.any()
+    assert abs(tail.sum() - draws * rate) < 4 * math.sqrt(draws * rate)
+    assert logprobs[~tail][0].item() == pytest.approx(math.log1p(-rate), rel=1e-3)
+    assert logprobs[tail][0].item() == pytest.approx(math.log1p(-rate) - 20.5, abs=1e-5)
+
+
+def assert_agree_by_chance(first, second):
+    assert abs((first == second).float().mean() - 1 / 16) < 4 * math.sqrt(15 / 256 / len(first))
+
+
+def test_rows_calls_and_offsets_are_independent(device):
+    probs = torch.ones(4096, 16, device=device)
+    first, second = (opkiln.top_p_sampling_from_probs(probs, 1.0) for _ in range(2))
+    assert_agree_by_chance(first, second)
+    assert_agree_by_chance(first[1:], first[:-1])
+
+    count = torch.arange(4096, device=device)
+    by_seed = opkiln.sample_seeded(probs, count)[0]
+    by_offset = opkiln.sample_seeded(probs, count * 0, count)[0]
+    assert_agree_by_chance(by_seed, by_offset)
+    assert_agree_by_chance(by_offset[1:], by_offset[:-1])
+    assert_agree_by_chance(by_seed, opkiln.sample_seeded(probs, count + 2**32)[0])
+    assert torch.equal(by_seed, opkiln.sample_seeded(probs, count, 0)[0])
+
+
+@pytest.mark.cuda
+def test_graph_replays_draw_afresh():
+    probs = torch.ones(4096, 16, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        tokens = opkiln.top_k_sampling_from_probs(probs, 16)
+    graph.replay()
+    first = tokens.clone()
+    graph.replay()
+    assert_agree_by_chance(first, tokens)
+
+
+@each_operator(lambda row: row.is_random)
+def test_explicit_generator_reproduces_and_spares_the_default(row, device):
+    def draw(seed):
+        return row.op(**arguments, generator=torch.Generator(device).manual_seed(seed))
+
+    arguments = row.sample(Make(device), 100, 50)
+    default = torch.get_device_module(device) if device == "cuda" else torch
+    state = default.get_rng_state()
+    assert_same(draw(5), draw(5))
+    with pytest.raises(AssertionError):
+        assert_same(draw(5), draw(6))
+    assert torch.equal(default.get_rng_state(), state)
+
+
+@pytest.mark.cuda
+def test_generator_on_another_device_is_refused():
+    with pytest.raises(RuntimeError, match="opkiln::sample: generator must be on the device"):
+        opkiln.sample(torch.zeros(1, 4, device="cuda"), generator=torch.Generator())
+
+
+def test_one_seed_gives_one_token(device):
+    logits, seed = Make(device).normal(1, 32001), Make(device).integers(1)
+    for settings in ({"top_p": 0.9}, {"top_k": 500}):
+        tokens = torch.cat([opkiln.sample_seeded(logits, seed, **settings)[0] for _ in range(1000)])
+        assert 0 <= tokens.unique().item() < 32001
+
+
+@pytest.mark.parametrize("width", [1000, 50257])
+@pytest.mark.parametrize("settings", [{"top_p": 0.9}, {"top_k": 1400, "top_p": 0.99}], ids=str)
+def test_a_row_does_not_depend_on_its_batch(settings, width, device):
+    def draw(rows, seeds):
+        return torch.stack(opkiln.sample_seeded(rows, seeds, **settings), dim=1)
+
+    rows = shaped_rows(width, device)
+    seeds = Make(device).integers(len(rows))
+    expected = draw(rows, seeds)
+    assert_same(draw(rows.flip(0), seeds.flip(0)), expected.flip(0))
+    for i in range(len(rows)):
+        assert_same(draw(rows[i : i + 1], seeds[i : i + 1]), expected[i : i + 1])
+
+    crowd, crowd_seeds = Make(device).normal(300, width), Make(device).integers(300)
+    places = torch.randperm(300)[: len(rows)]
+    crowd[places], crowd_seeds[places] = rows, seeds
+    assert_same(draw(crowd, crowd_seeds)[places], expected)

@@ -1,0 +1,46 @@
+"""PyTorch operators for running and tuning language models.
+
+Importing this package loads libopkiln.so, which defines `torch.ops.opkiln`. The functions here call
+those operators, and also take plain numbers for per-row settings.
+"""
+
+from opkiln._library import BUILD, library_path
+from opkiln.elementwise import (
+    gelu_backward,
+    gelu_double_backward,
+    gelu_forward,
+    relu_backward,
+    relu_forward,
+    sigmoid_backward,
+    sigmoid_forward,
+    vector_add,
+    vector_mul,
+)
+from opkiln.sampling import (
+    filter_logits,
+    sample,
+    sample_seeded,
+    top_k_sampling_from_probs,
+    top_p_sampling_from_probs,
+)
+
+__version__ = BUILD.version
+
+__all__ = [
+    "BUILD",
+    "filter_logits",
+    "gelu_backward",
+    "gelu_double_backward",
+    "gelu_forward",
+    "library_path",
+    "relu_backward",
+    "relu_forward",
+    "sample",
+    "sample_seeded",
+    "sigmoid_backward",
+    "sigmoid_forward",
+    "top_k_sampling_from_probs",
+    "top_p_sampling_from_probs",
+    "vector_add",
+    "vector_mul",
+]

@@ -1,0 +1,51 @@
+// The base of every derivative.
+#pragma once
+
+#include <torch/csrc/autograd/custom_function.h>
+#include <torch/library.h>
+
+#include <type_traits>
+
+namespace opkiln::registration {
+
+using torch::autograd::AutogradContext;
+using torch::autograd::variable_list;
+
+// Whether autograd has a stake in a call: it records gradients, or carries a forward one.
+template <class... Arguments>
+bool involves_autograd(const Arguments&... arguments) {
+  const auto involves = []<class Argument>(const Argument& argument) {
+    if constexpr (std::is_same_v<Argument, at::Tensor>) {
+      return argument.defined() && ((argument.requires_grad() && at::GradMode::is_enabled()) ||
+                                    argument._fw_grad(/*level=*/0).defined());
+    } else {
+      return false;
+    }
+  };
+  return (involves(arguments) || ...);
+}
+
+// `Derived` supplies forward and backward. Its forward reaches the kernel through `compute`, which
+// is the public function `kOperator` with autograd switched off.
+template <class Derived, auto kOperator, class Signature = decltype(kOperator)>
+struct Derivative;
+
+template <class Derived, auto kOperator, class... Arguments>
+struct Derivative<Derived, kOperator, at::Tensor (*)(Arguments...)>
+    : torch::autograd::Function<Derived> {
+  static constexpr bool is_traceable = true;  // for compiled autograd
+
+  static at::Tensor compute(Arguments... arguments) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return kOperator(arguments...);
+  }
+
+  // Building a graph node costs more host time than the rest of a call, so inference skips it.
+  static at::Tensor record(Arguments... arguments) {
+    return involves_autograd(arguments...) ? Derived::apply(arguments...) : compute(arguments...);
+  }
+
+  static torch::CppFunction kernel() { return torch::CppFunction(TORCH_FN(record)); }
+};
+
+}  // namespace opkiln::registration

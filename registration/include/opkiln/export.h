@@ -1,0 +1,3 @@
+#pragma once
+
+#define OPKILN_API __attribute__((visibility("default")))

@@ -1,0 +1,7 @@
+// opkiln's C++ API. Every function goes through PyTorch's dispatcher, so autograd, tracing and
+// profiling see it. docs/operators.md has the rules for each.
+#pragma once
+
+#include <opkiln/build.h>
+#include <opkiln/elementwise.h>
+#include <opkiln/sampling.h>

@@ -1,0 +1,32 @@
+#include "registration/library.h"
+
+#include <opkiln/build.h>
+#include <torch/csrc/inductor/aoti_torch/c/shim.h>
+#include <torch/version.h>
+
+bool opkiln::has_cuda() { return OPKILN_WITH_CUDA; }
+
+namespace opkiln::registration {
+namespace {
+
+// Throwing while a library loads would end the process, so a mismatch warns and defines nothing.
+bool torch_matches_build() {
+  const uint64_t running = aoti_torch_abi_version();
+  const uint64_t major = running >> 56;
+  const uint64_t minor = (running >> 48) & 0xff;
+  if (major == TORCH_VERSION_MAJOR && minor == TORCH_VERSION_MINOR) return true;
+  TORCH_WARN("opkiln was built for torch ", TORCH_VERSION_MAJOR, ".", TORCH_VERSION_MINOR,
+             ", but torch ", major, ".", minor,
+             " is running, so its operators are not available. Rebuild opkiln against this torch.");
+  return false;
+}
+
+}  // namespace
+
+TORCH_LIBRARY(opkiln, library) {
+  if (!torch_matches_build()) return;
+  register_elementwise(library);
+  register_sampling(library);
+}
+
+}  // namespace opkiln::registration

@@ -1,0 +1,40 @@
+// What the families share to define their operators and to call them.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <torch/library.h>
+
+#include <string>
+#include <utility>
+
+namespace opkiln::registration {
+
+void register_elementwise(torch::Library& library);
+void register_sampling(torch::Library& library);
+
+// Defines a pure operator. `kImplementation` serves CPU, CUDA and Meta. Every operator states what
+// autograd does with it, because the default would lose gradients silently.
+template <auto kImplementation>
+void define(torch::Library& library, const char* schema_text, torch::CppFunction&& autograd) {
+  c10::FunctionSchema schema = torch::schema(schema_text);
+  const std::string name = schema.name();
+  library.def(std::move(schema), {at::Tag::pt2_compliant_tag});
+  const auto bind = [&](c10::DispatchKey key) {
+    library.impl(name.c_str(), torch::dispatch(key, TORCH_FN(*kImplementation)));
+  };
+  bind(c10::DispatchKey::CPU);
+  bind(c10::DispatchKey::Meta);
+  if constexpr (OPKILN_WITH_CUDA) bind(c10::DispatchKey::CUDA);
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd, std::move(autograd)));
+}
+
+// Calls, through the dispatcher, the operator that was defined with `kImplementation`.
+template <auto kImplementation, class... Arguments>
+auto call(const char* name, Arguments&&... arguments) {
+  using Signature = std::remove_pointer_t<decltype(kImplementation)>;
+  static const auto handle =
+      c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+  return handle.call(std::forward<Arguments>(arguments)...);
+}
+
+}  // namespace opkiln::registration

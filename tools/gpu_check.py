@@ -1,0 +1,100 @@
+"""Runs every CUDA test on each path that the card has, and compute-sanitizer on the small ones."""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from benchmarks.provenance import RESULTS, cuda_path, has_gpu, provenance
+from py_tests.real_logits import real_logits
+
+PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+SUMMARY = re.compile(r"\d+ (passed|failed).*|\[ +(PASSED|FAILED) +\].*|(ERROR|RACECHECK) SUMMARY.*")
+TIME_LIMIT_SECONDS = 900
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    command: list[str]
+    environment: dict[str, str]
+
+
+def steps_for(path: str, workers: int) -> list[Step]:
+    environment = {
+        "OPKILN_PORTABLE": "1" if path == "portable" else "0",
+        "OMP_NUM_THREADS": "2",
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        # The C++ programs may have been built on another machine.
+        "LD_LIBRARY_PATH": os.pathsep.join(
+            [
+                str(Path("python/opkiln/lib").resolve()),
+                str(Path(torch.__file__).parent / "lib"),
+                *filter(None, [os.environ.get("LD_LIBRARY_PATH")]),
+            ]
+        ),
+    }
+    parallel = ["-n", str(workers), "--dist", "loadgroup", "--durations=5"]
+    steps = [
+        Step(f"{path}: pytest", [*PYTEST, "-m", "cuda", *parallel], environment),
+        Step(f"{path}: C++", ["build/bin/opkiln_tests", "--gtest_filter=*Cuda*"], environment),
+    ]
+    for tool in ("memcheck", "racecheck"):
+        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
+        command = [*sanitizer, "--kernel-name", "kns=opkiln", *PYTEST, "-m", "cuda and sanitize"]
+        # The caching allocator would hide a read past a tensor's end.
+        uncached = environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        steps.append(Step(f"{path}: {tool}", command, uncached))
+    return steps
+
+
+def run(step: Step) -> dict[str, object]:
+    start = time.monotonic()
+    finished = subprocess.run(
+        ["timeout", str(TIME_LIMIT_SECONDS), *step.command],
+        env=os.environ | step.environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    passed = finished.returncode == 0
+    seconds = round(time.monotonic() - start)
+    summary = "; ".join(match[0] for match in SUMMARY.finditer(finished.stdout))
+    details = "" if passed else finished.stdout
+    print(
+        f"{details}{'ok' if passed else 'FAILED'}  {step.name} ({seconds} s): {summary}", flush=True
+    )
+    return {"step": step.name, "passed": passed, "seconds": seconds, "summary": summary}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="./dev gpu-check", description=__doc__)
+    parser.add_argument("--results", type=Path, default=RESULTS, help="where the record goes")
+    results = parser.parse_args().results
+    if not has_gpu():
+        sys.exit("gpu-check needs a GPU that torch can use, and opkiln built with CUDA.")
+
+    real_logits()  # Once here, not by every worker at the same time.
+    paths = sorted({cuda_path(), "portable"})
+    workers = max(1, min(6, (os.cpu_count() or 1) // len(paths) - 2))
+    steps = [step for path in paths for step in steps_for(path, workers)]
+    with ThreadPoolExecutor(len(steps)) as pool:
+        outcomes = list(pool.map(run, steps))
+
+    passed = all(outcome["passed"] for outcome in outcomes)
+    record = provenance("cuda") | {"passed": passed, "steps": outcomes}
+    results.mkdir(parents=True, exist_ok=True)
+    (results / "gpu-check.json").write_text(json.dumps(record, indent=1) + "\n")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
