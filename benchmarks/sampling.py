@@ -109,6 +109,7 @@ def cases(device: str) -> Iterator[Case]:
 
     table = "Other settings and the slow cases, from logits"
     yield from batches(table, "flat, no filter", "sample", flat_logits, {"temperature": 0.8})
+    yield from batches(table, "flat, top-p 0.9", "sample", flat_logits, {"top_p": 0.9})
     label = f"flat {name_of(torch.bfloat16)}, top-p 0.9"
     yield from batches(table, label, "sample", flat_logits, {"top_p": 0.9}, dtype=torch.bfloat16)
     yield from batches(table, "flat, top-k 5,000", "sample", flat_logits, {"top_k": 5000})

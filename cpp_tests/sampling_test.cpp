@@ -17,13 +17,19 @@ template <class Weights>
 void expect_windows_match_bins(float top, float temperature) {
   const Ranking ranking(1000);
   const Window all{lowest_rank(Weights::kLowestWeighted), highest_rank(top)};
-  const auto bins = Weights(top, temperature, ranking.mass_bits()).mass_bins();
-  for (int step = 0; step < kBins; ++step) {
+  const ByMass<Weights> mass{Weights(top, temperature, ranking.mass_bits())};
+  const auto bins = mass.weights.mass_bins();
+  for (int step = 0; step <= kTailBin; ++step) {
     const float edge = bins.steps.start(step);
     for (const float score :
          {std::nextafter(edge, -INFINITY), edge, std::nextafter(edge, INFINITY)}) {
       const Rank rank = ranking.rank(score, step % 1000);
       if (!all.contains(rank)) continue;
+      const int section = bins.bin(score, rank) / kSectionBins;
+      const uint64_t grains = mass.in_grains(score, section);
+      ASSERT_LT(grains, Grain::kLimit) << top << ' ' << score;
+      ASSERT_EQ(grains << mass.grain().zero_bits(section), mass(score)) << top << ' ' << score;
+
       const Window window = bins.window(bins.bin(score, rank), all);
       ASSERT_TRUE(window.contains(rank) && window.may_contain(score)) << top << ' ' << score;
       ASSERT_EQ(bins.bin(score_of(window.low), 0), bins.bin(score_of(window.high), 0))
@@ -32,8 +38,8 @@ void expect_windows_match_bins(float top, float temperature) {
   }
 }
 
-TEST(Bins, WindowsHoldExactlyWhatIsBinnedThere) {
-  for (const float top : {1e-44f, 1e-30f, 0.3f, 1.0f, 8.0f, 13.37f, 1e9f, 3e38f}) {
+TEST(Bins, WindowsAndGrainsAreExactAtEveryEdge) {
+  for (const float top : {1e-44f, 3e-38f, 2e-31f, 1e-30f, 0.3f, 1.0f, 8.0f, 13.37f, 1e9f, 3e38f}) {
     expect_windows_match_bins<ProbabilityWeights>(top, 1);
     for (const float temperature : {1e-40f, 0.01f, 0.7f, 1.0f, 50.0f, INFINITY}) {
       expect_windows_match_bins<LogitWeights>(top, temperature);
@@ -47,9 +53,9 @@ TEST(Bins, NarrowingIsolatesAnyRank) {
   for (int trial = 0; trial < 10000; ++trial) {
     const Rank rank = random() >> (trial % 40);
     Window window{rank / 3, ~Rank{0} - trial};
-    for (int level = 0; level < ceil_div(64, kBinBits); ++level) {
+    for (int level = 0; level < ceil_div(64, RankBins::kBits); ++level) {
       const RankBins bins(window);
-      ASSERT_LT(bins.bin(0, rank), kBins);
+      ASSERT_LT(bins.bin(rank), RankBins::kCount);
       window = bins.window(bins.bin(0, rank), window);
     }
     ASSERT_TRUE(window.low == rank && window.high == rank);
@@ -71,13 +77,14 @@ struct ShortRow {
   uint64_t totals[3] = {};
 
   static float top_score() { return 0.5f; }
-  static bool gather(Window /*first*/, Window /*second*/) { return true; }
+  static bool gather(auto... /*unused*/) { return true; }
   static uint64_t tally(auto... /*unused*/) { return 0; }
   static uint64_t tally_maxima(auto... /*unused*/) { return 0; }
   static BinPair locate(auto... /*unused*/) { return {}; }
-  Shortlist sort(auto mass) {
+  Outcome conclude(const Decision<ProbabilityWeights>& decision, const Request& request) {
+    const auto mass = decision.mass(request);
     for (int i = 0; i < 3; ++i) totals[i] = (i > 0 ? totals[i - 1] : 0) + mass(score_of(ranks[i]));
-    return {ranks, totals, 3};
+    return decision.make(request, {ranks, totals, 3});
   }
 };
 
@@ -96,7 +103,7 @@ TEST(Plan, EveryClusterHoldsItsRowWithinTheCardsLimits) {
   for (const int max_size : {8, 16}) {
     for (const int64_t batch : {1, 5, 16, 17, 300}) {
       for (int64_t bytes = 0; bytes < 5'000'000; bytes = bytes * 21 / 20 + 2) {
-        const std::optional<Plan> plan = plan_cluster(kH100, max_size, batch, bytes);
+        const std::optional<Plan> plan = plan_cluster(kH100, max_size, batch, bytes, true);
         ASSERT_TRUE(plan || bytes > max_size * 200'000);
         if (!plan) continue;
         ASSERT_TRUE(plan->team_size >= 1 && plan->team_size <= max_size);
@@ -109,7 +116,7 @@ TEST(Plan, EveryClusterHoldsItsRowWithinTheCardsLimits) {
 
 TEST(Plan, UsualVocabulariesRunThreeBlocksToAMultiprocessor) {
   for (const int64_t vocabulary : {32000, 50257, 128256, 129280, 151936, 262144}) {
-    EXPECT_LE(plan_cluster(kH100, 16, 256, 4 * vocabulary).value().shared_bytes,
+    EXPECT_LE(plan_cluster(kH100, 16, 256, 4 * vocabulary, true).value().shared_bytes,
               kBytesForThreeBlocks);
   }
 }

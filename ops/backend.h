@@ -6,6 +6,7 @@
 #include "kernels/core/dtype.h"
 
 #if OPKILN_WITH_CUDA
+#include <ATen/ops/empty.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/cuda/CUDAStream.h>
 #endif
@@ -31,11 +32,19 @@ inline kernels::DType dtype_of(const at::Tensor& tensor) {
 inline bool has_work(const at::Tensor& result) { return !result.is_meta() && result.numel() > 0; }
 
 // Calls the run_cpu or run_cuda that lives beside `Params`, on the device's current stream.
+// Params that have a workspace get one of cuda_workspace_bytes.
 template <class Params>
-void run_on([[maybe_unused]] at::Device device, const Params& params) {
+void run_on([[maybe_unused]] at::Device device, Params params) {
 #if OPKILN_WITH_CUDA
   if (device.is_cuda()) {
     const c10::cuda::CUDAGuard guard(device);
+    [[maybe_unused]] at::Tensor workspace;
+    if constexpr (requires { params.workspace; }) {
+      if (const int64_t bytes = cuda_workspace_bytes(params); bytes > 0) {
+        workspace = at::empty({bytes}, at::dtype(at::kByte).device(device));
+        params.workspace = workspace.mutable_data_ptr();
+      }
+    }
     return run_cuda(params, c10::cuda::getCurrentCUDAStream().stream());
   }
 #endif

@@ -80,6 +80,33 @@ void run(sampling::Params params, const Tensor& given_scores, const Filters& fil
   run_on(scores.device(), params);
 }
 
+std::tuple<Tensor, Tensor> draw(Operator op, const Tensor& scores, const Tensor& seed,
+                                const MaybeTensor& offset, const Filters& filters, bool from_probs,
+                                bool with_logprobs) {
+  const Named rows{"scores", scores};
+  check_rows(op, rows, filters);
+  const c10::SymInt batch = scores.sym_size(0);
+  check_index(op, "seed", seed);
+  check_same_device(op, {"seed", seed}, rows);
+  TORCH_SYM_CHECK(seed.dim() == 1 ? seed.sym_size(0).sym_eq(batch) : false, op,
+                  "seed must have shape [", batch, "], one for each row, but has shape ",
+                  seed.sym_sizes());
+  check_integer_setting(op, "offset", offset, rows);
+
+  Tensor tokens = at::empty_symint(batch, scores.options().dtype(at::kLong));
+  Tensor logprobs =
+      with_logprobs ? at::empty_symint(batch, scores.options().dtype(at::kFloat)) : Tensor();
+  if (has_work(tokens)) {
+    run({.from_probs = from_probs,
+         .seed = integers_of(seed),
+         .offset = integers_of(offset),
+         .tokens = tokens.mutable_data_ptr<int64_t>(),
+         .logprobs = with_logprobs ? logprobs.mutable_data_ptr<float>() : nullptr},
+        scores, filters);
+  }
+  return {tokens, logprobs};
+}
+
 }  // namespace
 
 Tensor draw_seeds(Operator op, Named scores, const Filters& filters,
@@ -103,29 +130,15 @@ std::tuple<Tensor, Tensor> sample_seeded(const Tensor& scores, const Tensor& see
                                          const MaybeTensor& offset, const MaybeTensor& temperature,
                                          const MaybeTensor& top_k, const MaybeTensor& top_p,
                                          const MaybeTensor& min_p, bool from_probs) {
-  const Operator op{"sample_seeded"};
-  const Named rows{"scores", scores};
-  const Filters filters{temperature, top_k, top_p, min_p};
-  check_rows(op, rows, filters);
-  const c10::SymInt batch = scores.sym_size(0);
-  check_index(op, "seed", seed);
-  check_same_device(op, {"seed", seed}, rows);
-  TORCH_SYM_CHECK(seed.dim() == 1 ? seed.sym_size(0).sym_eq(batch) : false, op,
-                  "seed must have shape [", batch, "], one for each row, but has shape ",
-                  seed.sym_sizes());
-  check_integer_setting(op, "offset", offset, rows);
+  return draw({"sample_seeded"}, scores, seed, offset, {temperature, top_k, top_p, min_p},
+              from_probs, /*with_logprobs=*/true);
+}
 
-  Tensor tokens = at::empty_symint(batch, scores.options().dtype(at::kLong));
-  Tensor logprobs = at::empty_symint(batch, scores.options().dtype(at::kFloat));
-  if (has_work(tokens)) {
-    run({.from_probs = from_probs,
-         .seed = integers_of(seed),
-         .offset = integers_of(offset),
-         .tokens = tokens.mutable_data_ptr<int64_t>(),
-         .logprobs = logprobs.mutable_data_ptr<float>()},
-        scores, filters);
-  }
-  return {tokens, logprobs};
+Tensor sample_tokens_seeded(const Tensor& scores, const Tensor& seed, const MaybeTensor& offset,
+                            const MaybeTensor& temperature, const MaybeTensor& top_k,
+                            const MaybeTensor& top_p, const MaybeTensor& min_p, bool from_probs) {
+  return std::get<0>(draw({"sample_tokens_seeded"}, scores, seed, offset,
+                          {temperature, top_k, top_p, min_p}, from_probs, /*with_logprobs=*/false));
 }
 
 Tensor filter_logits(const Tensor& logits, const MaybeTensor& temperature, const MaybeTensor& top_k,

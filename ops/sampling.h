@@ -29,6 +29,11 @@ std::tuple<at::Tensor, at::Tensor> sample_seeded(const at::Tensor& scores, const
                                                  const MaybeTensor& top_k, const MaybeTensor& top_p,
                                                  const MaybeTensor& min_p, bool from_probs);
 
+at::Tensor sample_tokens_seeded(const at::Tensor& scores, const at::Tensor& seed,
+                                const MaybeTensor& offset, const MaybeTensor& temperature,
+                                const MaybeTensor& top_k, const MaybeTensor& top_p,
+                                const MaybeTensor& min_p, bool from_probs);
+
 at::Tensor filter_logits(const at::Tensor& logits, const MaybeTensor& temperature,
                          const MaybeTensor& top_k, const MaybeTensor& top_p,
                          const MaybeTensor& min_p);

@@ -142,3 +142,44 @@ def test_a_row_does_not_depend_on_its_batch(settings, width, device):
     places = torch.randperm(300)[: len(rows)]
     crowd[places], crowd_seeds[places] = rows, seeds
     assert_same(draw(crowd, crowd_seeds)[places], expected)
+
+
+@pytest.mark.parametrize("from_probs", [False, True])
+@pytest.mark.parametrize("top_p", [0.3, 0.9])
+def test_tokens_are_the_same_without_logprobs(top_p, from_probs, device):
+    rows = shaped_rows(5000, device).repeat(200, 1)
+    rows = rows.softmax(dim=1) if from_probs else rows
+    arguments = {"seed": Make(device).integers(len(rows)), "top_p": top_p, "from_probs": from_probs}
+    assert_same(
+        opkiln.sample_tokens_seeded(rows, **arguments), opkiln.sample_seeded(rows, **arguments)[0]
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("batch", [pytest.param(160, marks=pytest.mark.sanitize), 1100])
+def test_a_large_batch_agrees_with_small_ones(batch):
+    """On Hopper, many wide rows go through a second kernel, 1,024 at a time."""
+    make = Make("cuda")
+    rows = shaped_rows(128256, "cuda").repeat(batch // len(SHAPES), 1)
+    rows[[3, -1], 5] = math.nan
+    settings = {
+        "seed": make.integers(batch),
+        "top_k": make.integers(batch, low=-2000, high=2000),
+        "top_p": make.uniform(batch, high=1.2),
+    }
+    parts = [
+        opkiln.sample_seeded(rows[i : i + 40], **{k: v[i : i + 40] for k, v in settings.items()})
+        for i in range(0, batch, 40)
+    ]
+    expected = [torch.cat(column) for column in zip(*parts, strict=True)]
+    assert_same(opkiln.sample_seeded(rows, **settings), expected)
+    assert_same(opkiln.sample_tokens_seeded(rows, **settings), expected[0])
+
+
+@pytest.mark.cuda
+def test_workspace_is_small_beside_the_input():
+    logits = torch.randn(2000, 128256, device="cuda")
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    opkiln.sample(logits, top_p=0.9)
+    assert torch.cuda.max_memory_allocated() - before < 18 * 2**20

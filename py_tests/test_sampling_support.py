@@ -198,9 +198,12 @@ def test_every_shape_of_row(settings, width, device):
     check_all(shaped_rows(width, device), **settings)
 
 
+@pytest.mark.racecheck
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
-    "settings", [{"top_k": 300}, {"top_k": 3000, "top_p": 0.9, "min_p": 1e-3}], ids=str
+    "settings",
+    [{"top_k": 50}, {"top_k": 900}, {"top_k": 3000, "top_p": 0.9, "min_p": 1e-3}],
+    ids=str,
 )
 def test_every_route_in_a_small_case(settings, device):
     check_all(shaped_rows(32001, device), **settings)

@@ -1,7 +1,7 @@
 // Schemas and public functions of the sampling operators.
 //
-// A random operator has no kernel. It draws seeds from torch's generator and calls the pure
-// sample_seeded, so torch.compile, export and CUDA graphs treat it as they treat randint.
+// A random operator has no kernel. It draws seeds from torch's generator and calls a pure
+// seeded one, so torch.compile, export and CUDA graphs treat it as they treat randint.
 
 #include "ops/sampling.h"
 
@@ -21,28 +21,27 @@ using Draw = std::tuple<Tensor, Tensor>;
 namespace registration {
 namespace {
 
-Draw draw(ops::Operator op, ops::Named scores, const ops::Filters& filters, bool from_probs,
-          const MaybeGenerator& generator) {
-  return call<ops::sample_seeded>(
-      "opkiln::sample_seeded", scores.tensor, ops::draw_seeds(op, scores, filters, generator),
-      std::nullopt, filters.temperature, filters.top_k, filters.top_p, filters.min_p, from_probs);
+Tensor draw_from_probs(ops::Operator op, const Tensor& probs, const ops::Filters& filters,
+                       const MaybeGenerator& generator) {
+  const Tensor seed = ops::draw_seeds(op, {"probs", probs}, filters, generator);
+  return sample_tokens_seeded(probs, seed, {}, {}, filters.top_k, filters.top_p, {},
+                              /*from_probs=*/true);
 }
 
 Tensor draw_top_k(const Tensor& probs, const Tensor& top_k, const MaybeGenerator& generator) {
-  return std::get<0>(draw({"top_k_sampling_from_probs"}, {"probs", probs}, {.top_k = top_k},
-                          /*from_probs=*/true, generator));
+  return draw_from_probs({"top_k_sampling_from_probs"}, probs, {.top_k = top_k}, generator);
 }
 
 Tensor draw_top_p(const Tensor& probs, const Tensor& top_p, const MaybeGenerator& generator) {
-  return std::get<0>(draw({"top_p_sampling_from_probs"}, {"probs", probs}, {.top_p = top_p},
-                          /*from_probs=*/true, generator));
+  return draw_from_probs({"top_p_sampling_from_probs"}, probs, {.top_p = top_p}, generator);
 }
 
 Draw draw_from_logits(const Tensor& logits, const MaybeTensor& temperature,
                       const MaybeTensor& top_k, const MaybeTensor& top_p, const MaybeTensor& min_p,
                       const MaybeGenerator& generator) {
-  return draw({"sample"}, {"logits", logits}, {temperature, top_k, top_p, min_p},
-              /*from_probs=*/false, generator);
+  const Tensor seed = ops::draw_seeds({"sample"}, {"logits", logits},
+                                      {temperature, top_k, top_p, min_p}, generator);
+  return sample_seeded(logits, seed, {}, temperature, top_k, top_p, min_p);
 }
 
 // Without the tag torch.compile would merge two calls into one, and without the conservative alias
@@ -81,6 +80,12 @@ void register_sampling(torch::Library& library) {
       "Tensor? top_k=None, Tensor? top_p=None, Tensor? min_p=None, *, bool from_probs=False) "
       "-> (Tensor tokens, Tensor logprobs)",
       torch::CppFunction::makeFromBoxedFunction<without_gradients>());
+  define<ops::sample_tokens_seeded>(library,
+                                    "sample_tokens_seeded(Tensor scores, Tensor seed, Tensor? "
+                                    "offset=None, Tensor? temperature=None, "
+                                    "Tensor? top_k=None, Tensor? top_p=None, Tensor? min_p=None, "
+                                    "*, bool from_probs=False) -> Tensor",
+                                    torch::CppFunction::makeFromBoxedFunction<without_gradients>());
   define<ops::filter_logits>(
       library,
       "filter_logits(Tensor logits, Tensor? temperature=None, Tensor? top_k=None, "
@@ -132,6 +137,16 @@ Draw sample_seeded(const Tensor& scores, const Tensor& seed, const PerRow& offse
   return call<ops::sample_seeded>("opkiln::sample_seeded", scores, seed, offset.as_integers(device),
                                   temperature.as_floats(device), top_k.as_integers(device),
                                   top_p.as_floats(device), min_p.as_floats(device), from_probs);
+}
+
+Tensor sample_tokens_seeded(const Tensor& scores, const Tensor& seed, const PerRow& offset,
+                            const PerRow& temperature, const PerRow& top_k, const PerRow& top_p,
+                            const PerRow& min_p, bool from_probs) {
+  const at::Device device = scores.device();
+  return call<ops::sample_tokens_seeded>("opkiln::sample_tokens_seeded", scores, seed,
+                                         offset.as_integers(device), temperature.as_floats(device),
+                                         top_k.as_integers(device), top_p.as_floats(device),
+                                         min_p.as_floats(device), from_probs);
 }
 
 Tensor filter_logits(const Tensor& logits, const PerRow& temperature, const PerRow& top_k,

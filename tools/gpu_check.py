@@ -47,9 +47,9 @@ def steps_for(path: str, workers: int) -> list[Step]:
         Step(f"{path}: pytest", [*PYTEST, "-m", "cuda", *parallel], environment),
         Step(f"{path}: C++", ["build/bin/opkiln_tests", "--gtest_filter=*Cuda*"], environment),
     ]
-    for tool in ("memcheck", "racecheck"):
+    for tool, marker in (("memcheck", "sanitize"), ("racecheck", "racecheck")):
         sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-        command = [*sanitizer, "--kernel-name", "kns=opkiln", *PYTEST, "-m", "cuda and sanitize"]
+        command = [*sanitizer, "--kernel-name", "kns=opkiln", *PYTEST, "-m", f"cuda and {marker}"]
         # The caching allocator would hide a read past a tensor's end.
         uncached = environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         steps.append(Step(f"{path}: {tool}", command, uncached))

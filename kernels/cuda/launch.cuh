@@ -20,7 +20,7 @@ struct Launch {
   int threads;
   int shared_bytes = 0;  // a kernel that takes over 48 KB declares no static shared memory
   int cluster_size = 0;  // Hopper; 0 launches no clusters
-  // Hopper: the kernel may start while the one before it drains. It must call
+  // Hopper: the kernel may start while the one before it still runs. It must call
   // cudaGridDependencySynchronize() before it touches global memory.
   bool starts_early = false;
 };

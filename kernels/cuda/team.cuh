@@ -12,6 +12,7 @@ struct BlockTeam {
   __device__ static int member() { return 0; }
   __device__ static unsigned index() { return blockIdx.x; }
   __device__ static void sync() { __syncthreads(); }
+  __device__ static void meet() {}
   template <class T>
   __device__ static const T* at(int /*member*/, const T* shared) {
     return shared;
@@ -26,10 +27,12 @@ struct ClusterTeam {
   __device__ static int member() { return __clusterRelativeBlockRank(); }
   __device__ static unsigned index() { return __clusterIdx().x; }
   __device__ static void sync() { ptx::sync_cluster_shared(); }
+  // Waits for all members, and orders no writes.
+  __device__ static void meet() { ptx::meet_cluster(); }
   // The address that `shared` has in another member.
   template <class T>
   __device__ static const T* at(int member, const T* shared) {
-    return static_cast<const T*>(__cluster_map_shared_rank(shared, member));
+    return ptx::in_cluster_block(member, shared);
   }
 };
 #endif

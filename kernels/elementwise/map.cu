@@ -1,4 +1,4 @@
-// Elementwise kernels. A thread makes whole 16-byte packs of the output, and neighbouring threads
+// Elementwise kernels. A thread makes one 16-byte pack of the output, and neighbouring threads
 // make neighbouring packs.
 //
 // `map_dense` needs dense, aligned inputs and does no index arithmetic. `map_strided` takes any
@@ -14,9 +14,8 @@ namespace {
 
 using cuda::Pack;
 
+// With one pack each. More packs for a thread measured slower, by lengthening the last wave.
 constexpr int kThreads = 256;
-// Loads that a thread has in flight for each input. More cost registers and lengthen the tail.
-constexpr int kPacksPerThread = 2;
 
 template <Function kFunction, class T>
 __device__ __forceinline__ T evaluate_one(T a, T b) {
@@ -36,29 +35,17 @@ __device__ __forceinline__ Pack<T> evaluate_pack(const Pack<T>& a, const Pack<T>
 template <Function kFunction, class T>
 __global__ void __launch_bounds__(kThreads)
     map_dense(T* out, const T* a, const T* b, int64_t count) {
-  constexpr int kStep = kThreads * Pack<T>::kSize;
   constexpr bool kHasB = kInputCount<kFunction> == 2;
-  const int64_t start = int64_t{blockIdx.x} * kPacksPerThread * kStep;
-
-  if (start + kPacksPerThread * kStep > count) {
-    for (int64_t i = start + threadIdx.x; i < count; i += kThreads) {
-      out[i] = evaluate_one<kFunction>(a[i], kHasB ? b[i] : a[i]);
-    }
+  const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * Pack<T>::kSize;
+  if (first + Pack<T>::kSize <= count) {
+    const Pack<T> as = cuda::load_pack(a + first);
+    cuda::store_pack(out + first,
+                     evaluate_pack<kFunction>(as, kHasB ? cuda::load_pack(b + first) : as));
     return;
   }
-
-  const int64_t first = start + threadIdx.x * Pack<T>::kSize;
-  Pack<T> as[kPacksPerThread];
-  Pack<T> bs[kPacksPerThread];
-#pragma unroll
-  for (int i = 0; i < kPacksPerThread; ++i) {
-    as[i] = cuda::load_pack(a + first + i * kStep);
-    bs[i] = kHasB ? cuda::load_pack(b + first + i * kStep) : as[i];
-  }
-#pragma unroll
-  for (int i = 0; i < kPacksPerThread; ++i) {
-    cuda::store_pack(out + first + i * kStep, evaluate_pack<kFunction>(as[i], bs[i]));
-  }
+#pragma unroll 1
+  for (int64_t i = first; i < count; ++i)
+    out[i] = evaluate_one<kFunction>(a[i], kHasB ? b[i] : a[i]);
 }
 
 template <class T>
@@ -105,7 +92,7 @@ void run_cuda(const Params& params, Stream stream) {
   const bool is_dense = params.walk.is_dense() && cuda::is_pack_aligned(params.inputs[0]) &&
                         cuda::is_pack_aligned(params.inputs[1]);
   cuda::Floats::dispatch_with_float64(params.dtype, [&]<class T>() {
-    const int64_t per_block = kThreads * Pack<T>::kSize * (is_dense ? kPacksPerThread : 1);
+    const int64_t per_block = kThreads * Pack<T>::kSize;
     const cuda::Launch shape{.action = "an elementwise kernel",
                              .stream = stream,
                              .blocks = ceil_div(params.count, per_block),

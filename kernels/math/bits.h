@@ -14,6 +14,8 @@ inline constexpr float kInfinity = std::numeric_limits<float>::infinity();
 inline constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 inline constexpr float kLargestFloat = std::numeric_limits<float>::max();
 
+inline constexpr uint32_t kMantissaMask = 0x7fffff;
+
 OPKILN_SHARED uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value); }
 OPKILN_SHARED float float_of(uint32_t bits) { return std::bit_cast<float>(bits); }
 
@@ -35,6 +37,16 @@ OPKILN_SHARED float power_of_two(int exponent) {
 // floor(log2(|value|)) for a normal value; -127 for zero and denormals, 128 for Inf and NaN.
 OPKILN_SHARED int exponent_of(float value) {
   return static_cast<int>((bits_of(value) >> 23) & 0xffu) - 127;
+}
+
+// The 24-bit significand, as an integer, of the positive float that has these bits.
+OPKILN_SHARED uint32_t significand_of(uint32_t bits) {
+  constexpr uint32_t kLeadingOne = kMantissaMask + 1;  // which a denormal lacks
+#ifdef __CUDA_ARCH__
+  return __viaddmin_u32(bits | ~kMantissaMask, 2 * kLeadingOne, bits);  // one instruction fewer
+#else
+  return lesser((bits & kMantissaMask) | kLeadingOne, bits);
+#endif
 }
 
 // a - b, rounded toward -infinity. Comparing the result with any float, by >=, gives the answer
@@ -75,6 +87,15 @@ OPKILN_SHARED uint64_t round_to_integer(float value) {
   constexpr float kFirstWhole = 0x1p23f;  // from here on, floats are integers
   const float whole = value < kFirstWhole ? (value + kFirstWhole) - kFirstWhole : value;
   return static_cast<uint64_t>(static_cast<int64_t>(whole));
+#endif
+}
+
+// The same for a value below 2^31.
+OPKILN_SHARED uint32_t round_to_small_integer(float value) {
+#ifdef __CUDA_ARCH__
+  return __float2uint_rn(value);
+#else
+  return static_cast<uint32_t>(round_to_integer(value));
 #endif
 }
 

@@ -1,36 +1,57 @@
 // The Hopper path: one cluster for each row, which it reads once and keeps in shared memory.
+//
+// While a leader sorts, the shared memory that it holds keeps the next cluster from starting. So
+// when rows wait their turn, clusters hand their shortlists over to a second kernel.
 
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/ptx/bulk_copy.cuh"
 #include "kernels/sampling/kernel.cuh"
 #include "kernels/sampling/launchers.h"
 
 namespace opkiln::kernels::sampling {
 namespace {
 
-using Team = cuda::ClusterTeam;
-
-// Each member asks for one stretch of the row's whole packs.
-template <class T>
-__device__ void prefetch_row(const Params& params, int64_t index) {
-  const auto row =
-      reinterpret_cast<uintptr_t>(static_cast<const T*>(params.scores) + index * params.row_stride);
-  const uint32_t lead = -row % 16;
-  const uint32_t row_bytes = params.vocabulary * sizeof(T);
-  const uint32_t bytes = (row_bytes - lesser(lead, row_bytes)) / (16 * Team::size()) * 16;
-  if (bytes > 0)
-    ptx::prefetch_to_l2(reinterpret_cast<const void*>(row + lead + Team::member() * bytes), bytes);
-}
-
 template <class T, class Weights>
 __global__ void __launch_bounds__(kClusterThreads, 3)
     sample_by_cluster(const Params params, const Plan plan, int64_t first_row) {
+  Handover<Weights>* handover = nullptr;
+  if (plan.hands_over) {
+    cudaTriggerProgrammaticLaunchCompletion();
+    handover = static_cast<Handover<Weights>*>(params.workspace) + cuda::ClusterTeam::index();
+  }
+  sample_row<T, Weights, cuda::ClusterTeam, kClusterThreads>(params, plan, first_row, handover);
+}
+
+// Every warp goes through the whole sort, so more threads only add instructions.
+constexpr int kConcludingThreads = 256;
+
+template <class Weights>
+__global__ void __launch_bounds__(kConcludingThreads, 3)
+    conclude_rows(const Params params, int64_t first_row) {
+  using Sort = ShortlistSort<kConcludingThreads>;
+  __shared__ SortArea area;
+  __shared__ typename Sort::Scratch scratch;
+  Sort::prepare(scratch);
   cudaGridDependencySynchronize();
-  const int64_t index = first_row + Team::index();
-  sample_row<T, Weights, Team, kClusterThreads>(params, plan, index, [&] {
-    const int64_t later = index + plan.prefetch_distance;
-    if (threadIdx.x == 0 && later != index && later < params.batch) prefetch_row<T>(params, later);
-  });
+
+  const Handover<Weights>& row =
+      static_cast<const Handover<Weights>*>(params.workspace)[blockIdx.x];
+  const int size = row.size;
+  if (size == 0) return;
+  const Request request = row.request;
+  const Decision<Weights> decision = row.decision;
+  const Rank split = row.split;
+  const uint64_t policy = ptx::cache_policy(/*is_last_use=*/true);
+  for (int i = 2 * threadIdx.x; i < size; i += 2 * kConcludingThreads) {
+    ptx::copy_16_bytes(&area.first[i], &row.ranks[i], policy);
+  }
+  ptx::commit_copies();
+  ptx::await_copies<0>();
+  __syncthreads();
+
+  const Shortlist list = Sort::run(area, scratch, size, split, decision.mass(request));
+  if (threadIdx.x >= cuda::kWarpSize) return;
+  const Outcome outcome = decision.make(request, list);
+  if (threadIdx.x == 0) outcome.store(params, first_row + blockIdx.x);
 }
 
 cuda::Launch shape_for(const Plan& plan, int64_t rows, Stream stream) {
@@ -39,8 +60,7 @@ cuda::Launch shape_for(const Plan& plan, int64_t rows, Stream stream) {
           .blocks = rows * plan.team_size,
           .threads = kClusterThreads,
           .shared_bytes = plan.shared_bytes,
-          .cluster_size = plan.team_size,
-          .starts_early = true};
+          .cluster_size = plan.team_size};
 }
 
 }  // namespace
@@ -51,6 +71,14 @@ void launch_clusters(const Params& params, const Plan& plan, int64_t first_row, 
     dispatch_weights(params.from_probs, params.temperature.data != nullptr, [&]<class Weights>() {
       cuda::launch(sample_by_cluster<T, Weights>, shape_for(plan, rows, stream), params, plan,
                    first_row);
+      if (!plan.hands_over) return;
+      cuda::launch(conclude_rows<Weights>,
+                   {.action = "sampling",
+                    .stream = stream,
+                    .blocks = rows,
+                    .threads = kConcludingThreads,
+                    .starts_early = true},
+                   params, first_row);
     });
   });
 }

@@ -76,6 +76,8 @@ class CpuRow {
     return {find(first), find(second)};
   }
 
+  bool gather(Window top) { return gather(top, top); }
+
   bool gather(Window first, Window second) {
     size_ = 0;
     const auto add = [&](float /*score*/, Rank rank) {
@@ -87,11 +89,12 @@ class CpuRow {
     return size_ <= kShortlistCapacity;
   }
 
-  Shortlist sort(const ByMass<Weights>& mass) {
+  Outcome conclude(const Decision<Weights>& decision, const Request& request) {
+    const ByMass<Weights> mass = decision.mass(request);
     std::sort(ranks_.begin(), ranks_.begin() + size_, std::greater<>());
     std::transform_inclusive_scan(ranks_.begin(), ranks_.begin() + size_, totals_.begin(),
                                   std::plus<>(), [&](Rank rank) { return mass(score_of(rank)); });
-    return {ranks_.data(), totals_.data(), size_};
+    return decision.make(request, {ranks_.data(), totals_.data(), size_});
   }
 
   void write_filtered(float* out, Rank cut, float temperature) const {
@@ -143,8 +146,7 @@ void run_rows(const Params& params, int64_t begin, int64_t end) {
     const Request request(params, index);
     const Outcome outcome = search<Weights>(row, request);
     if (request.draws) {
-      params.tokens[index] = outcome.token;
-      params.logprobs[index] = outcome.logprob;
+      outcome.store(params, index);
     } else {
       row.write_filtered(params.filtered + index * params.vocabulary, outcome.cut,
                          request.temperature);

@@ -1,122 +1,178 @@
 // The sampling kernel: one team runs search.h over one row.
 //
 // Each thread keeps to its own slice of the row (slice.cuh), and each block fills its own part of
-// the histogram (histogram.cuh) and its own list of candidates. The lists then move to the team's
-// first block, which sorts them (sort.cuh) while the other blocks make room for the next row.
+// the histogram (histogram.cuh) and its own list of candidates. The lists then move to one block,
+// the leader, which sorts them (sort.cuh) while the other blocks make room for the next row.
 #pragma once
 
-#include <cub/block/block_reduce.cuh>
 #include <cub/warp/warp_scan.cuh>
-#include <cuda/functional>
 
 #include "kernels/cuda/ptx/arithmetic.cuh"
 #include "kernels/cuda/team.cuh"
 #include "kernels/sampling/histogram.cuh"
 #include "kernels/sampling/plan.h"
 #include "kernels/sampling/search.h"
+#include "kernels/sampling/sieves.cuh"
 #include "kernels/sampling/slice.cuh"
 #include "kernels/sampling/sort.cuh"
 
 namespace opkiln::kernels::sampling {
 
+// A row's shortlist, in global memory, for a second kernel to conclude.
+template <class Weights>
+struct Handover {
+  int size;  // 0 if the row is already done
+  Rank split;
+  Request request;
+  Decision<Weights> decision;
+  alignas(16) Rank ranks[kShortlistCapacity];
+};
+
 template <int kThreads>
 struct FixedStorage {
-  using MaxReduce = cub::BlockReduce<uint32_t, kThreads>;
-
   union {
     HistogramStorage histogram;
-    SortScratch<kThreads> sort;
+    typename ShortlistSort<kThreads>::Scratch sort;
   };
-  typename MaxReduce::TempStorage max_reduce;
-  uint32_t top_key;
-  int candidate_count;
+  alignas(16) uint32_t warp_top_keys[kThreads / cuda::kWarpSize];
+  Request request;
   Rank cut;
+  int candidate_count;
 };
 
 template <class T, class Weights, class Team, int kThreads>
 class TeamRow {
-  static constexpr bool kStaged = Team::kMaxSize > 1;
-  using RowSlice = Slice<T, Weights, Team, kThreads, kStaged>;
-  static constexpr int kPackSize = RowSlice::kPackSize;
+  using RowSlice = Slice<T, Weights, Team, kThreads, (Team::kMaxSize > 1)>;
+  using Scores = typename RowSlice::Scores;
+  using Sort = ShortlistSort<kThreads>;
+  static constexpr int kStep = RowSlice::kStep;
   // More maxima bound a large k more tightly, and give the first pass independent work.
-  static constexpr int kMaxima = 4;
+  static constexpr int kMaxima = kStep / 2;
 
   static_assert(sizeof(FixedStorage<kThreads>) <= kFixedSharedBytes);
   static_assert(sizeof(SortArea) == kSortBytes);
+  static_assert(sizeof(Handover<Weights>) <= kHandoverBytes);
 
  public:
-  __device__ TeamRow(const T* scores, int vocabulary, const Plan& plan, std::byte* shared)
+  __device__ TeamRow(const Params& params, const Plan& plan, int64_t index,
+                     Handover<Weights>* handover, std::byte* shared)
       : fixed_(*reinterpret_cast<FixedStorage<kThreads>*>(shared)),
         candidates_(reinterpret_cast<Rank*>(shared + kFixedSharedBytes)),
         capacity_(plan.candidates_per_block),
-        slice_(scores, vocabulary, plan.packs_per_thread, area()),
+        slice_(static_cast<const T*>(params.scores) + index * params.row_stride, params.vocabulary,
+               plan.packs_per_thread, area()),
         histogram_(fixed_.histogram),
-        ranking_(vocabulary) {
-    slice_.start_staging();
-    if (threadIdx.x == 0) fixed_.candidate_count = 0;
+        ranking_(params.vocabulary),
+        handover_(handover) {
+    slice_.start_staging(/*is_last_use=*/params.filtered == nullptr);
+    if (threadIdx.x == cuda::kWarpSize) {  // The first thread may have an edge of the row to load.
+      fixed_.request = Request(params, index);
+      fixed_.candidate_count = 0;
+    }
+    if (handover != nullptr && is_leader()) handover->size = 0;
   }
 
-  __device__ void await_scores() const { slice_.finish_staging(); }
+  // Valid once top_score has returned.
+  __device__ const Request& request() const { return fixed_.request; }
 
   __device__ float top_score() {
-    float lowest = 0.0f;
+    uint32_t highest_bits = 0;
     for (float& maximum : maxima_) maximum = Weights::kWeightless;
-    slice_.for_each([&](const float(&scores)[kPackSize], int /*first*/) {
+    slice_.for_each_as_it_arrives([&](const Scores& scores, unsigned /*n*/) {
 #pragma unroll
-      for (int i = 0; i < kPackSize; ++i) {
-        maxima_[i % kMaxima] = ptx::max_keeping_nan(maxima_[i % kMaxima], scores[i]);
-        if constexpr (Weights::kRefusesNegative) lowest = fminf(lowest, scores[i]);
+      for (int i = 0; i < kMaxima; ++i) {
+        const float a = scores[i];
+        const float b = scores[i + kMaxima];
+        if constexpr (Weights::kRefusesNegative) {
+          // As integers, which Hopper compares three at a time. Unsigned, negatives come out on
+          // top.
+          maxima_[i] = __int_as_float(
+              __vimax3_s32(__float_as_int(maxima_[i]), __float_as_int(a), __float_as_int(b)));
+          highest_bits = __vimax3_u32(highest_bits, math::bits_of(a), math::bits_of(b));
+        } else {
+          maxima_[i] = ptx::max_keeping_nan(maxima_[i], ptx::max_keeping_nan(a, b));
+        }
       }
     });
-    // The NaN that the instruction returns is positive, so its key is the highest.
-    uint32_t key = math::ordered_key(lowest < 0.0f ? math::kNan : largest());
-    key = typename FixedStorage<kThreads>::MaxReduce(fixed_.max_reduce)
-              .Reduce(key, ::cuda::maximum<>());
-    if (threadIdx.x == 0) fixed_.top_key = key;
+    // The NaN that `largest` returns is positive, so its key is the highest.
+    const uint32_t own =
+        math::ordered_key(highest_bits > math::bits_of(-0.0f) ? math::kNan : largest());
+    const uint32_t warps = __reduce_max_sync(cuda::kAllLanes, own);
+    if (lane() == 0) fixed_.warp_top_keys[threadIdx.x / cuda::kWarpSize] = warps;
     Team::sync();
-    return math::value_of_key(__reduce_max_sync(cuda::kAllLanes, from_lane_member(fixed_.top_key)));
+
+    // Each lane reads the keys of four warps.
+    constexpr int kQuads = kThreads / cuda::kWarpSize / 4;
+    static_assert(kQuads * Team::kMaxSize <= cuda::kWarpSize);
+    const int member = lesser(lane() / kQuads, Team::size() - 1);
+    const uint4 keys =
+        *Team::at(member, reinterpret_cast<uint4*>(fixed_.warp_top_keys) + lane() % kQuads);
+    return math::value_of_key(
+        __reduce_max_sync(cuda::kAllLanes, max(max(keys.x, keys.y), max(keys.z, keys.w))));
   }
 
   // For a window that may hold much of the row.
   template <class Range, class Steps, class Measure>
   __device__ __forceinline__ uint64_t tally(Range window, ScoreBins<Steps> bins, Measure measure) {
-    histogram_.begin();
-    slice_.for_each([&](const float(&scores)[kPackSize], int first) {
-      int places[kPackSize];
-      decltype(measure(0.0f)) amounts[kPackSize];
+    constexpr bool kIsSmall = requires { measure.grain(); };
+    if constexpr (kIsSmall) {
+      histogram_.begin(measure.grain());
+    } else {
+      histogram_.begin();
+    }
+    const int tail = histogram_.own_tail_bin();
+    slice_.for_each([&](const Scores& scores, unsigned n) {
+      [[maybe_unused]] int places[kStep];
+      [[maybe_unused]] uint32_t amounts[kStep];
 #pragma unroll
-      for (int i = 0; i < kPackSize; ++i) {
-        const Rank rank = ranking_.rank(scores[i], first + i);
-        const bool is_inside = window.contains(rank);
-        places[i] = is_inside ? bins.bin(scores[i], rank) : kBins - 1;
-        amounts[i] = is_inside ? measure(scores[i]) : 0;
+      for (int i = 0; i < kStep; ++i) {
+        const bool is_inside = window.contains(ranking_.rank(scores[i], slice_.index_of(n + i)));
+        const int bin = is_inside ? bins.steps.below_top(scores[i], tail) : tail;
+        if constexpr (kIsSmall) {
+          places[i] = bin;
+          amounts[i] = is_inside
+                           ? measure.in_grains(scores[i], bin / static_cast<unsigned>(kSectionBins))
+                           : 0;
+        } else if (is_inside) {
+          histogram_.add(bin, measure(scores[i]));
+        }
       }
-      histogram_.add(places, amounts);
+      if constexpr (kIsSmall) histogram_.add_small(places, amounts);
     });
     return histogram_.finish();
   }
 
-  // For a window that is already narrow.
+  // For a window that is already narrow. Ties come in long runs of one bin, which add up here.
   template <class Measure>
   __device__ __forceinline__ uint64_t tally(Window window, RankBins bins, Measure measure) {
     histogram_.begin();
-    for_each_in(window, window, [&](float score, Rank rank) {
-      histogram_.add({bins.bin(score, rank)}, {measure(score)});
+    int run_bin = 0;
+    uint64_t run = 0;
+    for_each_in(window, window, SingleSieve<Weights>(window), [&](float score, Rank rank) {
+      if (const int bin = bins.bin(rank); bin != run_bin) {
+        if (run != 0) histogram_.add(run_bin, run);
+        run_bin = bin;
+        run = 0;
+      }
+      run += measure(score);
+      return true;
     });
+    if (run != 0) histogram_.add(run_bin, run);
     return histogram_.finish();
   }
 
-  template <class Bins>
-  __device__ uint64_t tally_maxima(Window window, Bins bins) {
+  template <class Steps>
+  __device__ uint64_t tally_maxima(Window window, ScoreBins<Steps> bins) {
     histogram_.begin();
+    const int tail = histogram_.own_tail_bin();
     int places[kMaxima];
     uint32_t amounts[kMaxima];
 #pragma unroll
     for (int i = 0; i < kMaxima; ++i) {
+      places[i] = bins.steps.below_top(maxima_[i], tail);
       amounts[i] = window.may_contain(maxima_[i]) ? 1 : 0;
-      places[i] = amounts[i] != 0 ? bins.bin(maxima_[i], 0) : kBins - 1;
     }
-    histogram_.add(places, amounts);
+    histogram_.add_small(places, amounts);
     return histogram_.finish();
   }
 
@@ -124,58 +180,59 @@ class TeamRow {
     return histogram_.locate(first, second);
   }
 
+  __device__ __forceinline__ bool gather(Window top) { return gather(top, top, FloorSieve(top)); }
+
   __device__ __forceinline__ bool gather(Window upper, Window lower) {
-    for_each_in(upper, lower, [&](float /*score*/, Rank rank) {
-      const int slot = atomicAdd(&fixed_.candidate_count, 1);
-      if (slot < capacity_) candidates_[slot] = rank;
-    });
-    Team::sync();
-
-    member_count_ = from_lane_member(fixed_.candidate_count);
-    list_size_ = __reduce_add_sync(cuda::kAllLanes, member_count_);
-    if (list_size_ <= kShortlistCapacity && __all_sync(cuda::kAllLanes, member_count_ <= capacity_))
-      return true;
-
-    Team::sync();
-    if (threadIdx.x == 0) fixed_.candidate_count = 0;
-    __syncthreads();
-    return false;
+    if (upper.low == lower.low) return gather(upper, upper, SingleSieve<Weights>(upper));
+    return gather(upper, lower, PairSieve<Weights>(upper, lower));
   }
 
-  // Overwrites the first block's staged scores and histogram.
-  __device__ Shortlist sort(const ByMass<Weights>& mass) {
-    if (Team::member() == 0) collect_candidates();
+  // Only the leader's first warp gets the outcome, and nobody if it is left to a second kernel.
+  __device__ Outcome conclude(const Decision<Weights>& decision, const Request& request) {
+    if (handover_ != nullptr) {
+      hand_over(decision);
+      return {};
+    }
+    // From here on the leader's staged scores and histogram are overwritten.
+    if (Team::member() == 0) {
+      Sort::prepare(fixed_.sort);
+      collect_candidates();
+      __syncthreads();
+    }
     release();
     if (Team::member() != 0) return {};
-    const Shortlist sorted = sort_and_weigh(*area(), fixed_.sort, list_size_, mass);
-    return threadIdx.x == 0 ? sorted : Shortlist{};
+    const Shortlist list =
+        Sort::run(*area(), fixed_.sort, list_size_, split_, decision.mass(request));
+    return threadIdx.x < cuda::kWarpSize ? decision.make(request, list) : Outcome{};
   }
 
   // After this no member reads from another, so each may exit.
   __device__ void release() {
-    if (!is_released_) Team::sync();
+    if (!is_released_) Team::meet();
     is_released_ = true;
   }
 
   __device__ static bool is_leader() { return Team::member() == 0 && threadIdx.x == 0; }
 
-  // Only the leader knows the cut.
-  __device__ void write_filtered(float* out, Rank leaders_cut, float temperature) {
+  // Only the leader is sure to know the cut.
+  __device__ void write_filtered(float* out, Rank leaders_cut) {
     if (is_leader()) fixed_.cut = leaders_cut;
     Team::sync();
     const Rank cut = *Team::at(0, &fixed_.cut);
+    const float temperature = request().temperature;
     Team::sync();
-    slice_.for_each_in_global([&](const float(&logits)[kPackSize], int first) {
+    slice_.for_each_in_global([&](const Scores& logits, unsigned n) {
 #pragma unroll
-      for (int start = 0; start < kPackSize; start += 4) {
+      for (int start = 0; start < kStep; start += 4) {
         cuda::Pack<float> pack;
-        const int index = first + start;
+        const int index = slice_.index_of(n + start);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float logit = logits[start + i];
           pack.values[i] = filtered_logit(logit, ranking_.rank(logit, index + i), cut, temperature);
         }
-        if (slice_.is_whole(first) && cuda::is_pack_aligned(out + index)) {
+        if (slice_.exists(index) && slice_.exists(index + 3) &&
+            cuda::is_pack_aligned(out + index)) {
           cuda::store_pack(out + index, pack);
           continue;
         }
@@ -188,6 +245,8 @@ class TeamRow {
   }
 
  private:
+  __device__ static int lane() { return threadIdx.x % cuda::kWarpSize; }
+
   __device__ SortArea* area() const { return reinterpret_cast<SortArea*>(candidates_ + capacity_); }
 
   __device__ float largest() const {
@@ -195,41 +254,71 @@ class TeamRow {
                                 ptx::max_keeping_nan(maxima_[2], maxima_[3]));
   }
 
-  // Lane i gets member i's value, and the other lanes 0.
-  template <class Value>
-  __device__ static Value from_lane_member(Value& shared) {
-    const int lane = threadIdx.x % cuda::kWarpSize;
-    return lane < Team::size() ? *Team::at(lane, &shared) : 0;
+  // `upper` does not lie below `lower`. Stops when `visit` returns false.
+  template <class Sieve, class Visit>
+  __device__ __forceinline__ void for_each_in(Window upper, Window lower, Sieve sieve,
+                                              Visit visit) const {
+    if (largest() < score_of(lower.low)) return;
+    slice_.for_each_passing(sieve, [&](float score, int index) {
+      const Rank rank = ranking_.rank(score, index);
+      return !(upper.contains(rank) | lower.contains(rank)) || visit(score, rank);
+    });
   }
 
-  // `upper` does not lie below `lower`.
-  template <class Visit>
-  __device__ __forceinline__ void for_each_in(Window upper, Window lower, Visit visit) const {
-    if (largest() < score_of(lower.low)) return;
-    slice_.for_each_match(
-        [&](float score) { return upper.may_contain(score) | lower.may_contain(score); },
-        [&](float score, int index) {
-          const Rank rank = ranking_.rank(score, index);
-          if (upper.contains(rank) || lower.contains(rank)) visit(score, rank);
-        });
+  template <class Sieve>
+  __device__ __forceinline__ bool gather(Window upper, Window lower, Sieve sieve) {
+    for_each_in(upper, lower, sieve, [&](float /*score*/, Rank rank) {
+      // Unlike atomicAdd, this is not wrapped in a warp vote that few lanes would share.
+      const int slot =
+          atomicInc(reinterpret_cast<unsigned*>(&fixed_.candidate_count), UINT32_MAX - 1);
+      if (slot < capacity_) candidates_[slot] = rank;
+      return slot < capacity_;
+    });
+    split_ = upper.low;
+    Team::sync();
+
+    member_count_ = lane() < Team::size() ? *Team::at(lane(), &fixed_.candidate_count) : 0;
+    list_size_ = __reduce_add_sync(cuda::kAllLanes, member_count_);
+    if (list_size_ <= kShortlistCapacity && __all_sync(cuda::kAllLanes, member_count_ <= capacity_))
+      return true;
+
+    Team::sync();
+    if (threadIdx.x == 0) fixed_.candidate_count = 0;
+    __syncthreads();
+    return false;
+  }
+
+  __device__ void hand_over(const Decision<Weights>& decision) {
+    const int offset =
+        __reduce_add_sync(cuda::kAllLanes, lane() < Team::member() ? member_count_ : 0);
+    for (int i = threadIdx.x; i < fixed_.candidate_count; i += kThreads)
+      handover_->ranks[offset + i] = candidates_[i];
+    if (is_leader()) {
+      handover_->size = list_size_;
+      handover_->split = split_;
+      handover_->request = request();
+      handover_->decision = decision;
+    }
   }
 
   // An equal share of the block's threads copies each member's list, a few reads at a time.
   __device__ void collect_candidates() {
     constexpr int kInFlight = 5;
-    const int copiers = kThreads / Team::size();
-    const int member = threadIdx.x / copiers;  // may be one past the team, whose count is 0
+    const int copiers = Team::size() == 1 ? kThreads : kThreads >> (32 - __clz(Team::size() - 1));
+    const int member = threadIdx.x >> (31 - __clz(copiers));  // past the team, the count is 0
     int offset = 0;
     typename cub::WarpScan<int>::TempStorage unused;
     cub::WarpScan<int>(unused).ExclusiveSum(member_count_, offset);
     Rank* to = area()->first + __shfl_sync(cuda::kAllLanes, offset, member);
     const int count = __shfl_sync(cuda::kAllLanes, member_count_, member);
 
-    for (int first = threadIdx.x % copiers; first < count; first += kInFlight * copiers) {
+#pragma unroll 1
+    for (int first = threadIdx.x & (copiers - 1); first < count; first += kInFlight * copiers) {
+      const Rank* from = Team::at(member, candidates_);
       Rank ranks[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        ranks[i] = Team::at(member, candidates_)[lesser(first + i * copiers, count - 1)];
+        if (first + i * copiers < count) ranks[i] = from[first + i * copiers];
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -244,34 +333,28 @@ class TeamRow {
   RowSlice slice_;
   TeamHistogram<Team, kThreads> histogram_;
   Ranking ranking_;
+  Handover<Weights>* handover_;
   float maxima_[kMaxima];
+  Rank split_ = 0;  // the low end of the upper window that was gathered
   int list_size_ = 0;
   int member_count_ = 0;  // lane i has the length of member i's list
   bool is_released_ = false;
 };
 
-// `on_loaded` runs once the row has arrived, and memory is about to fall idle.
-template <class T, class Weights, class Team, int kThreads, class OnLoaded>
-__device__ __forceinline__ void sample_row(const Params& params, const Plan& plan, int64_t index,
-                                           OnLoaded on_loaded) {
+template <class T, class Weights, class Team, int kThreads>
+__device__ __forceinline__ void sample_row(const Params& params, const Plan& plan,
+                                           int64_t first_row,
+                                           Handover<Weights>* handover = nullptr) {
+  const int64_t index = first_row + Team::index();
   extern __shared__ __align__(16) std::byte shared[];
-  TeamRow<T, Weights, Team, kThreads> row(
-      static_cast<const T*>(params.scores) + index * params.row_stride, params.vocabulary, plan,
-      shared);
-  const Request request(params, index);
-  row.await_scores();
-  on_loaded();
+  TeamRow<T, Weights, Team, kThreads> row(params, plan, index, handover, shared);
 
-  const Outcome outcome = search<Weights>(row, request);
+  const Outcome outcome = search<Weights>(row, row.request());
   row.release();
-  if (request.draws) {
-    if (row.is_leader()) {
-      params.tokens[index] = outcome.token;
-      params.logprobs[index] = outcome.logprob;
-    }
-  } else if constexpr (std::is_same_v<Weights, LogitWeights>) {
-    row.write_filtered(params.filtered + index * params.vocabulary, outcome.cut,
-                       request.temperature);
+  if (params.filtered == nullptr) {
+    if (row.is_leader()) outcome.store(params, index);
+  } else if constexpr (kAreLogits<Weights>) {
+    row.write_filtered(params.filtered + index * params.vocabulary, outcome.cut);
   }
 }
 

@@ -15,6 +15,8 @@ inline constexpr int kBlockThreads = 1024;
 // Every warp repeats the row's bookkeeping, so more threads cost throughput on full grids.
 inline constexpr int kClusterThreads = 256;
 inline constexpr int kMaxClusterSize = 16;
+// A thread takes its packs in pairs.
+inline constexpr int kPackMultiple = 2;
 
 // Shared memory is laid out as: fixed state, this block's candidates, then an area that holds the
 // block's part of the row (on Hopper) and afterwards the sort.
@@ -27,22 +29,30 @@ inline constexpr int kLeastCandidates = 256;
 // multiprocessor, one loads its row while the others search theirs.
 inline constexpr int kBytesForThreeBlocks = 75 * 1024;
 
+// Workspace for each row whose shortlist goes to a second kernel, and how many rows share a launch.
+inline constexpr int kHandoverBytes = 8 * kShortlistCapacity + 128;
+inline constexpr int kHandoverRows = 1024;
+
 struct Plan {
   int team_size;
   int packs_per_thread;  // of 16 bytes
   int candidates_per_block;
   int shared_bytes;
-  int prefetch_distance = 0;  // in rows; 0 is off
+  bool hands_over = false;
 };
+
+inline int packs_per_thread(int64_t row_bytes, int threads) {
+  return round_up(static_cast<int>(ceil_div<int64_t>(row_bytes, 16 * threads)), kPackMultiple);
+}
 
 // `row_bytes` includes what aligning the row's start down to 16 bytes may add.
 inline Plan plan_block(int64_t row_bytes) {
-  return {1, static_cast<int>(ceil_div<int64_t>(row_bytes, 16 * kBlockThreads)), kShortlistCapacity,
+  return {1, packs_per_thread(row_bytes, kBlockThreads), kShortlistCapacity,
           kFixedSharedBytes + 8 * kShortlistCapacity + kSortBytes};
 }
 
 inline Plan plan_cluster_of(int size, int64_t row_bytes) {
-  const auto packs = static_cast<int>(ceil_div<int64_t>(row_bytes, 16 * kClusterThreads * size));
+  const int packs = packs_per_thread(row_bytes, kClusterThreads * size);
   const int candidates = greater(kShortlistCapacity / size / 2 * 2, kLeastCandidates);
   const int area = greater(16 * kClusterThreads * packs, kSortBytes);
   return {size, packs, candidates, kFixedSharedBytes + 8 * candidates + area};
@@ -50,7 +60,7 @@ inline Plan plan_cluster_of(int size, int64_t row_bytes) {
 
 // Empty if no cluster of up to `max_size` blocks can hold a row.
 inline std::optional<Plan> plan_cluster(const Gpu& gpu, int max_size, int64_t batch,
-                                        int64_t row_bytes) {
+                                        int64_t row_bytes, bool draws) {
   if (row_bytes > int64_t{max_size} * gpu.shared_bytes) return std::nullopt;
   const auto of = [&](int size) { return plan_cluster_of(size, row_bytes); };
 
@@ -59,11 +69,15 @@ inline std::optional<Plan> plan_cluster(const Gpu& gpu, int max_size, int64_t ba
   while (size < max_size && of(size).shared_bytes > kBytesForThreeBlocks) ++size;
   if (of(size).shared_bytes > gpu.shared_bytes) return std::nullopt;
 
-  // Where multiprocessors would stand idle, a larger one shortens each pass instead.
-  const auto useful = static_cast<int>(ceil_div<int64_t>(row_bytes, 2 * 16 * kClusterThreads));
+  // Where multiprocessors would stand idle, a larger one shortens each pass instead. Past eight
+  // blocks, the exchanges cost as much as that saves.
+  const auto useful =
+      static_cast<int>(lesser<int64_t>(ceil_div<int64_t>(row_bytes, 4 * 16 * kClusterThreads), 8));
   const auto affordable = static_cast<int>(gpu.multiprocessors / batch);
-  Plan plan = of(greater(size, lesser(lesser(useful, affordable), max_size)));
-  plan.prefetch_distance = 0;
+  Plan plan = of(greater(size, lesser(useful, affordable)));
+
+  // A second kernel repays its launch only after three waves of clusters, and large ones at that.
+  plan.hands_over = draws && size > 4 && batch * size > 3 * 3 * gpu.multiprocessors;
   return plan;
 }
 

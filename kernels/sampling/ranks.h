@@ -30,8 +30,9 @@ class Ranking {
   OPKILN_SHARED int32_t index_of(Rank rank) const {
     return static_cast<int32_t>(~static_cast<uint32_t>(rank) >> spare_bits_);
   }
-  // A whole row of integers up to 2^mass_bits() adds up within 64 bits.
-  OPKILN_SHARED int mass_bits() const { return 32 + lesser(spare_bits_, 30); }
+  // A whole row of integers up to 2^mass_bits() adds up within 64 bits. The upper limit keeps
+  // masses in the tail bin small: see Grain.
+  OPKILN_SHARED int mass_bits() const { return lesser(32 + spare_bits_, 46); }
 
  private:
   int spare_bits_;
@@ -56,8 +57,9 @@ struct WholeRow {
 };
 
 // More bins leave fewer tokens to sort, but cost shared memory that the row itself needs.
-inline constexpr int kBinBits = 10;
-inline constexpr int kBins = 1 << kBinBits;
+inline constexpr int kBins = 1024;
+inline constexpr int kSectionBins = 32;
+inline constexpr int kTailBin = kBins - kSectionBins;
 
 // Each kind of bins below numbers them from the highest rank down. `bin` places a token, and
 // `window` gives exactly the ranks of `within` that `bin` sends there.
@@ -65,12 +67,14 @@ inline constexpr int kBins = 1 << kBinBits;
 // Equal shares of a window's ranks. Applied again and again, they isolate any token.
 class RankBins {
  public:
-  OPKILN_SHARED explicit RankBins(Window whole)
-      : high_(whole.high), shift_(greater(math::bit_width(whole.high - whole.low) - kBinBits, 0)) {}
+  static constexpr int kBits = 9;
+  static constexpr int kCount = 1 << kBits;
 
-  OPKILN_SHARED int bin(float /*score*/, Rank rank) const {
-    return static_cast<int>((high_ - rank) >> shift_);
-  }
+  OPKILN_SHARED explicit RankBins(Window whole)
+      : high_(whole.high), shift_(greater(math::bit_width(whole.high - whole.low) - kBits, 0)) {}
+
+  OPKILN_SHARED int bin(Rank rank) const { return static_cast<int>((high_ - rank) >> shift_); }
+  OPKILN_SHARED int bin(float /*score*/, Rank rank) const { return bin(rank); }
   OPKILN_SHARED Window window(int bin, Window within) const {
     const Rank high = high_ - (static_cast<Rank>(bin) << shift_);
     return {high - lesser(high - within.low, (Rank{1} << shift_) - 1), high};
@@ -81,15 +85,17 @@ class RankBins {
   int shift_;
 };
 
-// Steps down from the row's top score; the last bin takes all the rest. `Steps::below_top` counts
-// whole steps, and `Steps::start` is the largest score that is so many steps down.
+// Steps down from the row's top score; the tail bin takes all the rest. `Steps::below_top` counts
+// whole steps up to a limit, and `Steps::start` is the largest score that is so many steps down.
 template <class Steps>
 struct ScoreBins {
   Steps steps;
 
-  OPKILN_SHARED int bin(float score, Rank /*rank*/) const { return steps.below_top(score); }
+  OPKILN_SHARED int bin(float score, Rank /*rank*/) const {
+    return steps.below_top(score, kTailBin);
+  }
   OPKILN_SHARED Window window(int bin, Window within) const {
-    const Rank low = bin == kBins - 1 ? 0 : highest_rank(steps.start(bin + 1)) + 1;
+    const Rank low = bin == kTailBin ? 0 : highest_rank(steps.start(bin + 1)) + 1;
     return {greater(low, within.low), lesser(highest_rank(steps.start(bin)), within.high)};
   }
 };
@@ -98,18 +104,17 @@ struct ScoreBins {
 // `below_top` and `start` agree for every float.
 class EvenSteps {
  public:
-  OPKILN_SHARED EvenSteps(float top, int width_exponent)
-      : top_(top), exponent_(lesser(greater(width_exponent, -100), 100)) {}
+  OPKILN_SHARED EvenSteps(float top, int width_exponent) : top_(top), exponent_(width_exponent) {}
 
-  OPKILN_SHARED int below_top(float score) const {
+  OPKILN_SHARED int below_top(float score, int limit) const {
     const float depth = math::subtract_down(top_, score);
     const float per_unit = math::power_of_two(-exponent_);
 #ifdef __CUDA_ARCH__
     // Adding 2^23 leaves the integer part in the low bits, at a quarter of a conversion's cost.
-    const float shifted = fminf(__fmaf_rd(depth, per_unit, 0x1p23f), 0x1p23f + (kBins - 1));
-    return static_cast<int>(math::bits_of(shifted) - math::bits_of(0x1p23f));
+    const uint32_t shifted = math::bits_of(__fmaf_rd(depth, per_unit, 0x1p23f));
+    return static_cast<int>(min(shifted - math::bits_of(0x1p23f), static_cast<uint32_t>(limit)));
 #else
-    return static_cast<int>(lesser(depth * per_unit, float{kBins - 1}));
+    return static_cast<int>(lesser(depth * per_unit, static_cast<float>(limit)));
 #endif
   }
   OPKILN_SHARED float start(int step) const {
@@ -121,14 +126,14 @@ class EvenSteps {
   int exponent_;
 };
 
-// 32 steps for each halving, for probabilities.
+// For probabilities: a section of bins for each exponent, from the top score's down.
 class RatioSteps {
  public:
-  OPKILN_SHARED explicit RatioSteps(float top) : top_bits_(math::bits_of(top)) {}
+  OPKILN_SHARED explicit RatioSteps(float top)
+      : top_bits_(math::bits_of(top) | math::kMantissaMask) {}
 
-  OPKILN_SHARED int below_top(float score) const {
-    return static_cast<int>(
-        lesser<uint32_t>((top_bits_ - math::bits_of(score)) >> kShift, kBins - 1));
+  OPKILN_SHARED int below_top(float score, int limit) const {
+    return static_cast<int>(lesser<uint32_t>((top_bits_ - math::bits_of(score)) >> kShift, limit));
   }
   OPKILN_SHARED float start(int step) const {
     return math::float_of(top_bits_ - lesser(static_cast<uint32_t>(step) << kShift, top_bits_));

@@ -20,10 +20,13 @@ struct Request {
   float min_p;        // 0 when off, at most 1
   bool has_nan;
   bool draws;  // or else only the cut is wanted
+  bool needs_kept_mass;
   math::Bits128 random;
 
   OPKILN_SHARED Request(const Params& params, int64_t row)
-      : vocabulary(params.vocabulary), draws(params.filtered == nullptr) {
+      : vocabulary(params.vocabulary),
+        draws(params.filtered == nullptr),
+        needs_kept_mass(!draws || params.logprobs != nullptr) {
     const float given_temperature = params.temperature.at(row, 1.0f);
     const int64_t given_k = params.top_k.at(row);
     const float given_p = params.top_p.at(row, 1.0f);
@@ -43,6 +46,10 @@ struct Request {
   OPKILN_SHARED bool has_top_p() const { return top_p < 1.0f; }
   OPKILN_SHARED bool has_min_p() const { return min_p > 0.0f; }
 
+  OPKILN_SHARED bool needs_mass() const { return draws || has_top_p(); }
+  // Top-p weighs the tokens that min-p will drop. Without it, they can be dropped at once.
+  OPKILN_SHARED bool applies_min_p_last() const { return has_min_p() && has_top_p(); }
+
   // The least mass that reaches top_p of `total`, exactly.
   OPKILN_SHARED uint64_t top_p_mass(uint64_t total) const {
     const uint64_t fraction = static_cast<uint64_t>(top_p * 0x1p64f);
@@ -59,6 +66,11 @@ struct Outcome {
   Rank cut = kBadRow;  // when filtering: tokens of at least this rank stay
   int32_t token = 0;
   float logprob = math::kNan;
+
+  OPKILN_SHARED void store(const Params& params, int64_t row) const {
+    params.tokens[row] = token;
+    if (params.logprobs != nullptr) params.logprobs[row] = logprob;
+  }
 };
 
 OPKILN_SHARED float filtered_logit(float logit, Rank rank, Rank cut, float temperature) {

@@ -46,7 +46,7 @@ struct Params {
   RowFloats top_p;
   RowFloats min_p;
 
-  // To draw tokens, give these four.
+  // To draw tokens, give these. Top-p is quicker without log-probabilities, and draws the same.
   RowIntegers seed;
   RowIntegers offset;
   int64_t* tokens = nullptr;
@@ -54,10 +54,12 @@ struct Params {
 
   // To filter logits, give this: dense [batch, vocabulary].
   float* filtered = nullptr;
+
+  void* workspace = nullptr;  // for CUDA
 };
 
-// Neither needs workspace.
 void run_cpu(const Params& params);
+int64_t cuda_workspace_bytes(const Params& params);
 void run_cuda(const Params& params, Stream stream);
 
 }  // namespace opkiln::kernels::sampling

@@ -5,9 +5,9 @@
 // is aligned down to a pack; positions outside the row are never read and count as weightless.
 #pragma once
 
-#include <cuda_pipeline.h>
-
+#include "kernels/cuda/ptx/async_copy.cuh"
 #include "kernels/cuda/types.cuh"
+#include "kernels/sampling/plan.h"
 
 namespace opkiln::kernels::sampling {
 
@@ -15,9 +15,12 @@ namespace opkiln::kernels::sampling {
 template <class T, class Weights, class Team, int kThreads, bool kStaged>
 class Slice {
   using Pack = cuda::Pack<T>;
+  static constexpr int kPackSize = Pack::kSize;
 
  public:
-  static constexpr int kPackSize = Pack::kSize;
+  // A pass takes this many scores at a time.
+  static constexpr int kStep = 8;
+  using Scores = float[kStep];
 
   __device__ Slice(const T* row, int vocabulary, int packs, void* stage)
       : row_(row),
@@ -28,35 +31,55 @@ class Slice {
     const int lane = threadIdx.x % cuda::kWarpSize;
     const int lead = reinterpret_cast<uintptr_t>(row) % 16 / sizeof(T);
     first_ = ((warp * Team::size() + Team::member()) * cuda::kWarpSize + lane) * kPackSize - lead;
-    step_ = Team::size() * kThreads * kPackSize;
+    stride_ = Team::size() * kThreads * kPackSize;
   }
 
-  __device__ void start_staging() const {
+  __device__ void start_staging(bool is_last_use) const {
     if constexpr (kStaged) {
-      for (int pack = 0, index = first_; pack < packs_; ++pack, index += step_) {
-        if (is_whole(index)) {
-          __pipeline_memcpy_async(&stage_[pack * kThreads], row_ + index, sizeof(Pack));
-        } else {
-          stage_[pack * kThreads] = load_edge(index);
+      const int begin = first_ < 0 ? 1 : 0;
+      int end = packs_;
+      while (end > begin && !is_whole(first_ + (end - 1) * stride_)) --end;
+      const uint64_t policy = ptx::cache_policy(is_last_use);
+      const auto copy = [&](int from, int to) {
+#pragma unroll 4
+        for (int pack = from; pack < to; ++pack) {
+          ptx::copy_16_bytes(&stage_[pack * kThreads], row_ + (first_ + pack * stride_), policy);
         }
-      }
-      __pipeline_commit();
+        ptx::commit_copies();
+      };
+      copy(begin, lesser(early_packs(), end));
+      copy(greater(early_packs(), begin), end);
+      if (begin == 1) stage_[0] = load_edge(first_);
+#pragma unroll 1
+      for (int pack = end; pack < packs_; ++pack)
+        stage_[pack * kThreads] = load_edge(first_ + pack * stride_);
     }
   }
 
-  // No barrier follows: a thread reads only what it staged itself.
-  __device__ void finish_staging() const {
-    if constexpr (kStaged) __pipeline_wait_prior(0);
+  // The index in the row of the thread's n-th score.
+  __device__ int index_of(unsigned n) const {
+    return first_ + n / kPackSize * stride_ + n % kPackSize;
   }
+  __device__ bool exists(int index) const { return static_cast<unsigned>(index) < vocabulary_; }
 
-  // Calls visit(scores, index of the first) for each pack.
+  // Calls visit(scores, n), where n counts the thread's scores before these.
   template <class Visit>
   __device__ __forceinline__ void for_each(Visit visit) const {
     if constexpr (kStaged) {
-#pragma unroll 2
-      for (int pack = 0; pack < packs_; ++pack) {
-        unpack(cuda::load_pack(stage_[pack * kThreads].values), first_ + pack * step_, visit);
-      }
+      for_each_staged<1>(0, packs_, visit);
+    } else {
+      for_each_in_global(visit);
+    }
+  }
+
+  // The first pass. It needs no barrier, since a thread reads only what it staged itself.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_as_it_arrives(Visit visit) const {
+    if constexpr (kStaged) {
+      ptx::await_copies<1>();
+      for_each_staged<2>(0, early_packs(), visit);
+      ptx::await_copies<0>();
+      for_each_staged<2>(early_packs(), packs_, visit);
     } else {
       for_each_in_global(visit);
     }
@@ -65,60 +88,78 @@ class Slice {
   // The same, even when the stage has been put to other use.
   template <class Visit>
   __device__ __forceinline__ void for_each_in_global(Visit visit) const {
-    for (int pack = 0; pack < packs_; pack += kPacksInFlight) {
-      Pack loaded[kPacksInFlight];
+    // Loads that go out together hide each other's latency, and take a register for every word.
+    constexpr int kInFlight = 2 * kStepPacks;
+#pragma unroll 1
+    for (int pack = 0; pack < packs_; pack += kInFlight) {
+      const int index = first_ + pack * stride_;
+      Pack loaded[kInFlight];
+      if (index >= 0 && is_whole(index + (kInFlight - 1) * stride_)) {
 #pragma unroll
-      for (int i = 0; i < kPacksInFlight; ++i) loaded[i] = load_global(pack + i);
+        for (int i = 0; i < kInFlight; ++i)
+          loaded[i] = cuda::load_pack(row_ + (index + i * stride_));
+      } else {
 #pragma unroll
-      for (int i = 0; i < kPacksInFlight; ++i)
-        unpack(loaded[i], first_ + (pack + i) * step_, visit);
+        for (int i = 0; i < kInFlight; ++i) loaded[i] = load_edge(index + i * stride_);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; i += kStepPacks) unpack(loaded + i, pack + i, visit);
     }
   }
 
-  // Calls visit(score, index) for the few scores that match. They are first only marked, so that a
-  // warp goes through `visit` once for many lanes instead of once for each match.
-  template <class Matches, class Visit>
-  __device__ __forceinline__ void for_each_match(Matches matches, Visit visit) const {
-    constexpr int kBatch = kStaged ? 32 / kPackSize : kPacksInFlight;
-    for (int pack = 0; pack < packs_; pack += kBatch) {
-      Pack loaded[kBatch];
+  // Calls visit(score, index) for the few scores that pass a sieve, until it returns false. They
+  // are first only marked, so that a warp goes through `visit` once for many lanes, not once for
+  // each.
+  template <class Sieve, class Visit>
+  __device__ __forceinline__ void for_each_passing(Sieve sieve, Visit visit) const {
+    // One bit for each of the last 64 scores, the latest lowest.
+    uint32_t older = UINT32_MAX;
+    uint32_t newer = UINT32_MAX;
+    bool goes_on = true;
+    for_each([&](const Scores& scores, unsigned n) {
+      older = __funnelshift_l(newer, older, kStep);
+      if (sieve.surely_misses_all(scores)) {
+        newer = __funnelshift_l(UINT32_MAX, newer, kStep);
+      } else {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        loaded[i] = kStaged
-                        ? cuda::load_pack(stage_[lesser(pack + i, packs_ - 1) * kThreads].values)
-                        : load_global(pack + i);
+        for (const float score : scores) newer = __funnelshift_l(sieve.misses(score), newer, 1);
       }
-      uint32_t marks = 0;
-#pragma unroll
-      for (int i = 0; i < kBatch * kPackSize; ++i) {
-        if (matches(static_cast<float>(loaded[i / kPackSize].values[i % kPackSize])))
-          marks |= 1u << i;
-      }
-      for (; marks != 0; marks &= marks - 1) {
-        const unsigned position = __ffs(marks) - 1;
-        const int own_pack = pack + position / kPackSize;
-        const int index = first_ + own_pack * step_ + position % kPackSize;
-        if (!exists(index)) continue;
-        const T score =
-            kStaged ? stage_[own_pack * kThreads].values[position % kPackSize] : row_[index];
-        visit(static_cast<float>(score), index);
-      }
-    }
-  }
+      const unsigned last = n + kStep - 1;
+      if (last % 64 != 63 && last + 1 < packs_ * kPackSize) return;
 
-  __device__ bool is_whole(int index) const {
-    return index >= 0 && index + kPackSize <= vocabulary_;
+      for (uint64_t marks = ~(uint64_t{older} << 32 | newer); marks != 0 && goes_on;
+           marks &= marks - 1) {
+        const unsigned marked = last + 1 - __ffsll(marks);
+        const int index = index_of(marked);
+        if (!kStaged && !exists(index)) continue;
+        const T score = kStaged ? stage_[marked / kPackSize * kThreads].values[marked % kPackSize]
+                                : row_[index];
+        goes_on = visit(static_cast<float>(score), index);
+      }
+      older = newer = UINT32_MAX;
+    });
   }
-  __device__ bool exists(int index) const { return index >= 0 && index < vocabulary_; }
 
  private:
-  // Loads that go out together hide each other's latency, and take a register for every word.
-  static constexpr int kPacksInFlight = 16 / kPackSize;
+  static constexpr int kStepPacks = kStep / kPackSize;
+  static_assert(kPackMultiple % kStepPacks == 0);
 
-  __device__ Pack load_global(int pack) const {
-    const int index = first_ + pack * step_;
-    return is_whole(index) ? cuda::load_pack(row_ + index) : load_edge(index);
+  // These are copied as a group of their own, so that work on them overlaps the wait for the rest.
+  __device__ int early_packs() const { return greater(packs_ - 2 * kPackMultiple, 0); }
+
+  template <int kUnroll, class Visit>
+  __device__ __forceinline__ void for_each_staged(int begin, int end, Visit& visit) const {
+#pragma unroll kUnroll
+    for (int pack = begin; pack < end; pack += kStepPacks) {
+      Pack loaded[kStepPacks];
+#pragma unroll
+      for (int i = 0; i < kStepPacks; ++i)
+        loaded[i] = cuda::load_pack(stage_[(pack + i) * kThreads].values);
+      unpack(loaded, pack, visit);
+    }
   }
+
+  __device__ bool is_whole(int index) const { return index + kPackSize <= vocabulary_; }
 
   __device__ Pack load_edge(int index) const {
     Pack pack;
@@ -130,11 +171,12 @@ class Slice {
   }
 
   template <class Visit>
-  __device__ __forceinline__ static void unpack(const Pack& pack, int index, Visit& visit) {
-    float scores[kPackSize];
+  __device__ __forceinline__ static void unpack(const Pack* packs, int first_pack, Visit& visit) {
+    Scores scores;
 #pragma unroll
-    for (int i = 0; i < kPackSize; ++i) scores[i] = static_cast<float>(pack.values[i]);
-    visit(scores, index);
+    for (int i = 0; i < kStep; ++i)
+      scores[i] = static_cast<float>(packs[i / kPackSize].values[i % kPackSize]);
+    visit(scores, static_cast<unsigned>(first_pack * kPackSize));
   }
 
   const T* row_;
@@ -142,7 +184,7 @@ class Slice {
   int vocabulary_;
   int packs_;
   int first_;
-  int step_;
+  int stride_;
 };
 
 }  // namespace opkiln::kernels::sampling

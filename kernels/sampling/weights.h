@@ -26,10 +26,39 @@ OPKILN_SHARED float exp2_of_depth(float exponent) {
 #endif
 }
 
-// Finite and not zero, so that neither a depth of 0 nor one of -inf turns into NaN.
-OPKILN_SHARED float rate_for(float numerator, float temperature) {
-  return lesser(greater(numerator / temperature, 0x1p-126f), math::kLargestFloat);
+// Beyond these no weight changes, and within them no depth turns into NaN.
+OPKILN_SHARED float bounded(float temperature) {
+  return lesser(greater(temperature, 0x1p-90f), 0x1p90f);
 }
+
+// A mass has the 24 significant bits of a float, and the masses in a section of mass_bins() differ
+// by a factor below 4. So they share many low zero bits, and without those they fit in 27 bits.
+class Grain {
+ public:
+  static constexpr uint32_t kLimit = 1u << 27;
+
+  Grain() = default;
+  // The first section starts at a weight of 2^top_exponent, and each spans so many halvings.
+  OPKILN_SHARED Grain(int top_exponent, float halvings)
+      : per_section_(static_cast<int32_t>(halvings * -kOne)),
+        first_((top_exponent - 23) * kOne + per_section_) {}
+
+  OPKILN_SHARED int zero_bits(int section) const { return fixed_point(section) / kOne; }
+  // scale / 2^zero_bits, for a scale that is a power of two.
+  OPKILN_SHARED float reduce(float scale, int section) const {
+    return math::float_of(math::bits_of(scale) - (fixed_point(section) & -kOne));
+  }
+
+ private:
+  static constexpr int32_t kOne = 1 << 23;  // where a float has its exponent
+
+  OPKILN_SHARED int32_t fixed_point(int section) const {
+    return greater(first_ + per_section_ * section, 0);
+  }
+
+  int32_t per_section_ = 0;
+  int32_t first_ = 0;
+};
 
 class LogitWeights {
  public:
@@ -39,25 +68,35 @@ class LogitWeights {
 
   OPKILN_SHARED LogitWeights(float top, float temperature, int mass_bits)
       : top_(top),
-        temperature_(temperature),
-        rate_(rate_for(1.44269504088896341f, temperature)),
+        temperature_(bounded(temperature)),
+        rate_(1.44269504088896341f / temperature_),
         scale_(math::power_of_two(mass_bits)) {}
 
-  OPKILN_SHARED float weight(float logit) const {
-    return exp2_of_depth((logit - top_) * rate_) * scale_;
+  OPKILN_SHARED float weight(float logit) const { return share(logit) * scale_; }
+  OPKILN_SHARED uint32_t in_grains(float logit, int section) const {
+    return math::round_to_small_integer(share(logit) * grain().reduce(scale_, section));
   }
   // The lowest score whose weight is at least `ratio` of the top one, for a ratio in (0, 1).
   OPKILN_SHARED float lowest_at(float ratio) const {
     return -math::subtract_down(-top_, temperature_ * std::log(ratio));
   }
-  // These reach 32 below the top logit, whatever the temperature.
+  // These reach 31 below the top logit, whatever the temperature.
   OPKILN_SHARED ScoreBins<EvenSteps> count_bins() const { return {EvenSteps(top_, -5)}; }
-  // These reach down to a weight between e^-16 and e^-32 of the top one.
+  // These reach down to a weight between e^-15 and e^-31 of the top one.
   OPKILN_SHARED ScoreBins<EvenSteps> mass_bins() const {
-    return {EvenSteps(top_, math::exponent_of(temperature_ * 0.999f) - 5)};
+    return {EvenSteps(top_, step_exponent())};
+  }
+  OPKILN_SHARED Grain grain() const {
+    constexpr float kRoundingRoom = 1.001f;
+    return {math::exponent_of(scale_),
+            kRoundingRoom * kSectionBins * math::power_of_two(step_exponent()) * rate_};
   }
 
  private:
+  OPKILN_SHARED float share(float logit) const { return exp2_of_depth((logit - top_) * rate_); }
+  // A temperature that is a power of two gets the finer of its two choices.
+  OPKILN_SHARED int step_exponent() const { return math::exponent_of(temperature_ * 0.999f) - 5; }
+
   float top_;
   float temperature_;
   float rate_;
@@ -70,19 +109,20 @@ class ProbabilityWeights {
   static constexpr float kWeightless = 0.0f;
   static constexpr float kLowestWeighted = std::numeric_limits<float>::denorm_min();
 
-  // The scale is a power of two, so masses keep the exact ratios of the probabilities. It comes as
-  // two factors because a denormal row needs more than one float can hold.
-  OPKILN_SHARED ProbabilityWeights(float top, float /*temperature*/, int mass_bits) : top_(top) {
-    const bool is_denormal = math::exponent_of(top) == -127;
-    const int top_exponent =
-        is_denormal ? math::exponent_of(top * 0x1p32f) - 32 : math::exponent_of(top);
-    const int exponent = mass_bits - 1 - top_exponent;
-    first_scale_ = math::power_of_two(exponent / 2);
-    second_scale_ = math::power_of_two(exponent - exponent / 2);
-  }
+  // The unit of mass is a power of two, so masses keep the exact ratios of the probabilities.
+  OPKILN_SHARED ProbabilityWeights(float top, float /*temperature*/, int mass_bits)
+      : top_(top),
+        unit_exponent_(greater(math::exponent_of(top) + 1 - mass_bits, kDenormalExponent)) {}
 
   OPKILN_SHARED float weight(float probability) const {
-    return probability * first_scale_ * second_scale_;
+    return scaled(probability, -unit_exponent_);
+  }
+  // Where the unit is the smallest denormal, the product rounds to a whole mass by itself, and its
+  // significand is that mass without the zero bits.
+  OPKILN_SHARED uint32_t in_grains(float probability, int /*section*/) const {
+    const uint32_t bits =
+        math::bits_of(scaled(std::fabs(probability), kDenormalExponent - unit_exponent_));
+    return math::significand_of(bits);
   }
   OPKILN_SHARED float lowest_at(float ratio) const {
     const double exact = static_cast<double>(top_) * ratio;
@@ -91,13 +131,21 @@ class ProbabilityWeights {
   }
   OPKILN_SHARED ScoreBins<RatioSteps> count_bins() const { return {RatioSteps(top_)}; }
   OPKILN_SHARED ScoreBins<RatioSteps> mass_bins() const { return count_bins(); }
+  OPKILN_SHARED Grain grain() const { return {math::exponent_of(top_) + 1 - unit_exponent_, 1.0f}; }
 
  protected:
   float top_;
 
  private:
-  float first_scale_;
-  float second_scale_;
+  static constexpr int kDenormalExponent = -149;
+
+  // In two steps, because the factor may be past a float's range. Only the second can round.
+  OPKILN_SHARED static float scaled(float value, int exponent) {
+    const int second = lesser(greater(exponent, -126), 127);
+    return value * math::power_of_two(exponent - second) * math::power_of_two(second);
+  }
+
+  int unit_exponent_;
 };
 
 // Probabilities raised to 1 / temperature.
@@ -105,8 +153,8 @@ class TemperedProbabilityWeights : public ProbabilityWeights {
  public:
   OPKILN_SHARED TemperedProbabilityWeights(float top, float temperature, int mass_bits)
       : ProbabilityWeights(top, temperature, mass_bits),
-        temperature_(temperature),
-        rate_(rate_for(1.0f, temperature)),
+        temperature_(bounded(temperature)),
+        rate_(1.0f / temperature_),
         scale_(math::power_of_two(mass_bits)) {}
 
   OPKILN_SHARED float weight(float probability) const {
@@ -121,6 +169,7 @@ class TemperedProbabilityWeights : public ProbabilityWeights {
     if (temperature_ == 1.0f) return ProbabilityWeights::lowest_at(ratio);
     return ProbabilityWeights::lowest_at(lesser(std::pow(ratio, temperature_), 1.0f));
   }
+  Grain grain() const = delete;  // The bins follow the probabilities, not these weights.
 
  private:
   float temperature_;
@@ -130,14 +179,24 @@ class TemperedProbabilityWeights : public ProbabilityWeights {
 
 // What a histogram adds up: tokens, or their masses.
 struct ByCount {
-  OPKILN_SHARED uint32_t operator()(float /*score*/) const { return 1; }
+  OPKILN_SHARED uint64_t operator()(float /*score*/) const { return 1; }
+  OPKILN_SHARED static Grain grain() { return {}; }
+  OPKILN_SHARED static uint32_t in_grains(float /*score*/, int /*section*/) { return 1; }
 };
 
 template <class Weights>
 struct ByMass {
   Weights weights;
+
   OPKILN_SHARED uint64_t operator()(float score) const {
     return math::round_to_integer(weights.weight(score));
+  }
+
+  OPKILN_SHARED Grain grain() const requires requires { weights.grain(); }
+  { return weights.grain(); }
+  // The mass without its zero bits.
+  OPKILN_SHARED uint32_t in_grains(float score, int section) const {
+    return weights.in_grains(score, section);
   }
 };
 

@@ -103,6 +103,13 @@ ROWS = [
         _seeded_variants,
     ),
     Operator(
+        "sample_tokens_seeded",
+        _seeded_sample,
+        lambda tokens, **arguments: _check_seeded((tokens,), **arguments),
+        _invalid("scores", "seed", "offset", *FILTERS),
+        _seeded_variants,
+    ),
+    Operator(
         "filter_logits",
         _logits_sample,
         check_filtered,

@@ -20,6 +20,7 @@ from opkiln.sampling import (
     filter_logits,
     sample,
     sample_seeded,
+    sample_tokens_seeded,
     top_k_sampling_from_probs,
     top_p_sampling_from_probs,
 )
@@ -37,6 +38,7 @@ __all__ = [
     "relu_forward",
     "sample",
     "sample_seeded",
+    "sample_tokens_seeded",
     "sigmoid_backward",
     "sigmoid_forward",
     "top_k_sampling_from_probs",

@@ -91,6 +91,29 @@ def sample_seeded(
     )
 
 
+def sample_tokens_seeded(
+    scores: Tensor,
+    seed: Tensor,
+    offset: Tensor | int | None = None,
+    temperature: Tensor | float | None = None,
+    top_k: Tensor | int | None = None,
+    top_p: Tensor | float | None = None,
+    min_p: Tensor | float | None = None,
+    from_probs: bool = False,
+) -> Tensor:
+    """The tokens of `sample_seeded`. Top-p is quicker when no log-probability is wanted."""
+    return torch.ops.opkiln.sample_tokens_seeded(
+        scores,
+        seed,
+        _integers(offset, scores),
+        _floats(temperature, scores),
+        _integers(top_k, scores),
+        _floats(top_p, scores),
+        _floats(min_p, scores),
+        from_probs=from_probs,
+    )
+
+
 def filter_logits(
     logits: Tensor,
     temperature: Tensor | float | None = None,

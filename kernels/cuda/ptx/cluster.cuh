@@ -4,12 +4,30 @@ namespace opkiln::kernels::ptx {
 
 // A cluster barrier after which every block sees what the others wrote to their *own* shared
 // memory. cluster.sync() also orders global memory, and pays for that with a device-wide fence.
+// All threads of a warp must call it together.
 __device__ __forceinline__ void sync_cluster_shared() {
+  __syncwarp();
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster;\n"
-      "barrier.cluster.arrive.relaxed;\n"
-      "barrier.cluster.wait.acquire;\n" ::
+      "barrier.cluster.arrive.relaxed.aligned;\n"
+      "barrier.cluster.wait.acquire.aligned;\n" ::
           : "memory");
+}
+
+// The same barrier with no fence.
+__device__ __forceinline__ void meet_cluster() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;" ::
+                   : "memory");
+}
+
+// The address that `shared` has in another block of the cluster. Volatile, or the compiler works
+// out all members' addresses ahead of a loop that seldom runs, and spills to keep them.
+template <class T>
+__device__ __forceinline__ const T* in_cluster_block(int block, const T* shared) {
+  const T* mapped;
+  asm volatile("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(shared), "r"(block));
+  return mapped;
 }
 
 }  // namespace opkiln::kernels::ptx

@@ -18,6 +18,7 @@ class OPKILN_API PerRow {
  public:
   PerRow() = default;
   PerRow(std::nullopt_t /*absent*/) {}
+  PerRow(std::optional<at::Tensor> values) : value_(std::move(values)) {}
   PerRow(at::Tensor values) : value_(std::move(values)) {}
   template <class Number, std::enable_if_t<std::is_arithmetic_v<Number>, int> = 0>
   PerRow(Number value) : value_(at::Scalar(value)) {}
@@ -46,6 +47,13 @@ OPKILN_API std::tuple<at::Tensor, at::Tensor> sample_seeded(
     const at::Tensor& scores, const at::Tensor& seed, const PerRow& offset = {},
     const PerRow& temperature = {}, const PerRow& top_k = {}, const PerRow& top_p = {},
     const PerRow& min_p = {}, bool from_probs = false);
+
+// The tokens of sample_seeded. Top-p is quicker when no log-probability is wanted.
+OPKILN_API at::Tensor sample_tokens_seeded(const at::Tensor& scores, const at::Tensor& seed,
+                                           const PerRow& offset = {},
+                                           const PerRow& temperature = {}, const PerRow& top_k = {},
+                                           const PerRow& top_p = {}, const PerRow& min_p = {},
+                                           bool from_probs = false);
 
 // logits / temperature in float32, and -inf where a token is dropped.
 OPKILN_API at::Tensor filter_logits(const at::Tensor& logits, const PerRow& temperature = {},

@@ -1,0 +1,42 @@
+// Copies from global to shared memory that bypass registers (sm_80 and later).
+#pragma once
+
+#include <cstdint>
+
+namespace opkiln::kernels::ptx {
+
+__device__ __forceinline__ uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Tells L2 whether the lines that a copy brings in will be wanted again.
+__device__ __forceinline__ uint64_t cache_policy(bool is_last_use) {
+  uint64_t policy;
+  if (is_last_use) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+// Both addresses are multiples of 16.
+__device__ __forceinline__ void copy_16_bytes(void* shared, const void* global, uint64_t policy) {
+  asm volatile(
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+      "l"(global), "l"(policy)
+      : "memory");
+}
+
+// Closes a group of this thread's copies.
+__device__ __forceinline__ void commit_copies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+// Waits until at most the latest kPending groups are unfinished.
+template <int kPending>
+__device__ __forceinline__ void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace opkiln::kernels::ptx
