@@ -11,6 +11,8 @@ from pathlib import Path
 
 # clang cannot read GCC's precompiled header, and does not know all of its warnings.
 GCC_ONLY = re.compile(r"-Winvalid-pch|-include \S*cmake_pch\S*|-Wno-maybe-uninitialized")
+# Kernels join comparisons with & and | where a branch would cost more.
+BRANCHLESS = "-Wno-bitwise-instead-of-logical"
 
 
 def main(folders: list[str]) -> int:
@@ -24,7 +26,7 @@ def main(folders: list[str]) -> int:
         Path(database, "compile_commands.json").write_text(json.dumps(list(commands.values())))
 
         def passes(source: str) -> bool:
-            command = ["clang-tidy", "--quiet", "-p", database, source]
+            command = ["clang-tidy", "--quiet", f"--extra-arg={BRANCHLESS}", "-p", database, source]
             run = subprocess.run(command, capture_output=True, text=True)
             print(run.stdout + run.stderr if run.returncode else f"tidy: {os.path.relpath(source)}")
             return run.returncode == 0

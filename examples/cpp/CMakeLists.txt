@@ -2,6 +2,8 @@
 cmake_minimum_required(VERSION 3.25)
 project(opkiln_example LANGUAGES CXX)
 
+set(CMAKE_CXX_STANDARD 17)
+
 find_package(opkiln REQUIRED)
 
 add_executable(tour tour.cpp)

@@ -14,7 +14,8 @@ struct Arithmetic<at::vec::Vectorized<S>> {
   using V = at::vec::Vectorized<S>;
 
   static V abs(V x) { return x.abs(); }
-  static V exp(V x) { return x.exp(); }
+  // The inline form is the quicker one. It flushes denormal results, and would lose a NaN.
+  static V exp(V x) { return V::blendv(x.exp_u20(), x, x.isnan()); }
   static V erfc(V x) { return x.erfc(); }
   static V fma(V a, V b, V c) { return at::vec::fmadd(a, b, c); }
   static V reciprocal(V x) { return x.reciprocal(); }
