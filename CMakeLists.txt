@@ -41,9 +41,11 @@ add_library(opkiln SHARED
   ops/checks.cpp
   ops/layout.cpp
   ops/elementwise.cpp
+  ops/matmul.cpp
   ops/sampling.cpp
   registration/library.cpp
   registration/elementwise.cpp
+  registration/matmul.cpp
   registration/sampling.cpp)
 target_include_directories(opkiln PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/registration/include> $<INSTALL_INTERFACE:include>)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import statistics
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -67,9 +68,27 @@ def _tables(title: str, run: Run, portable: Run | None = None) -> list[str]:
     return lines
 
 
+def _float32_sweep(name: str, run: Run) -> list[str]:
+    speedups = {
+        row.label: row.microseconds["cuBLAS"] / row.microseconds["opkiln"]
+        for row in run.rows
+        if row.table.startswith("float32")
+    }
+    losses = [f"{label} ({speedup:.2f}x)" for label, speedup in speedups.items() if speedup < 0.995]
+    mean = statistics.geometric_mean(speedups.values())
+    summary = (
+        f"On the {name} path, the geometric mean over {len(speedups)} float32 shapes is {mean:.2f}x"
+        f" cuBLAS, and the worst is {min(speedups.values()):.2f}x. cuBLAS is ahead on {len(losses)}"
+    )
+    return ["", summary + (f": {'; '.join(losses)}." if name == "Hopper" else ".")]
+
+
 def _section(family: str) -> str:
     hopper, portable, cpu = (load(family, path) for path in ("hopper", "portable", "cpu"))
     lines = []
+    for name, run in (("Hopper", hopper), ("portable", portable)):
+        if run and family == "matmul":
+            lines += _float32_sweep(name, run)
     if hopper:
         lines += _tables("GPU", hopper, portable)
     elif portable:

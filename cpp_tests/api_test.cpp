@@ -53,6 +53,15 @@ TEST_P(Api, TakesNumbersAndTensorsAsSettings) {
   EXPECT_TRUE(opkiln::filter_logits(logits, {}, ks).isfinite().sum(1).equal(ks));
 }
 
+TEST_P(Api, MultipliesAndDifferentiates) {
+  const Tensor a = at::randn({2, 30, 20}, on_device()).requires_grad_();
+  const Tensor b = at::randn({2, 20, 10}, on_device());
+  const Tensor product = opkiln::batched_matmul(a, b);
+  EXPECT_TRUE(product.allclose(a.bmm(b), 0, 1e-5));
+  EXPECT_TRUE(opkiln::matmul(a[1], b[1]).allclose(product[1], 0, 1e-5));
+  EXPECT_TRUE(slope(product, a).allclose(slope(a.bmm(b), a), 0, 1e-5));
+}
+
 TEST_P(Api, NamesABadArgument) {
   try {
     opkiln::sample(at::zeros({2, 9}, on_device()), 1.0, /*top_k=*/0.9);

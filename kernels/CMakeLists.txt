@@ -1,6 +1,7 @@
 set(cpu_sources
   cpu/tier.cpp
   elementwise/cpu.cpp
+  matmul/plan.cpp
   sampling/cpu.cpp)
 # Compiled once for each instruction set: see cpu/tier.h.
 set(tier_sources
@@ -8,10 +9,16 @@ set(tier_sources
 set(cuda_sources
   cuda/gpu.cpp
   elementwise/map.cu
+  matmul/cuda.cpp
+  matmul/plain.cu
+  matmul/split_sum.cu
+  matmul/tiled.cu
   sampling/block.cu
   sampling/cuda.cpp)
 # Compiled for sm_90a alone.
 set(hopper_sources
+  matmul/packing_sm90.cu
+  matmul/panels_sm90.cu
   sampling/cluster_sm90.cu)
 
 add_library(opkiln_kernels STATIC ${cpu_sources})

@@ -31,21 +31,29 @@ inline kernels::DType dtype_of(const at::Tensor& tensor) {
 // checks and allocates from symbolic sizes, and returns here unless this holds for its result.
 inline bool has_work(const at::Tensor& result) { return !result.is_meta() && result.numel() > 0; }
 
-// Calls the run_cpu or run_cuda that lives beside `Params`, on the device's current stream.
-// Params that have a workspace get one of cuda_workspace_bytes.
+#if OPKILN_WITH_CUDA
+// Calls the run_cuda that lives beside `Params`, on the current stream. Params that have a
+// workspace get one of cuda_workspace_bytes.
 template <class Params>
-void run_on([[maybe_unused]] at::Device device, Params params) {
+void run_on_current_gpu(Params params) {
+  [[maybe_unused]] at::Tensor workspace;
+  if constexpr (requires { params.workspace; }) {
+    if (const int64_t bytes = cuda_workspace_bytes(params); bytes > 0) {
+      workspace = at::empty({bytes}, at::dtype(at::kByte).device(at::kCUDA));
+      params.workspace = workspace.mutable_data_ptr();
+    }
+  }
+  run_cuda(params, c10::cuda::getCurrentCUDAStream().stream());
+}
+#endif
+
+// For a family that has both run_cpu and run_cuda.
+template <class Params>
+void run_on([[maybe_unused]] at::Device device, const Params& params) {
 #if OPKILN_WITH_CUDA
   if (device.is_cuda()) {
     const c10::cuda::CUDAGuard guard(device);
-    [[maybe_unused]] at::Tensor workspace;
-    if constexpr (requires { params.workspace; }) {
-      if (const int64_t bytes = cuda_workspace_bytes(params); bytes > 0) {
-        workspace = at::empty({bytes}, at::dtype(at::kByte).device(device));
-        params.workspace = workspace.mutable_data_ptr();
-      }
-    }
-    return run_cuda(params, c10::cuda::getCurrentCUDAStream().stream());
+    return run_on_current_gpu(params);
   }
 #endif
   run_cpu(params);

@@ -33,3 +33,17 @@ def test_sampling():
     assert_same(tokens[-8:], opkiln.sample_seeded(logits[-8:].clone(), seed[-8:], top_k=40)[0])
     filtered = opkiln.filter_logits(logits, top_k=40)
     assert_same(filtered[-8:], opkiln.filter_logits(logits[-8:].clone(), top_k=40))
+
+
+def test_matmul_with_a_huge_result():
+    a, b = (
+        torch.randint(-9, 9, shape, device="cuda").float() for shape in ((66000, 256), (256, 65537))
+    )
+    assert_same(opkiln.matmul(a, b)[-300:], a[-300:] @ b)
+
+
+@pytest.mark.parametrize("columns", [3, 512])
+def test_matmul_with_a_huge_factor(columns):
+    a = torch.empty(2**19 + 40, 2**13, device="cuda").random_(-9, 9)
+    b = torch.randint(-9, 9, (2**13, columns), device="cuda").float()
+    assert_same(opkiln.matmul(a, b)[-300:], a[-300:] @ b)

@@ -25,6 +25,13 @@ bool involves_autograd(const Arguments&... arguments) {
   return (involves(arguments) || ...);
 }
 
+// For a product, where each factor is needed only for the other's gradient.
+inline void save_each_for_the_other(AutogradContext* context, const at::Tensor& a,
+                                    const at::Tensor& b) {
+  context->save_for_backward(
+      {b.requires_grad() ? a : at::Tensor(), a.requires_grad() ? b : at::Tensor()});
+}
+
 // `Derived` supplies forward and backward. Its forward reaches the kernel through `compute`, which
 // is the public function `kOperator` with autograd switched off.
 template <class Derived, auto kOperator, class Signature = decltype(kOperator)>

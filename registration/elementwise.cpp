@@ -71,9 +71,7 @@ struct VectorAdd : Derivative<VectorAdd, vector_add> {
 
 struct VectorMul : Derivative<VectorMul, vector_mul> {
   static Tensor forward(AutogradContext* context, const Tensor& a, const Tensor& b) {
-    // Each factor is needed only for the other's gradient.
-    context->save_for_backward(
-        {b.requires_grad() ? a : Tensor(), a.requires_grad() ? b : Tensor()});
+    save_each_for_the_other(context, a, b);
     return compute(a, b);
   }
 

@@ -21,9 +21,22 @@ struct Launch {
   int shared_bytes = 0;  // a kernel that takes over 48 KB declares no static shared memory
   int cluster_size = 0;  // Hopper; 0 launches no clusters
   // Hopper: the kernel may start while the one before it still runs. It must call
-  // cudaGridDependencySynchronize() before it touches global memory.
+  // await_previous_kernel() before it touches global memory.
   bool starts_early = false;
 };
+
+// For kernels that start early, or that come before one. Both do nothing before Hopper.
+__device__ __forceinline__ void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaGridDependencySynchronize();
+#endif
+}
+
+__device__ __forceinline__ void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  cudaTriggerProgrammaticLaunchCompletion();
+#endif
+}
 
 // Raises the kernel's limits to the card's. They belong to the kernel, not to a launch, so setting
 // just what one call needs could break a concurrent call from another thread.

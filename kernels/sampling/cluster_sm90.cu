@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kClusterThreads, 3)
     sample_by_cluster(const Params params, const Plan plan, int64_t first_row) {
   Handover<Weights>* handover = nullptr;
   if (plan.hands_over) {
-    cudaTriggerProgrammaticLaunchCompletion();
+    cuda::release_next_kernel();
     handover = static_cast<Handover<Weights>*>(params.workspace) + cuda::ClusterTeam::index();
   }
   sample_row<T, Weights, cuda::ClusterTeam, kClusterThreads>(params, plan, first_row, handover);
@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(kConcludingThreads, 3)
   __shared__ SortArea area;
   __shared__ typename Sort::Scratch scratch;
   Sort::prepare(scratch);
-  cudaGridDependencySynchronize();
+  cuda::await_previous_kernel();
 
   const Handover<Weights>& row =
       static_cast<const Handover<Weights>*>(params.workspace)[blockIdx.x];

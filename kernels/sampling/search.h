@@ -136,8 +136,9 @@ class Search {
     Bracket draw{kept_, request_.draws ? targets.drawn : targets.reach};
     narrow(bins, cut, draw);
     // For a token alone, the exact cut matters only if the draw could fall on its overhang.
-    const bool may_overhang =
-        math::multiply_high(request_.random.high, cut.through) >= targets.reach;
+    const uint64_t heaviest = 2 * mass_(score_of(cut.window.high)) + 1;  // with room for rounding
+    const uint64_t most_kept = targets.reach + lesser(cut.through - targets.reach, heaviest);
+    const bool may_overhang = math::multiply_high(request_.random.high, most_kept) >= targets.reach;
     decision_.needs_cut = request_.has_top_p() && (request_.needs_kept_mass || may_overhang);
     if (!decision_.needs_cut) cut = draw;
 

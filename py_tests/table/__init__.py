@@ -2,9 +2,9 @@
 
 import pytest
 
-from py_tests.table import elementwise, sampling
+from py_tests.table import elementwise, matmul, sampling
 
-OPERATORS = {row.name: row for family in (elementwise, sampling) for row in family.ROWS}
+OPERATORS = {row.name: row for family in (elementwise, matmul, sampling) for row in family.ROWS}
 
 
 def each_operator(keep=lambda row: True):

@@ -5,6 +5,7 @@ those operators, and also take plain numbers for per-row settings.
 """
 
 from opkiln._library import BUILD, library_path
+from opkiln._matmul import batched_matmul, matmul
 from opkiln.elementwise import (
     gelu_backward,
     gelu_double_backward,
@@ -29,11 +30,13 @@ __version__ = BUILD.version
 
 __all__ = [
     "BUILD",
+    "batched_matmul",
     "filter_logits",
     "gelu_backward",
     "gelu_double_backward",
     "gelu_forward",
     "library_path",
+    "matmul",
     "relu_backward",
     "relu_forward",
     "sample",

@@ -4,4 +4,5 @@
 
 #include <opkiln/build.h>
 #include <opkiln/elementwise.h>
+#include <opkiln/matmul.h>
 #include <opkiln/sampling.h>

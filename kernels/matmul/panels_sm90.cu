@@ -1,0 +1,207 @@
+// The tensor-core product of two factors that have been packed into panels.
+//
+// One block stays on each multiprocessor and takes tile after tile. A producer thread keeps a ring
+// of stages filled by bulk copies, running on into the next tile while the last is stored. Two
+// warpgroups each multiply 64 of the tile's rows (tile_sums.cuh) and store them (tile_store.cuh).
+
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx/bulk_copy.cuh"
+#include "kernels/cuda/types.cuh"
+
+#include "kernels/matmul/launchers.h"
+#include "kernels/matmul/tile_store.cuh"
+#include "kernels/matmul/tile_sums.cuh"
+
+namespace opkiln::kernels::matmul {
+namespace {
+
+constexpr int kConsumers = kPanelRows / ptx::Fragment::kRows;
+constexpr int kConsumerWarps = kConsumers * ptx::kWarpgroupSize / cuda::kWarpSize;
+constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupSize;
+constexpr int kStages = 4;
+constexpr int kStageBytes = 48 * 1024;
+// Tiles are taken in bands of so many rows of tiles, so that a wave shares its panels in L2.
+constexpr unsigned kBand = 12;
+
+struct Ring {
+  alignas(128) std::byte stages[kStages][kStageBytes];
+  Staging staging[kConsumerWarps];
+  ptx::Barrier filled[kStages];
+  ptx::Barrier drained[kStages];
+};
+
+struct Work {
+  Shape whole;
+  Part part;
+  const std::byte* a_panels;
+  const std::byte* b_panels;
+  void* out;
+  uint8_t* suspects;
+  unsigned tiles_m;
+  unsigned tiles_n;
+  unsigned tiles;
+  unsigned steps;
+  unsigned splits;
+};
+
+// In tiles, within the part.
+struct Place {
+  unsigned split;
+  unsigned matrix;
+  unsigned row;
+  unsigned column;
+  unsigned first_step;
+  unsigned steps;
+
+  __device__ Place(const Work& work, unsigned tile) {
+    const unsigned outer = tile / (work.tiles_m * work.tiles_n);
+    split = outer % work.splits;
+    matrix = outer / work.splits;
+    first_step = split * work.steps / work.splits;
+    steps = (split + 1) * work.steps / work.splits - first_step;
+
+    const unsigned within = tile % (work.tiles_m * work.tiles_n);
+    const unsigned band_start = within / (kBand * work.tiles_n) * kBand;
+    const unsigned height = lesser(kBand, work.tiles_m - band_start);
+    const unsigned in_band = within - band_start * work.tiles_n;
+    row = band_start + in_band % height;
+    column = in_band / height;
+  }
+};
+
+template <class T>
+__device__ void produce(const Work& work, Ring& ring) {
+  constexpr Format kFormat = format_for(sizeof(T));
+  constexpr int kBytes = kFormat.step_bytes();
+  constexpr int kPanelsOfB = kFormat.columns / kPanelRows;
+  static_assert((1 + kPanelsOfB) * kBytes == kStageBytes);
+  const int64_t panel_bytes = int64_t{work.steps} * kBytes;
+
+  unsigned turn = 0;
+  for (unsigned tile = blockIdx.x; tile < work.tiles; tile += gridDim.x) {
+    const Place place(work, tile);
+    const std::byte* a = work.a_panels + (place.matrix * work.tiles_m + place.row) * panel_bytes +
+                         int64_t{place.first_step} * kBytes;
+    const std::byte* b = work.b_panels +
+                         (place.matrix * work.tiles_n + place.column) * kPanelsOfB * panel_bytes +
+                         int64_t{place.first_step} * kBytes;
+    for (unsigned step = 0; step < place.steps; ++step, ++turn, a += kBytes, b += kBytes) {
+      const unsigned stage = turn % kStages;
+      ring.drained[stage].wait(turn / kStages % 2 ^ 1);
+      ring.filled[stage].arrive_expecting(kStageBytes);
+      ptx::bulk_copy(ring.stages[stage], a, kBytes, ring.filled[stage]);
+      for (int i = 0; i < kPanelsOfB; ++i) {
+        ptx::bulk_copy(ring.stages[stage] + (1 + i) * kBytes, b + i * panel_bytes, kBytes,
+                       ring.filled[stage]);
+      }
+    }
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void store(const Work& work, const Place& place, const TileSums<T>& sums,
+                                      Ring& ring) {
+  const Shape& whole = work.whole;
+  const int warp = threadIdx.x / cuda::kWarpSize;
+  const int64_t matrix = place.split * whole.batch + work.part.start.batch + place.matrix;
+  const int64_t tile_row = work.part.start.m + int64_t{place.row} * kPanelRows;
+  const int64_t row = tile_row + warp * kWarpRows;
+  const int64_t column = work.part.start.n + int64_t{place.column} * format_for(sizeof(T)).columns;
+
+  const Destination<T> to{static_cast<T*>(work.out) + (matrix * whole.m + row) * whole.n + column,
+                          whole.n, whole.m - row, whole.n - column,
+                          std::is_same_v<T, float> && work.part.start.k > 0};
+  const bool has_suspect = store_rows(sums, to, ring.staging[warp]);
+  if constexpr (std::is_same_v<T, float>) {
+    static_assert(kConsumerWarps == sizeof(Suspects));
+    const bool any = __any_sync(cuda::kAllLanes, has_suspect);
+    if (threadIdx.x % cuda::kWarpSize == 0) {
+      work.suspects[suspects_index(whole, matrix, tile_row, column) * sizeof(Suspects) + warp] =
+          any;
+    }
+  }
+}
+
+template <class T>
+__device__ __forceinline__ void consume(const Work& work, Ring& ring, int consumer) {
+  const auto drain = [&](unsigned turn) {
+    if (threadIdx.x % cuda::kWarpSize == 0) ring.drained[turn % kStages].arrive();
+  };
+  unsigned turn = 0;
+  for (unsigned tile = blockIdx.x; tile < work.tiles; tile += gridDim.x) {
+    const Place place(work, tile);
+    if (place.steps == 0) continue;  // a short last part leaves this split's sum as it is
+    TileSums<T> sums;
+    for (unsigned step = 0; step < place.steps; ++step, ++turn) {
+      const std::byte* stage = ring.stages[turn % kStages];
+      ring.filled[turn % kStages].wait(turn / kStages % 2);
+      __syncwarp();
+      sums.add({stage + consumer * ptx::Fragment::kRows * 16, kPieceStride},
+               {stage + format_for(sizeof(T)).step_bytes(), kPieceStride}, step == 0);
+      if (step > 0) drain(turn - 1);
+    }
+    sums.finish();
+    drain(turn - 1);
+    store(work, place, sums, ring);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1) multiply_panels(const __grid_constant__ Work work) {
+  extern __shared__ __align__(128) std::byte shared[];
+  Ring& ring = *reinterpret_cast<Ring*>(shared);
+  if (threadIdx.x < kStages) {
+    ring.filled[threadIdx.x].init(1);
+    ring.drained[threadIdx.x].init(kConsumerWarps);
+    ptx::publish_barriers();
+  }
+  __syncthreads();
+  cuda::await_previous_kernel();
+  cuda::release_next_kernel();
+
+  // The shuffle tells the compiler that a warp agrees, which keeps descriptors in uniform
+  // registers.
+  const int warpgroup = __shfl_sync(cuda::kAllLanes, threadIdx.x / ptx::kWarpgroupSize, 0);
+  if (warpgroup == kConsumers) {
+    ptx::shrink_registers<40>();
+    if (threadIdx.x % ptx::kWarpgroupSize == 0) produce<T>(work, ring);
+  } else {
+    ptx::grow_registers<232>();
+    consume<T>(work, ring, warpgroup);
+  }
+}
+
+}  // namespace
+
+void launch_panels(const Params& params, const Part& part, int64_t splits, const void* a_panels,
+                   const void* b_panels, Suspects* suspects, const Gpu& gpu, Stream stream) {
+  const Format format = format_for(size_of(params.dtype));
+  const auto count = [](int64_t size, int64_t unit) {
+    return static_cast<unsigned>(ceil_div(size, unit));
+  };
+  const unsigned tiles_m = count(part.size.m, kPanelRows);
+  const unsigned tiles_n = count(part.size.n, format.columns);
+  const Work work{params.shape,
+                  part,
+                  static_cast<const std::byte*>(a_panels),
+                  static_cast<const std::byte*>(b_panels),
+                  params.out,
+                  reinterpret_cast<uint8_t*>(suspects),
+                  tiles_m,
+                  tiles_n,
+                  static_cast<unsigned>(part.size.batch * splits) * tiles_m * tiles_n,
+                  count(part.size.k, format.depth),
+                  static_cast<unsigned>(splits)};
+  cuda::Floats::dispatch(params.dtype, [&]<class T>() {
+    cuda::launch(multiply_panels<T>,
+                 {.action = "matmul",
+                  .stream = stream,
+                  .blocks = lesser<int64_t>(work.tiles, gpu.multiprocessors),
+                  .threads = kThreads,
+                  .shared_bytes = sizeof(Ring),
+                  .starts_early = true},
+                 work);
+  });
+}
+
+}  // namespace opkiln::kernels::matmul
