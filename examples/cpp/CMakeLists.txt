@@ -3,6 +3,7 @@ cmake_minimum_required(VERSION 3.25)
 project(opkiln_example LANGUAGES CXX)
 
 set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_EXTENSIONS OFF)
 
 find_package(opkiln REQUIRED)
 

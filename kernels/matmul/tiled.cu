@@ -82,9 +82,9 @@ __global__ void __launch_bounds__(kTiles[kIndex].threads(),
   constexpr Tile kTile = kTiles[kIndex];
   constexpr int kM = kTile.thread_rows;
   constexpr int kN = kTile.thread_columns;
-  // Where registers allow, each step is summed by itself, which slows the growth of rounding
-  // errors. Elsewhere, each run of so many depths is added to the result in memory.
-  constexpr int kRunDepth = 1024;
+  // Short sums keep rounding errors from growing with the depth. Each run of steps is added to the
+  // result in memory and, where registers allow, each step is first summed by itself.
+  constexpr unsigned kRunSteps = 1024 / kTile.depth;
   constexpr bool kSumsSteps = kM * kN <= 32;
   using LoaderA = TileLoader<kTile.rows, kTile.depth, kTile.threads(), kAAlongDepth>;
   using LoaderB = TileLoader<kTile.columns, kTile.depth, kTile.threads(), kBAlongDepth>;
@@ -146,9 +146,9 @@ __global__ void __launch_bounds__(kTiles[kIndex].threads(),
 #pragma unroll
       for (int i = 0; i < kM * kN; ++i) sums[i / kN][i % kN] += step[i / kN][i % kN];
     }
-    if (is_last || (!kSumsSteps && steps % (kRunDepth / kTile.depth) == 0)) {
+    if (is_last || steps % kRunSteps == 0) {
       flush<kIndex>(sums, work, matrix, first_row + own_row, first_column + own_column,
-                    !kSumsSteps && steps > kRunDepth / kTile.depth);
+                    /*adds=*/steps > kRunSteps);
     }
     if (is_last) break;
   }

@@ -135,11 +135,8 @@ class Search {
     Bracket cut{kept_, request_.has_top_p() ? targets.reach : targets.drawn};
     Bracket draw{kept_, request_.draws ? targets.drawn : targets.reach};
     narrow(bins, cut, draw);
-    // For a token alone, the exact cut matters only if the draw could fall on its overhang.
-    const uint64_t heaviest = 2 * mass_(score_of(cut.window.high)) + 1;  // with room for rounding
-    const uint64_t most_kept = targets.reach + lesser(cut.through - targets.reach, heaviest);
-    const bool may_overhang = math::multiply_high(request_.random.high, most_kept) >= targets.reach;
-    decision_.needs_cut = request_.has_top_p() && (request_.needs_kept_mass || may_overhang);
+    decision_.needs_cut =
+        request_.has_top_p() && (request_.needs_kept_mass || may_draw_overhang(cut));
     if (!decision_.needs_cut) cut = draw;
 
     // The two windows are always either the same or disjoint.
@@ -156,6 +153,16 @@ class Search {
     decision_.targets = targets;
     decision_.mass_before_list = draw.before;
     decision_.mass_through_list = cut.through;
+  }
+
+  // For a token alone, the exact cut matters only if the draw could fall on its overhang.
+  OPKILN_SHARED bool may_draw_overhang(const Bracket& cut) const {
+    const auto falls_on = [&](uint64_t overhang) {
+      return math::multiply_high(request_.random.high, cut.target + overhang) >= cut.target;
+    };
+    // It is at most the rest of the window, and at most one token, with room for rounding.
+    const uint64_t rest = cut.through - cut.target;
+    return falls_on(rest) && falls_on(lesser(rest, 2 * mass_(score_of(cut.window.high)) + 1));
   }
 
   // Both brackets have the window that was tallied last.
