@@ -41,10 +41,14 @@ add_library(opkiln SHARED
   ops/checks.cpp
   ops/layout.cpp
   ops/elementwise.cpp
+  ops/gguf.cpp
+  ops/gguf_linear.cpp
+  ops/gguf_weight.cpp
   ops/matmul.cpp
   ops/sampling.cpp
   registration/library.cpp
   registration/elementwise.cpp
+  registration/gguf.cpp
   registration/matmul.cpp
   registration/sampling.cpp)
 target_include_directories(opkiln PUBLIC

@@ -7,10 +7,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import elementwise, matmul, report, sampling, timing
+from benchmarks import elementwise, gguf, matmul, report, sampling, timing
 from benchmarks.provenance import RESULTS, cuda_path, has_gpu, provenance
 
-FAMILIES = {"sampling": sampling.cases, "elementwise": elementwise.cases, "matmul": matmul.cases}
+FAMILIES = {
+    "sampling": sampling.cases,
+    "gguf": gguf.cases,
+    "elementwise": elementwise.cases,
+    "matmul": matmul.cases,
+}
 
 
 def run_family(family: str, device: str, results: Path) -> None:

@@ -10,6 +10,8 @@ from benchmarks.provenance import RESULTS
 
 DOCS = RESULTS.parents[1] / "docs"
 PAGE = DOCS / "performance.md"
+# A table whose name starts so is shown as a grid. Its cases are labelled "line: column".
+GRID = "Grid of "
 # The text between these comments is generated.
 SECTION = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -57,11 +59,26 @@ def _cells(row: Row, portable: Row | None) -> dict[str, str]:
     return cells | {"GB/s": f"{row.bytes / ours / 1e3:,.0f}"}
 
 
+def _grid(rows: list[Row], others: dict[tuple[str, str], Row]) -> list[dict[str, str]]:
+    lines: dict[str, dict[str, str]] = {}
+    for row in rows:
+        line, column = row.label.split(": ")
+        runs = filter(None, [row, others.get((row.table, row.label))])
+        cell = " / ".join(_time(run.microseconds["opkiln"]) for run in runs)
+        peer = f" ({_time(row.microseconds['dense'])})" if "dense" in row.microseconds else ""
+        lines.setdefault(line, {"Case": line})[column] = cell + peer
+    return list(lines.values())
+
+
 def _tables(title: str, run: Run, portable: Run | None = None) -> list[str]:
     others = {(row.table, row.label): row for row in portable.rows} if portable else {}
     lines = ["", f"### {title}", "", run.caption]
     for table, rows in groupby(run.rows, lambda row: row.table):
-        cells = [_cells(row, others.get((table, row.label))) for row in rows]
+        if table.startswith(GRID):
+            cells = _grid(list(rows), others)
+            table += ": opkiln / portable (dense)" if others else ": opkiln (dense)"
+        else:
+            cells = [_cells(row, others.get((table, row.label))) for row in rows]
         lines += ["", f"**{table}**", "", f"| {' | '.join(cells[0])} |"]
         lines += ["|---" + "|--:" * (len(cells[0]) - 1) + "|"]
         lines += [f"| {' | '.join(row.values())} |" for row in cells]

@@ -9,6 +9,7 @@ endif()
 add_executable(opkiln_tests
   api_test.cpp
   elementwise_test.cpp
+  gguf_test.cpp
   math_test.cpp
   matmul_test.cpp
   sampling_test.cpp)

@@ -1,14 +1,25 @@
 set(cpu_sources
   cpu/tier.cpp
   elementwise/cpu.cpp
+  gguf/cpu.cpp
+  gguf/layout.cpp
+  gguf/plan.cpp
   matmul/plan.cpp
   sampling/cpu.cpp)
 # Compiled once for each instruction set: see cpu/tier.h.
 set(tier_sources
-  elementwise/cpu_tier.cpp)
+  elementwise/cpu_tier.cpp
+  gguf/cpu_tier.cpp)
 set(cuda_sources
   cuda/gpu.cpp
+  cuda/tensor_map.cpp
   elementwise/map.cu
+  gguf/cuda.cpp
+  gguf/expand.cu
+  gguf/expand_split.cu
+  gguf/few_rows.cu
+  gguf/split_sum.cu
+  gguf/tiles_mma.cu
   matmul/cuda.cpp
   matmul/plain.cu
   matmul/split_sum.cu
@@ -17,6 +28,7 @@ set(cuda_sources
   sampling/cuda.cpp)
 # Compiled for sm_90a alone.
 set(hopper_sources
+  gguf/tiles_sm90.cu
   matmul/packing_sm90.cu
   matmul/panels_sm90.cu
   sampling/cluster_sm90.cu)

@@ -14,8 +14,8 @@
 namespace opkiln::ops {
 
 // For a dtype that has been checked.
-inline kernels::DType dtype_of(const at::Tensor& tensor) {
-  switch (tensor.scalar_type()) {
+inline kernels::DType dtype_of(at::ScalarType dtype) {
+  switch (dtype) {
     case at::kHalf:
       return kernels::DType::kFloat16;
     case at::kBFloat16:
@@ -25,6 +25,14 @@ inline kernels::DType dtype_of(const at::Tensor& tensor) {
     default:
       return kernels::DType::kFloat32;
   }
+}
+
+inline kernels::DType dtype_of(const at::Tensor& tensor) { return dtype_of(tensor.scalar_type()); }
+
+// The tensor, or a copy, that is dense and starts at a multiple of 16 bytes.
+inline at::Tensor aligned_dense(const at::Tensor& tensor) {
+  const bool is_aligned = reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % 16 == 0;
+  return is_aligned && tensor.is_contiguous() ? tensor : tensor.clone(at::MemoryFormat::Contiguous);
 }
 
 // Whether there is anything to compute. An operator is one function for CPU, CUDA and Meta: it

@@ -52,15 +52,18 @@ void check_same_dtype(Operator op, Named argument, Named other) {
               "), but is ", name_of(argument.tensor.scalar_type()));
 }
 
-void check_same_shape(Operator op, Named argument, Named other) {
-  const c10::SymIntArrayRef sizes = argument.tensor.sym_sizes();
-  const c10::SymIntArrayRef wanted = other.tensor.sym_sizes();
+bool have_same_sizes(c10::SymIntArrayRef first, c10::SymIntArrayRef second) {
   const auto agree = [](const c10::SymInt& a, const c10::SymInt& b) {
     return a.sym_eq(b).expect_true(__FILE__, __LINE__);
   };
-  TORCH_CHECK(std::equal(sizes.begin(), sizes.end(), wanted.begin(), wanted.end(), agree), op,
-              argument.name, " must have the shape of ", other.name, " (", wanted, "), but has ",
-              sizes);
+  return std::equal(first.begin(), first.end(), second.begin(), second.end(), agree);
+}
+
+void check_same_shape(Operator op, Named argument, Named other) {
+  const c10::SymIntArrayRef sizes = argument.tensor.sym_sizes();
+  const c10::SymIntArrayRef wanted = other.tensor.sym_sizes();
+  TORCH_CHECK(have_same_sizes(sizes, wanted), op, argument.name, " must have the shape of ",
+              other.name, " (", wanted, "), but has ", sizes);
 }
 
 }  // namespace opkiln::ops

@@ -28,6 +28,9 @@ void check_index(Operator op, const char* argument, const at::Tensor& tensor);
 void check_rank(Operator op, const char* argument, const at::Tensor& tensor, int64_t rank,
                 const char* layout);
 
+// Sizes that depend on data are taken to agree, and checked when the program runs.
+bool have_same_sizes(c10::SymIntArrayRef first, c10::SymIntArrayRef second);
+
 struct Named {
   const char* name;
   const at::Tensor& tensor;

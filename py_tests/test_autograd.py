@@ -7,13 +7,13 @@ from torch.utils._pytree import tree_leaves
 
 import opkiln
 from py_tests.table import each_operator
-from py_tests.table.row import Make, assert_same, tensors_of
+from py_tests.table.row import Make, assert_same, floats_of
 
 differentiable = each_operator(lambda row: row.derivatives > 0)
 
 
 def as_function(row, arguments):
-    names = list(tensors_of(arguments))
+    names = list(floats_of(arguments))
 
     def function(*tensors):
         return row.op(**arguments | dict(zip(names, tensors, strict=True)))
@@ -87,7 +87,9 @@ def test_compiled_autograd(row, device):
 @each_operator(lambda row: row.derivatives == 0)
 def test_a_missing_derivative_is_never_silent(row, device):
     arguments = row.sample(Make(device), 3, 5)
-    next(iter(arguments.values())).requires_grad_()
+    if not floats_of(arguments):  # Only an unquantized GGUF weight can ask for a gradient.
+        arguments |= {"data": Make(device).normal(9, 5), "type": 0}
+    next(iter(floats_of(arguments).values())).requires_grad_()
     for output in tree_leaves(row.op(**arguments)):
         with pytest.raises(RuntimeError, match=r"does not require grad|is not implemented"):
             output.sum().backward()

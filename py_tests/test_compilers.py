@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import opkiln
 from py_tests.table import each_operator
-from py_tests.table.row import Make, assert_same, tensors_of
+from py_tests.table.row import Make, assert_same, floats_of, tensors_of
 
 
 def with_gradients(row, arguments):
@@ -19,10 +19,11 @@ def with_gradients(row, arguments):
 
 
 def script_calling(row, arguments, body="return {call}"):
-    """Compiles a TorchScript function of the operator's tensors and a weight `w`."""
+    """Compiles a TorchScript function of the operator's arguments and a weight `w`."""
     call = f"torch.ops.opkiln.{row.name}({', '.join(f'{name}={name}' for name in arguments)})"
     first = call + ("[0]" if len(row.op._schema.returns) > 1 else "")
-    source = f"def run(w, {', '.join(arguments)}):\n    {body.format(call=call, first=first)}\n"
+    typed = [name if name in tensors_of(arguments) else f"{name}: int" for name in arguments]
+    source = f"def run(w, {', '.join(typed)}):\n    {body.format(call=call, first=first)}\n"
     return torch.jit.CompilationUnit(source).run
 
 
@@ -47,7 +48,7 @@ def test_compiles_once_for_all_sizes(row, device):
         result = compiled(**arguments)
         row.check(result, **arguments)
         if row.derivatives > 0:
-            inputs = list(tensors_of(arguments).values())
+            inputs = list(floats_of(arguments).values())
             assert_same(
                 torch.autograd.grad(result.sum(), inputs),
                 torch.autograd.grad(row.op(**arguments).sum(), inputs),
@@ -58,18 +59,28 @@ def test_compiles_once_for_all_sizes(row, device):
 @each_operator()
 def test_exported_program_survives_saving_and_other_sizes(row, device):
     class Module(torch.nn.Module):
-        def forward(self, arguments):
-            return row.op(**arguments)
+        def forward(self, tensors):
+            return row.op(**example | tensors)
 
     example = row.sample(Make(device), 3, 50)
-    shapes = {name: [torch.export.Dim.DYNAMIC] * t.dim() for name, t in example.items()}
-    program = torch.export.export(Module(), (example,), dynamic_shapes=(shapes,))
+    # Every size that differs between samples is dynamic.
+    sizes = {name: t.shape for name, t in tensors_of(row.sample(Make(device), 9, 70)).items()}
+    shapes = {
+        name: [
+            torch.export.Dim.DYNAMIC if a != b else None
+            for a, b in zip(t.shape, sizes[name], strict=True)
+        ]
+        for name, t in tensors_of(example).items()
+    }
+    program = torch.export.export(Module(), (tensors_of(example),), dynamic_shapes=(shapes,))
     arguments = row.sample(Make(device), 7, 130)
     for exported in (program, program.run_decompositions()):
         file = io.BytesIO()
         torch.export.save(exported, file)
         loaded = torch.export.load(file).module()
-        assert_same(row.run(arguments, lambda m=loaded, **given: m(given)), row.run(arguments))
+        assert_same(
+            row.run(arguments, lambda m=loaded, **given: m(tensors_of(given))), row.run(arguments)
+        )
 
 
 @each_operator()

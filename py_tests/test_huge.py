@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import opkiln
+from py_tests.gguf_reference import Type, assert_product, random_weight, values_of
 from py_tests.table.row import assert_same
 
 pytestmark = [pytest.mark.cuda, pytest.mark.xdist_group("huge")]
@@ -47,3 +48,32 @@ def test_matmul_with_a_huge_factor(columns):
     a = torch.empty(2**19 + 40, 2**13, device="cuda").random_(-9, 9)
     b = torch.randint(-9, 9, (2**13, columns), device="cuda").float()
     assert_same(opkiln.matmul(a, b)[-300:], a[-300:] @ b)
+
+
+def test_gguf_expansion():
+    tile = random_weight(Type.Q4_K, 257, 256, "cuda")
+    data = tile.repeat(2**24 // 257 + 1, 1)[: 2**24 + 1]
+    result = opkiln.gguf_dequantize(data, Type.Q4_K, torch.float16)
+    assert result.numel() == 2**32 + 256
+    for rows in (slice(2**23 - 9, 2**23 + 9), slice(-300, None)):
+        assert_same(result[rows], values_of(data[rows], Type.Q4_K).half())
+    del result
+    ids = torch.arange(len(data), device="cuda")
+    result = opkiln.gguf_embedding(ids, data, Type.Q4_K, torch.float16)
+    assert_same(result[-300:], values_of(data[-300:], Type.Q4_K).half())
+
+
+def test_gguf_split_form():
+    packed = torch.randint(256, (2**27 + 8, 16), dtype=torch.uint8, device="cuda")
+    factors = torch.randn(2, len(packed), device="cuda", dtype=torch.float16)
+    expected = opkiln.dequant_gguf_q4k(packed[-99:], *factors[:, -99:])
+    assert_same(opkiln.dequant_gguf_q4k(packed, *factors)[-99:], expected)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(1, 4096), (16, 4096), (40, 4096), (3072, 256)])
+def test_gguf_linear(rows, columns):
+    """The weight has over 2^32 bytes, or the result over 2^32 elements."""
+    tile = random_weight(Type.Q8_0, 1001, columns, "cuda")
+    x = torch.randn(rows, columns, device="cuda").bfloat16()
+    result = opkiln.gguf_linear(x, tile.repeat(1400, 1), Type.Q8_0)
+    assert_product(result[:, -1001:], x, values_of(tile, Type.Q8_0))

@@ -11,18 +11,17 @@ namespace opkiln::registration {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-// Whether autograd has a stake in a call: it records gradients, or carries a forward one.
-template <class... Arguments>
-bool involves_autograd(const Arguments&... arguments) {
-  const auto involves = []<class Argument>(const Argument& argument) {
-    if constexpr (std::is_same_v<Argument, at::Tensor>) {
-      return argument.defined() && ((argument.requires_grad() && at::GradMode::is_enabled()) ||
-                                    argument._fw_grad(/*level=*/0).defined());
-    } else {
-      return false;
-    }
-  };
-  return (involves(arguments) || ...);
+// Whether autograd has a stake in an argument: it records its gradient, or carries a forward one.
+template <class Argument>
+bool involves_autograd(const Argument& argument) {
+  if constexpr (std::is_same_v<Argument, at::Tensor>) {
+    return argument.defined() && ((argument.requires_grad() && at::GradMode::is_enabled()) ||
+                                  argument._fw_grad(/*level=*/0).defined());
+  } else if constexpr (std::is_same_v<Argument, std::optional<at::Tensor>>) {
+    return argument.has_value() && involves_autograd(*argument);
+  } else {
+    return false;
+  }
 }
 
 // For a product, where each factor is needed only for the other's gradient.
@@ -49,7 +48,8 @@ struct Derivative<Derived, kOperator, at::Tensor (*)(Arguments...)>
 
   // Building a graph node costs more host time than the rest of a call, so inference skips it.
   static at::Tensor record(Arguments... arguments) {
-    return involves_autograd(arguments...) ? Derived::apply(arguments...) : compute(arguments...);
+    return (involves_autograd(arguments) || ...) ? Derived::apply(arguments...)
+                                                 : compute(arguments...);
   }
 
   static torch::CppFunction kernel() { return torch::CppFunction(TORCH_FN(record)); }

@@ -26,6 +26,7 @@ bool torch_matches_build() {
 TORCH_LIBRARY(opkiln, library) {
   if (!torch_matches_build()) return;
   register_elementwise(library);
+  register_gguf(library);
   register_matmul(library);
   register_sampling(library);
 }

@@ -10,6 +10,7 @@
 namespace opkiln::registration {
 
 void register_elementwise(torch::Library& library);
+void register_gguf(torch::Library& library);
 void register_matmul(torch::Library& library);
 void register_sampling(torch::Library& library);
 

@@ -2,9 +2,9 @@
 
 #include "ops/matmul.h"
 
-#include <ATen/autocast_mode.h>
 #include <opkiln/matmul.h>
 
+#include "registration/autocast.h"
 #include "registration/autograd.h"
 #include "registration/library.h"
 
@@ -74,30 +74,12 @@ struct BatchedMatmul : Derivative<BatchedMatmul, batched_matmul> {
   }
 };
 
-template <c10::DeviceType kDevice, auto kOperator, class... Options>
-Tensor in_lower_precision(const Tensor& a, const Tensor& b, Options... options) {
-  namespace autocast = at::autocast;
-  const c10::impl::ExcludeDispatchKeyGuard once(
-      autocast::get_autocast_dispatch_key_from_device_type(kDevice));
-  const at::ScalarType dtype = autocast::get_autocast_dtype(kDevice);
-  return kOperator(autocast::cached_cast(dtype, a, kDevice),
-                   autocast::cached_cast(dtype, b, kDevice), options...);
-}
-
-template <auto kOperator, class... Options>
-void cast_under_autocast(torch::Library& library, const char* name) {
-  library.impl(name, torch::dispatch(c10::DispatchKey::AutocastCPU,
-                                     &in_lower_precision<at::kCPU, kOperator, Options...>));
-  library.impl(name, torch::dispatch(c10::DispatchKey::AutocastCUDA,
-                                     &in_lower_precision<at::kCUDA, kOperator, Options...>));
-}
-
 }  // namespace
 
 void register_matmul(torch::Library& library) {
   define<ops::matmul>(library, "matmul(Tensor a, Tensor b, bool use_tiled=True) -> Tensor",
                       Matmul::kernel());
-  cast_under_autocast<matmul, bool>(library, "matmul");
+  cast_under_autocast<matmul>(library, "matmul");
 
   define<ops::batched_matmul>(library, "batched_matmul(Tensor a, Tensor b) -> Tensor",
                               BatchedMatmul::kernel());

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <stdexcept>
+#include <tuple>
 #include <type_traits>
 
 namespace opkiln::kernels {
@@ -20,6 +21,17 @@ using Compute = std::conditional_t<std::is_same_v<T, double>, double, float>;
 // Each back end has its own 16-bit types: see cpu/types.h and cuda/types.cuh.
 template <class Float16, class BFloat16>
 struct FloatTypes {
+  template <DType kDType>
+  using Type =
+      std::tuple_element_t<static_cast<int>(kDType), std::tuple<Float16, BFloat16, float, double>>;
+
+  // For a dtype that is float16 or bfloat16.
+  template <class Body>
+  static void dispatch_16_bit(DType dtype, Body&& body) {
+    if (dtype == DType::kFloat16) return body.template operator()<Float16>();
+    body.template operator()<BFloat16>();
+  }
+
   // Calls `body.operator()<T>()` with T being float16, bfloat16 or float32.
   template <class Body>
   static void dispatch(DType dtype, Body&& body) {

@@ -40,17 +40,29 @@ __device__ __forceinline__ void store_pack(T* address, const Pack<T>& pack) {
   *reinterpret_cast<uint4*>(address) = *reinterpret_cast<const uint4*>(&pack);
 }
 
+// Two 16-bit values in one register, the first in the low half.
+template <class T>
+using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+
+template <class T>
+__device__ __forceinline__ uint32_t narrow_pair(float first, float second) {
+  Pair<T> pair;
+  if constexpr (std::is_same_v<T, __half>) {
+    pair = __floats2half2_rn(first, second);
+  } else {
+    pair = __floats2bfloat162_rn(first, second);
+  }
+  return reinterpret_cast<uint32_t&>(pair);
+}
+
 // Rounds 16-bit values in pairs, which takes half the conversions.
 template <class T>
 __device__ __forceinline__ Pack<T> narrow(const Compute<T> (&values)[Pack<T>::kSize]) {
   Pack<T> pack;
 #pragma unroll
   for (int i = 0; i < Pack<T>::kSize; i += 2) {
-    if constexpr (std::is_same_v<T, __half>) {
-      reinterpret_cast<__half2&>(pack.values[i]) = __floats2half2_rn(values[i], values[i + 1]);
-    } else if constexpr (std::is_same_v<T, __nv_bfloat16>) {
-      reinterpret_cast<__nv_bfloat162&>(pack.values[i]) =
-          __floats2bfloat162_rn(values[i], values[i + 1]);
+    if constexpr (sizeof(T) == 2) {
+      reinterpret_cast<uint32_t&>(pack.values[i]) = narrow_pair<T>(values[i], values[i + 1]);
     } else {
       pack.values[i] = values[i];
       pack.values[i + 1] = values[i + 1];

@@ -2,9 +2,11 @@
 
 import pytest
 
-from py_tests.table import elementwise, matmul, sampling
+from py_tests.table import elementwise, gguf, matmul, sampling
 
-OPERATORS = {row.name: row for family in (elementwise, matmul, sampling) for row in family.ROWS}
+OPERATORS = {
+    row.name: row for family in (elementwise, gguf, matmul, sampling) for row in family.ROWS
+}
 
 
 def each_operator(keep=lambda row: True):

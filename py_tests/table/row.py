@@ -65,6 +65,10 @@ def tensors_of(arguments):
     return {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
 
 
+def floats_of(arguments):
+    return {name: t for name, t in tensors_of(arguments).items() if t.is_floating_point()}
+
+
 def assert_same(actual, expected):
     for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0, equal_nan=True)

@@ -4,6 +4,7 @@ Importing this package loads libopkiln.so, which defines `torch.ops.opkiln`. The
 those operators, and also take plain numbers for per-row settings.
 """
 
+from opkiln import nn
 from opkiln._library import BUILD, library_path
 from opkiln._matmul import batched_matmul, matmul
 from opkiln.elementwise import (
@@ -16,6 +17,15 @@ from opkiln.elementwise import (
     sigmoid_forward,
     vector_add,
     vector_mul,
+)
+from opkiln.gguf import (
+    dequant_gguf_q4k,
+    dequant_gguf_q4k_batched,
+    gguf_dequantize,
+    gguf_embedding,
+    gguf_linear,
+    gguf_linear_backward,
+    split_q4k,
 )
 from opkiln.sampling import (
     filter_logits,
@@ -31,12 +41,19 @@ __version__ = BUILD.version
 __all__ = [
     "BUILD",
     "batched_matmul",
+    "dequant_gguf_q4k",
+    "dequant_gguf_q4k_batched",
     "filter_logits",
     "gelu_backward",
     "gelu_double_backward",
     "gelu_forward",
+    "gguf_dequantize",
+    "gguf_embedding",
+    "gguf_linear",
+    "gguf_linear_backward",
     "library_path",
     "matmul",
+    "nn",
     "relu_backward",
     "relu_forward",
     "sample",
@@ -44,6 +61,7 @@ __all__ = [
     "sample_tokens_seeded",
     "sigmoid_backward",
     "sigmoid_forward",
+    "split_q4k",
     "top_k_sampling_from_probs",
     "top_p_sampling_from_probs",
     "vector_add",

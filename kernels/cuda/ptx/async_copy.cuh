@@ -20,12 +20,26 @@ __device__ __forceinline__ uint64_t cache_policy(bool is_last_use) {
   return policy;
 }
 
-// Both addresses are multiples of 16.
+// Both addresses are multiples of 16. Where the shared one is a thread part plus a uniform part,
+// ptxas 13.0 may encode this as an illegal instruction (`[R+UR0], desc[UR1]` in the disassembly).
 __device__ __forceinline__ void copy_16_bytes(void* shared, const void* global, uint64_t policy) {
   asm volatile(
       "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
       "l"(global), "l"(policy)
       : "memory");
+}
+
+// Reads only the first `bytes`, from 0 to 16, and fills up with zeros.
+__device__ __forceinline__ void copy_up_to_16_bytes(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(bytes)
+               : "memory");
+}
+
+// Prefetching is safe even before the previous kernel has ended, since its writes go through L2
+// too.
+__device__ __forceinline__ void prefetch_line(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
 // Closes a group of this thread's copies.

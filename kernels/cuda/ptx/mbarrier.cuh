@@ -1,4 +1,4 @@
-// Hopper's barriers in shared memory, which count both arrivals and bytes still to be copied.
+// Barriers in shared memory. They count arrivals, and on Hopper bytes still to be copied too.
 #pragma once
 
 #include <cstdint>
@@ -21,6 +21,12 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // Arrives once this thread's asynchronous copies so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
+                 : "memory");
+  }
+
   __device__ void arrive_expecting(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -32,8 +38,12 @@ class Barrier {
     uint32_t has_ended;
     do {
       asm volatile(
-          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.u32 %0, 1, "
-          "0, p; }"
+#if __CUDA_ARCH__ >= 900
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+#else
+          "{ .reg .pred p; mbarrier.test_wait.parity.shared::cta.b64 p, [%1], %2;"
+#endif
+          "selp.u32 %0, 1, 0, p; }"
           : "=r"(has_ended)
           : "r"(address()), "r"(parity)
           : "memory");
@@ -48,7 +58,9 @@ class Barrier {
 
 // Makes new barriers visible to the copy engine.
 __device__ __forceinline__ void publish_barriers() {
+#if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
 }
 
 }  // namespace opkiln::kernels::ptx

@@ -3,22 +3,21 @@
 //   wgmma_begin(d);  wgmma(d, ...); ...  wgmma_commit();  wgmma_await<0>(d);
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <cstdint>
-#include <type_traits>
 
 #include "kernels/cuda/ptx/async_copy.cuh"
+#include "kernels/cuda/ptx/mma.cuh"
 
 namespace opkiln::kernels::ptx {
 
 inline constexpr int kWarpgroupSize = 128;
 
-// One thread's share of a 64 x 128 float32 result.
-struct Fragment {
+// One thread's share of a float32 result of 64 rows. A warp's part is a row of mma results.
+template <int kWidth>
+struct FragmentOf {
+  static_assert(kWidth == 64 || kWidth == 128 || kWidth == 256);
   static constexpr int kRows = 64;
-  static constexpr int kColumns = 128;
+  static constexpr int kColumns = kWidth;
   static constexpr int kSize = kRows * kColumns / kWarpgroupSize;
 
   float values[kSize];
@@ -28,13 +27,23 @@ struct Fragment {
   __device__ static int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 };
 
-// An operand in shared memory, not swizzled: 16-byte pieces along the depth, with the pieces of
-// consecutive rows adjacent. One product takes two pieces of each row, `piece_stride` bytes apart.
+using Fragment = FragmentOf<128>;
+
+// An operand in shared memory.
 class Operand {
  public:
+  // Not swizzled: 16-byte pieces along the depth, with the pieces of consecutive rows adjacent. One
+  // product takes two pieces of each row, `piece_stride` bytes apart.
   __device__ Operand(const void* shared, uint32_t piece_stride)
       : bits_((shared_address(shared) & 0x3ffff) / 16 | uint64_t{piece_stride / 16} << 16 |
               kEightRows << 32) {}
+
+  // A slab of cuda/swizzle.cuh, with the depth along its rows.
+  __device__ static Operand slab(const void* shared) {
+    Operand operand(shared, 16);
+    operand.bits_ += 7 * kEightRows << 32 | kSwizzled;
+    return operand;
+  }
 
   __device__ uint64_t descriptor(uint32_t offset_in_bytes) const {
     return bits_ + offset_in_bytes / 16;
@@ -42,11 +51,13 @@ class Operand {
 
  private:
   static constexpr uint64_t kEightRows = 8;  // in units of 16 bytes
+  static constexpr uint64_t kSwizzled = uint64_t{1} << 62;
   uint64_t bits_;
 };
 
 // Keeps the compiler from moving its own accesses to `d` across this point.
-__device__ __forceinline__ void pin(Fragment& d) {
+template <int kWidth>
+__device__ __forceinline__ void pin(FragmentOf<kWidth>& d) {
 #pragma unroll
   for (float& value : d.values) asm volatile("" : "+f"(value)::"memory");
 }
@@ -73,32 +84,58 @@ __device__ __forceinline__ void wgmma_await(Fragments&... ready) {
 #define OPKILN_EIGHT(i) \
   "+f"(d.values[i]), "+f"(d.values[i + 1]), "+f"(d.values[i + 2]), "+f"(d.values[i + 3]), \
   "+f"(d.values[i + 4]), "+f"(d.values[i + 5]), "+f"(d.values[i + 6]), "+f"(d.values[i + 7])
-#define OPKILN_WGMMA(type) \
-  asm volatile( \
-      "{ .reg .pred p; setp.ne.u32 p, %66, 0; " \
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32." type "." type " {" \
-      "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-      "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, " \
-      "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
-      "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, " \
-      "%64, %65, p, 1, 1, 0, 0; }" \
-      : OPKILN_EIGHT(0), OPKILN_EIGHT(8), OPKILN_EIGHT(16), OPKILN_EIGHT(24), \
-        OPKILN_EIGHT(32), OPKILN_EIGHT(40), OPKILN_EIGHT(48), OPKILN_EIGHT(56) \
-      : "l"(a), "l"(b), "r"(static_cast<uint32_t>(adds)))
-// clang-format on
+#define OPKILN_32(i) OPKILN_EIGHT(i), OPKILN_EIGHT(i + 8), OPKILN_EIGHT(i + 16), OPKILN_EIGHT(i + 24)
+#define OPKILN_FIRST_32 \
+  "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+  "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define OPKILN_FIRST_64 OPKILN_FIRST_32 ", " \
+  "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+  "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
 // Starts d = a * b^T + (adds ? d : 0), for a of 64 x 16 and b of 128 x 16. The sum is truncated.
 template <class T>
 __device__ __forceinline__ void wgmma(Fragment& d, uint64_t a, uint64_t b, bool adds) {
-  if constexpr (std::is_same_v<T, __half>) {
-    OPKILN_WGMMA("f16");
-  } else {
-    static_assert(std::is_same_v<T, __nv_bfloat16>);
-    OPKILN_WGMMA("bf16");
-  }
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %66, 0; "
+      "wgmma.mma_async.sync.aligned.m64n128k16.f32.%67.%67 {" OPKILN_FIRST_64 "}, "
+      "%64, %65, p, 1, 1, 0, 0; }"
+      : OPKILN_32(0), OPKILN_32(32)
+      : "l"(a), "l"(b), "r"(static_cast<uint32_t>(adds)), "C"(TypeName<T>::kText));
 }
 
-#undef OPKILN_WGMMA
+// Starts d += a * b^T, with each warp's 16 rows of a in registers as mma takes them. They must stay
+// unchanged until the product is done.
+template <class T, int kWidth>
+__device__ __forceinline__ void wgmma(FragmentOf<kWidth>& d, const uint32_t (&a)[4], uint64_t b) {
+  if constexpr (kWidth == 64) {
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32.%37.%37 {" OPKILN_FIRST_32 "}, "
+        "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+        : OPKILN_32(0)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "C"(TypeName<T>::kText));
+  } else if constexpr (kWidth == 256) {
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n256k16.f32.%133.%133 {" OPKILN_FIRST_64 ", "
+        "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
+        "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "
+        "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, "
+        "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127}, "
+        "{%128, %129, %130, %131}, %132, 1, 1, 1, 0;"
+        : OPKILN_32(0), OPKILN_32(32), OPKILN_32(64), OPKILN_32(96)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "C"(TypeName<T>::kText));
+  } else {
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n128k16.f32.%69.%69 {" OPKILN_FIRST_64 "}, "
+        "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
+        : OPKILN_32(0), OPKILN_32(32)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "C"(TypeName<T>::kText));
+  }
+}
+// clang-format on
+
+#undef OPKILN_FIRST_64
+#undef OPKILN_FIRST_32
+#undef OPKILN_32
 #undef OPKILN_EIGHT
 
 // Moves registers between warpgroups. The kernel needs __launch_bounds__(threads, 1), and each role

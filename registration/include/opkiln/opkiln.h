@@ -4,5 +4,6 @@
 
 #include <opkiln/build.h>
 #include <opkiln/elementwise.h>
+#include <opkiln/gguf.h>
 #include <opkiln/matmul.h>
 #include <opkiln/sampling.h>

@@ -1,0 +1,169 @@
+"""Packed weights beside the same weight held dense, and beside llama.cpp's stated times."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor
+
+import opkiln
+from benchmarks.case import Case, copies_for, name_of
+from benchmarks.report import GRID
+from py_tests.gguf_reference import QUANTIZED, TYPES, Type, random_weight
+
+Shape = tuple[int, int]
+UP, DOWN, SQUARE = (14336, 4096), (4096, 14336), (4096, 4096)
+EVERY_TYPE_ROWS = (1, 8, 16, 64, 256, 2048)
+# Microseconds on an H100 with float32 activations, from a build of August 2026.
+LLAMA_CPP_LINEAR = {
+    **{
+        (Type.Q4_K, UP, rows): time
+        for rows, time in (
+            (1, 19.7),
+            (4, 39),
+            (8, 71),
+            (16, 40),
+            (64, 70),
+            (256, 200),
+            (2048, 1276),
+        )
+    },
+    (Type.Q4_K, DOWN, 1): 18.0,
+    (Type.Q4_K, SQUARE, 1): 7.6,
+    (Type.Q6_K, UP, 1): 30.8,
+    (Type.Q8_0, UP, 1): 24.6,
+}
+LLAMA_CPP_DEQUANTIZE = {Type.Q4_K: 141.0, Type.Q6_K: 141.0, Type.Q8_0: 65.0}
+
+
+class Weights:
+    """Copies of one random weight, enough to keep it out of the GPU's cache."""
+
+    def __init__(self, type: Type, shape: Shape, device: str) -> None:
+        self.type, self.shape, self.device = type, shape, device
+        self.name = f"{type.name}, {shape[0]} x {shape[1]}"
+        self.packed = self._copies(random_weight(type, *shape, device))
+
+    def _copies(self, tensor: Tensor) -> list[Tensor]:
+        count = max(2, copies_for(tensor.nbytes)) if self.device == "cuda" else 1
+        return [tensor, *(tensor.clone() for _ in range(count - 1))]
+
+    def _dense(self, dtype: torch.dtype) -> Iterator[Tensor]:
+        return itertools.cycle(
+            self._copies(opkiln.gguf_dequantize(self.packed[0], self.type, dtype))
+        )
+
+    def _inputs(self, **others: object) -> list[dict[str, Any]]:
+        return [{"data": data, "type": int(self.type), **others} for data in self.packed]
+
+    def linear(
+        self,
+        table: str,
+        label: str,
+        rows: int,
+        dtype: torch.dtype = torch.bfloat16,
+        stated: float = 0,
+    ) -> Case:
+        x = torch.randn(rows, self.shape[1], device=self.device).to(dtype)
+        dense = self._dense(dtype)
+        peers = {"dense": lambda x, data, type: x @ next(dense).T}
+        size = self.packed[0].nbytes + rows * sum(self.shape) * dtype.itemsize
+        quoted = {"llama.cpp": stated} if stated else {}
+        return Case(
+            table, label, "gguf_linear", self._inputs(x=x), dict(peers), size, stated=quoted
+        )
+
+    def backward(self, table: str, rows: int) -> Case:
+        grad = torch.randn(rows, self.shape[0], device=self.device).bfloat16()
+        dense = self._dense(grad.dtype)
+        peers = {"dense": lambda grad_output, data, type: grad_output @ next(dense)}
+        flops = 2 * rows * self.shape[0] * self.shape[1]
+        return Case(
+            table,
+            _rows(rows),
+            "gguf_linear_backward",
+            self._inputs(grad_output=grad),
+            dict(peers),
+            flops=flops,
+        )
+
+    def dequantize(self, table: str, dtype: torch.dtype, stated: float = 0) -> Case:
+        peers: dict[str, Callable[..., object]] = {}
+        if self.device == "cpu":
+            peers["gguf package"] = lambda data, type, dtype: gguf.dequantize(
+                data.numpy(), self.type
+            )
+        else:
+            dense = self._dense(dtype)
+            peers["copying the result"] = lambda data, type, dtype: next(dense).clone()
+        size = self.packed[0].nbytes + self.shape[0] * self.shape[1] * dtype.itemsize
+        quoted = {"llama.cpp": stated} if stated else {}
+        return Case(
+            table,
+            self.type.name,
+            "gguf_dequantize",
+            self._inputs(dtype=dtype),
+            peers,
+            size,
+            stated=quoted,
+        )
+
+
+def _rows(count: int) -> str:
+    return "1 row" if count == 1 else f"{count} rows"
+
+
+def _gpu_cases() -> Iterator[Case]:
+    for (type, shape), keys in itertools.groupby(LLAMA_CPP_LINEAR, lambda key: key[:2]):
+        weights = Weights(type, shape, "cuda")
+        for key in keys:
+            label = f"{weights.name}, {_rows(key[2])}"
+            yield weights.linear(
+                "gguf_linear, bfloat16", label, key[2], stated=LLAMA_CPP_LINEAR[key]
+            )
+    for type, stated in LLAMA_CPP_DEQUANTIZE.items():
+        yield Weights(type, UP, "cuda").dequantize("gguf_dequantize to float16", torch.half, stated)
+
+    table = f"{GRID}every type, 14336 x 4096, bfloat16"
+    for type in TYPES:
+        weights = Weights(type, UP, "cuda")
+        yield from (weights.linear(table, f"{type.name}: {_rows(n)}", n) for n in EVERY_TYPE_ROWS)
+        case = weights.dequantize(table, torch.bfloat16)
+        yield dataclasses.replace(case, label=f"{type.name}: dequantize", peers={})
+
+    table = f"{GRID}Q4_K in other shapes and dtypes"
+    for shape, dtype in (
+        *(
+            (shape, torch.bfloat16)
+            for shape in (UP, DOWN, SQUARE, (1024, 4096), (9728, 2560), (128256, 4096))
+        ),
+        (UP, torch.float16),
+        (UP, torch.float32),
+    ):
+        weights = Weights(Type.Q4_K, shape, "cuda")
+        name = f"{shape[0]} x {shape[1]}, {name_of(dtype)}"
+        for rows in (1, 2, 8, 16, 17, 64, 128, 512):
+            yield weights.linear(table, f"{name}: {_rows(rows)}", rows, dtype)
+
+    weights = Weights(Type.Q4_K, UP, "cuda")
+    yield from (
+        weights.backward(f"gguf_linear_backward, {weights.name}, bfloat16", n) for n in (256, 2048)
+    )
+
+
+def _cpu_cases() -> Iterator[Case]:
+    quantized = [Weights(type, SQUARE, "cpu") for type in QUANTIZED]
+    for weights in quantized:
+        yield weights.dequantize("gguf_dequantize to float32, 4096 x 4096", torch.float32)
+    table = "gguf_linear, float32, 14336 x 4096"
+    for type in QUANTIZED:
+        weights = Weights(type, UP, "cpu")
+        for rows in (1, 8, 32, 33, 256) if type == Type.Q4_K else (1,):
+            yield weights.linear(table, f"{type.name}, {_rows(rows)}", rows, torch.float32)
+
+
+def cases(device: str) -> Iterator[Case]:
+    return _gpu_cases() if device == "cuda" else _cpu_cases()

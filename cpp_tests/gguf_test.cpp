@@ -1,0 +1,140 @@
+// The GGUF planners, each CPU tier, and the C++ API.
+
+#include <ATen/ATen.h>
+#include <gtest/gtest.h>
+#include <opkiln/gguf.h>
+#include <torch/csrc/autograd/autograd.h>
+
+#include <random>
+#include <vector>
+
+#include "kernels/gguf/cpu_tier.h"
+#include "kernels/gguf/plan.h"
+
+namespace opkiln::kernels::gguf {
+namespace {
+
+constexpr Gpu kCards[] = {{132, 227 * 1024, true},
+                          {108, 163 * 1024, false},
+                          {128, kPortableSharedBytes, false},
+                          {4, kPortableSharedBytes, false}};
+
+Product product_of(const Layout& layout, DType dtype, int64_t rows, int64_t outputs,
+                   int64_t columns) {
+  return {.weight = {layout.id, nullptr, outputs, columns,
+                     columns / layout.block_values * layout.block_bytes},
+          .dtype = dtype,
+          .rows = rows};
+}
+
+void expect_sound(const FewRowsPlan& plan, const Product& product, const Gpu& gpu) {
+  ASSERT_LE(plan.shared_bytes, gpu.shared_bytes);
+  ASSERT_GE(plan.stages, 2);
+  ASSERT_GE(plan.stages, plan.steps_in_flight);
+  ASSERT_GE(plan.x_rows_per_step, 1);
+  ASSERT_GE(plan.tiles, 1);
+  ASSERT_GE(plan.warps(), 1);
+  ASSERT_LE(plan.warps(), FewRowsPlan::most_warps(size_of(product.dtype), plan.octets));
+  ASSERT_EQ(int64_t{plan.tiles} * plan.blocks + plan.longer_blocks,
+            ceil_div<int64_t>(product.weight.rows, 16));
+  ASSERT_GE(plan.passes * plan.octets * 8, product.rows);
+  ASSERT_TRUE(gpu.hopper || !plan.copies_in_bulk);
+}
+
+void expect_sound(const TilePlan& plan, const Product& product) {
+  ASSERT_LE(partial_sum_bytes(product, plan), 32 << 20);
+  ASSERT_GE(int64_t{plan.splits} * plan.spans_per_split * kSpan, product.weight.columns);
+  ASSERT_LT(int64_t{plan.splits - 1} * plan.spans_per_split * kSpan, product.weight.columns);
+  ASSERT_GE(plan.x_tiles * plan.x_rows, product.rows);
+  ASSERT_LE(plan.blocks, plan.weight_tiles * plan.x_tiles * plan.splits);
+}
+
+TEST(GgufPlan, EveryPlanCoversItsProductAndFitsItsCard) {
+  std::mt19937_64 random(0);
+  const auto up_to_power = [&](int bits) {
+    return 1 + static_cast<int64_t>(random() % (uint64_t{2} << random() % bits));
+  };
+  for (int trial = 0; trial < 200000; ++trial) {
+    const Layout& layout = layouts()[random() % layouts().size()];
+    const Gpu& gpu = kCards[random() % std::size(kCards)];
+    const Product product = product_of(layout, static_cast<DType>(random() % 3), up_to_power(12),
+                                       up_to_power(22), up_to_power(10) * layout.block_values);
+    const Route route = route_for(product, gpu);
+    if (route == Route::kFewRows) expect_sound(plan_few_rows(product, gpu), product, gpu);
+    if (route == Route::kTiles) expect_sound(plan_tiles(product, gpu), product);
+    ASSERT_FALSE(HasFatalFailure()) << layout.name << ", " << product.rows << " x "
+                                    << product.weight.rows << " x " << product.weight.columns;
+  }
+}
+
+TEST(GgufPlan, PackedBytesGoStraightToTensorCoresFor64Rows) {
+  for (const Gpu& gpu : kCards) {
+    for (const Layout& layout : layouts()) {
+      for (int rows = 1; rows <= 64; ++rows) {
+        EXPECT_NE(route_for(product_of(layout, DType::kBFloat16, rows, 4096, 4096), gpu),
+                  Route::kDense);
+        EXPECT_EQ(route_for(product_of(layout, DType::kFloat32, rows, 4096, 4096), gpu),
+                  layout.dtype ? Route::kDense : Route::kFewRows);
+      }
+    }
+  }
+}
+
+TEST(GgufPlan, BulkCopiesNeverPassTheWeightsEnd) {
+  const Layout& q6_k = layout_of(14);
+  EXPECT_TRUE(
+      plan_few_rows(product_of(q6_k, DType::kFloat16, 1, 8, 7 * kSpan), kCards[0]).copies_in_bulk);
+  EXPECT_FALSE(
+      plan_few_rows(product_of(q6_k, DType::kFloat16, 1, 9, 7 * kSpan), kCards[0]).copies_in_bulk);
+}
+
+// Python checks the best tier against the gguf package.
+TEST(GgufTiers, AllThatThisMachineHasAgree) {
+  constexpr int64_t kRows = 7;
+  constexpr int64_t kColumns = 1280;
+  for (const Layout& layout : layouts()) {
+    const int64_t stride = kColumns / layout.block_values * layout.block_bytes;
+    // Clearing one bit of each byte keeps every float field finite.
+    const at::Tensor data = at::randint(256, {kRows, stride}, at::kByte).bitwise_and(0xbf);
+    const Weight weight{layout.id, data.const_data_ptr<uint8_t>(), kRows, kColumns, stride};
+    const at::Tensor expected = opkiln::gguf_dequantize(data, layout.id, at::kFloat);
+    for (int tier = 0; tier <= static_cast<int>(cpu::best_tier()); ++tier) {
+      cpu::dispatch_tier(static_cast<cpu::Tier>(tier), [&]<cpu::Tier kTier>() {
+        for (const auto& [dtype, scalar] : {std::pair{DType::kFloat32, at::kFloat},
+                                            {DType::kFloat16, at::kHalf},
+                                            {DType::kBFloat16, at::kBFloat16}}) {
+          const at::Tensor out = at::empty({kRows, kColumns}, scalar);
+          run_range<kTier>(Expansion{weight, nullptr, false, kRows, dtype, out.mutable_data_ptr()},
+                           0, kRows * ceil_div(kColumns, kCpuStretch));
+          EXPECT_TRUE(out.equal(expected.to(scalar))) << layout.name << ", tier " << tier;
+        }
+        for (const int64_t rows : {1, 3}) {
+          const at::Tensor x = at::randn({rows, kColumns});
+          const at::Tensor out = at::empty({rows, kRows});
+          run_range<kTier>(Product{weight, DType::kFloat32, x.const_data_ptr(), rows, kColumns,
+                                   nullptr, out.mutable_data_ptr(), kRows},
+                           0, kRows);
+          const at::Tensor error = (out - x.to(at::kDouble).mm(expected.to(at::kDouble).t())).abs();
+          EXPECT_TRUE(error.le(1e-6 * x.abs().mm(expected.abs().t())).all().item<bool>())
+              << layout.name << ", tier " << tier;
+        }
+      });
+    }
+  }
+}
+
+TEST(GgufApi, LinearHasGradientsForInputAndBias) {
+  constexpr int64_t kQ8_0 = 8;
+  at::Tensor data = at::ones({3, 34}, at::kByte);
+  data.slice(1, 0, 2).copy_(at::full({1}, 0.5, at::kHalf).view(at::kByte));
+  const at::Tensor x = at::ones({2, 32}).requires_grad_();
+  const at::Tensor bias = at::ones({3}).requires_grad_();
+  const at::Tensor y = opkiln::gguf_linear(x, data, kQ8_0, bias);
+  EXPECT_TRUE(y.equal(at::full({2, 3}, 17.0f)));
+  const auto gradients = torch::autograd::grad({y.sum()}, {x, bias});
+  EXPECT_TRUE(gradients[0].equal(at::full({2, 32}, 1.5f)));
+  EXPECT_TRUE(gradients[1].equal(at::full({3}, 2.0f)));
+}
+
+}  // namespace
+}  // namespace opkiln::kernels::gguf

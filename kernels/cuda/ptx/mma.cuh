@@ -1,0 +1,58 @@
+// A warp's matrix product on 16-bit values (sm_80 and later).
+//
+// Lane 4 * g + t holds, of the 16 x 16 left factor, the pairs that start at (row g, column 2t),
+// (g + 8, 2t), (g, 2t + 8) and (g + 8, 2t + 8); of the 16 x 8 right one, rows 2t, 2t + 1 and
+// 2t + 8, 2t + 9 of column g; and of the result, columns 2t and 2t + 1 of rows g and g + 8.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+namespace opkiln::kernels::ptx {
+
+// As PTX spells it.
+template <class T>
+struct TypeName;
+
+template <>
+struct TypeName<__half> {
+  static constexpr char kText[] = "f16";
+};
+
+template <>
+struct TypeName<__nv_bfloat16> {
+  static constexpr char kText[] = "bf16";
+};
+
+// d += a * b, for the four floats at d. The sum is truncated.
+template <class T>
+__device__ __forceinline__ void mma(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.%10.%10.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1), "C"(TypeName<T>::kText));
+}
+
+// The same for a of 16 x 8 and b of 8 x 8 floats, of which the upper 19 bits count. Where the
+// 16-bit product has a pair, this has one value.
+__device__ __forceinline__ void mma_tf32(float (&d)[4], const float (&a)[4], float b0, float b1) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, "
+      "{%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
+      : "r"(__float_as_uint(a[0])), "r"(__float_as_uint(a[1])), "r"(__float_as_uint(a[2])),
+        "r"(__float_as_uint(a[3])), "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
+}
+
+// Loads four 8 x 8 matrices from shared memory. Lane 8 * m + r gives the address of row r of matrix
+// m, and lane 4 * g + t gets columns 2t and 2t + 1 of row g of each.
+__device__ __forceinline__ void load_matrices(uint32_t (&pairs)[4], uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(row_address)
+               : "memory");
+}
+
+}  // namespace opkiln::kernels::ptx

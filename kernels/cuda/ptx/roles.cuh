@@ -1,0 +1,28 @@
+// For kernels whose warps have different jobs.
+#pragma once
+
+#include <cstdint>
+
+namespace opkiln::kernels::ptx {
+
+// The shuffle tells the compiler that all lanes agree, so that it may use uniform registers.
+__device__ __forceinline__ int uniform_warp_index() {
+  return __shfl_sync(0xffffffffu, threadIdx.x / 32, 0);
+}
+
+// Hopper: true in one lane of a converged warp. After a test of the lane's number instead, the
+// compiler would put a loop over the lanes around each bulk copy.
+__device__ __forceinline__ bool is_elected() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
+               : "=r"(elected));
+  return elected != 0;
+}
+
+// A barrier for some of a block's threads, in whole warps. Number 0 belongs to __syncthreads().
+template <int kBarrier = 1>
+__device__ __forceinline__ void sync_threads(int threads) {
+  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
+}
+
+}  // namespace opkiln::kernels::ptx

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/cpu/tier.h"
+#include "kernels/gguf/gguf.h"
+
+namespace opkiln::kernels::gguf {
+
+// Expansions are shared out in stretches of a row, so that one long row uses every thread.
+inline constexpr int64_t kCpuStretch = 1024;
+
+// Each works on the calling thread: on stretches, blocks and weight rows [begin, end).
+template <cpu::Tier kTier>
+void run_range(const Expansion& expansion, int64_t begin, int64_t end);
+template <cpu::Tier kTier>
+void run_range(const SplitExpansion& expansion, int64_t begin, int64_t end);
+template <cpu::Tier kTier>
+void run_range(const Product& product, int64_t begin, int64_t end);
+
+}  // namespace opkiln::kernels::gguf

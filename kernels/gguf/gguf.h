@@ -1,0 +1,93 @@
+// Entry points of the GGUF kernels.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "kernels/core/dtype.h"
+#include "kernels/core/portability.h"
+
+namespace opkiln::kernels::gguf {
+
+struct Layout {
+  int id;
+  const char* name;
+  int block_values;
+  int block_bytes;
+  int alignment;               // that the kernels need of each row
+  std::optional<DType> dtype;  // of an unquantized type
+};
+
+// The ggml types that have kernels here.
+std::span<const Layout> layouts();
+// For the id of one of those.
+const Layout& layout_of(int64_t id);
+
+// A packed matrix. Its rows start at multiples of the layout's alignment, and have whole blocks.
+struct Weight {
+  int type;
+  const uint8_t* data;
+  int64_t rows;
+  int64_t columns;  // in values
+  int64_t row_stride;
+};
+
+// out[i] = weight[ids[i]], or NaN where there is no such row. Without ids, out[i] = weight[i].
+struct Expansion {
+  Weight weight;
+  const void* ids;  // dense
+  bool has_wide_ids;
+  int64_t rows;
+  DType dtype;
+  void* out;  // dense, at a multiple of 16
+
+  // Negative for an id that is out of range.
+  OPKILN_SHARED int64_t source_of(int64_t row) const {
+    if (ids == nullptr) return row;
+    const int64_t id = has_wide_ids ? static_cast<const int64_t*>(ids)[row]
+                                    : static_cast<const int32_t*>(ids)[row];
+    return id < weight.rows ? id : -1;
+  }
+};
+
+void run_cpu(const Expansion& expansion);
+void run_cuda(const Expansion& expansion, Stream stream);
+
+// Blocks of math/gguf/split_q4_k.h. A row's last block may be cut short. All arrays are dense, and
+// `packed` starts at a multiple of 16.
+struct SplitExpansion {
+  const uint8_t* packed;
+  const void* scales;
+  const void* mins;
+  int64_t rows;
+  int64_t columns;
+  void* out;  // float16, at a multiple of 16
+};
+
+void run_cpu(const SplitExpansion& expansion);
+void run_cuda(const SplitExpansion& expansion, Stream stream);
+
+// out = x * weight^T + bias, straight from the packed bytes. No size is zero.
+struct Product {
+  Weight weight;
+  DType dtype;  // of x, bias and out; float32 on the CPU
+  const void* x;
+  int64_t rows;
+  int64_t x_stride;  // in elements; on CUDA each row starts at a multiple of 16 bytes
+  const void* bias;  // dense, or null
+  void* out;
+  int64_t out_stride;
+  void* workspace = nullptr;
+};
+
+// Whether the kernels here take such a product. If not, the caller expands the weight in parts and
+// multiplies dense matrices. Neither looks at an address or a stride.
+bool cpu_takes(const Product& product);
+bool cuda_takes(const Product& product);
+
+void run_cpu(const Product& product);
+int64_t cuda_workspace_bytes(const Product& product);
+void run_cuda(const Product& product, Stream stream);
+
+}  // namespace opkiln::kernels::gguf

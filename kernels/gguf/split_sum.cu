@@ -1,0 +1,55 @@
+// Finishes a product whose depth was split over blocks. A thread adds up four neighbouring outputs,
+// in the order of the splits.
+
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/types.cuh"
+#include "kernels/gguf/launchers.h"
+
+namespace opkiln::kernels::gguf {
+namespace {
+
+constexpr int kThreads = 256;
+using Sums = cuda::Pack<float>;
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    add_splits(const Product p, const int stride, const int splits) {
+  cuda::release_next_kernel();
+  const int index = (blockIdx.x * kThreads + threadIdx.x) * Sums::kSize;
+  const int x_row = index / stride;
+  const int first = index % stride;
+  cuda::await_previous_kernel();
+  if (x_row >= p.rows) return;
+
+  Sums total = {};
+#pragma unroll 4
+  for (int split = 0; split < splits; ++split) {
+    const Sums part =
+        cuda::load_pack(static_cast<const float*>(p.workspace) + split * p.rows * stride + index);
+#pragma unroll
+    for (int i = 0; i < Sums::kSize; ++i) total.values[i] += part.values[i];
+  }
+#pragma unroll
+  for (int i = 0; i < Sums::kSize; ++i) {
+    if (first + i >= p.weight.rows) break;
+    if (p.bias != nullptr) total.values[i] += float(static_cast<const T*>(p.bias)[first + i]);
+    static_cast<T*>(p.out)[x_row * p.out_stride + first + i] = T(total.values[i]);
+  }
+}
+
+}  // namespace
+
+void launch_split_sum(const Product& product, const TilePlan& plan, const Gpu& gpu, Stream stream) {
+  const int stride = plan.weight_tiles * TilePlan::kWeightRows;
+  cuda::Floats::dispatch_16_bit(product.dtype, [&]<class T>() {
+    cuda::launch(add_splits<T>,
+                 {.action = "gguf_linear",
+                  .stream = stream,
+                  .blocks = ceil_div<int64_t>(product.rows * stride, kThreads * Sums::kSize),
+                  .threads = kThreads,
+                  .starts_early = gpu.hopper},
+                 product, stride, plan.splits);
+  });
+}
+
+}  // namespace opkiln::kernels::gguf

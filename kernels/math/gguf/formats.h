@@ -1,0 +1,32 @@
+// The list of formats, and the step from a ggml type id to one of them.
+#pragma once
+
+#include "kernels/math/gguf/floats.h"
+#include "kernels/math/gguf/iq4_nl.h"
+#include "kernels/math/gguf/iq4_xs.h"
+#include "kernels/math/gguf/q2_k.h"
+#include "kernels/math/gguf/q3_k.h"
+#include "kernels/math/gguf/q4_0.h"
+#include "kernels/math/gguf/q4_1.h"
+#include "kernels/math/gguf/q4_k.h"
+#include "kernels/math/gguf/q5_0.h"
+#include "kernels/math/gguf/q5_1.h"
+#include "kernels/math/gguf/q5_k.h"
+#include "kernels/math/gguf/q6_k.h"
+#include "kernels/math/gguf/q8_0.h"
+
+namespace opkiln::kernels::math::gguf {
+
+template <class... Format>
+struct FormatList {
+  // Calls `body.operator()<Format>()` for the format with this id, if there is one.
+  template <class Body>
+  static void dispatch(int64_t id, Body&& body) {
+    ((id == Format::kId ? body.template operator()<Format>() : void()), ...);
+  }
+};
+
+using Formats = FormatList<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL,
+                           IQ4_XS, F32, F16, BF16>;
+
+}  // namespace opkiln::kernels::math::gguf

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <optional>
+
+namespace opkiln::ops {
+
+at::Tensor gguf_dequantize(const at::Tensor& data, int64_t type, at::ScalarType dtype);
+at::Tensor gguf_embedding(const at::Tensor& ids, const at::Tensor& data, int64_t type,
+                          at::ScalarType dtype);
+at::Tensor dequant_gguf_q4k(const at::Tensor& packed, const at::Tensor& scales,
+                            const at::Tensor& mins);
+at::Tensor dequant_gguf_q4k_batched(const at::Tensor& packed, const at::Tensor& scales,
+                                    const at::Tensor& mins, c10::SymInt feat_len);
+
+// In gguf_linear.cpp.
+at::Tensor gguf_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
+                       const std::optional<at::Tensor>& bias);
+at::Tensor gguf_linear_backward(const at::Tensor& grad_output, const at::Tensor& data,
+                                int64_t type);
+
+}  // namespace opkiln::ops

@@ -1,0 +1,181 @@
+"""The GGUF operators, with the gguf package as their reference."""
+
+import torch
+
+from py_tests.gguf_reference import Type, assert_product, assert_same_bits, random_weight, values_of
+from py_tests.table.row import FLOATS, Operator
+
+
+def _weight(make, rows, columns, type=Type.Q5_0):
+    """With at least `columns` columns. Q5_0's rows are seldom aligned to more than two bytes."""
+    return {"data": random_weight(type, rows, _whole(columns)).to(make.device), "type": int(type)}
+
+
+def _whole(columns):
+    return -(-columns // 32) * 32
+
+
+def _bytes(make, *shape):
+    return make.integers(*shape, high=256).to(torch.uint8)
+
+
+def _invalid_weight(make):
+    data = _bytes(make, 4, 143)
+    yield {"data": data, "type": 12}, "a row of data must be whole Q4_K blocks of 144 .* 143 bytes"
+    yield {"type": 99}, r"type must be one of Q4_0 \(2\), .*BF16 \(30\), but is unknown \(99\)"
+    yield {"type": 16}, r"but is IQ2_XXS \(16\)"
+    yield {"type": 2**32 + 6}, "but is unknown"
+    yield {"data": data.to(torch.int8)}, "data must be uint8, but is int8"
+    yield {"data": data.half(), "type": 0}, "data must be uint8, but is float16"
+    yield {"data": data[0, 0]}, r"data must be \[.*bytes_per_row\], but has shape \[\]"
+
+
+def _invalid_dequantize(make):
+    yield from _invalid_weight(make)
+    yield {"dtype": torch.int32}, "dtype must be float16, bfloat16 or float32, but is int32"
+
+
+def _dequantize_variants(make):
+    data = _weight(make, 6, 512, Type.Q4_K)["data"]
+    yield {"data": data[0], "type": 12, "dtype": make.dtype}
+    yield {"data": make.as_dtype(torch.float16).normal(3, 37), "type": 1, "dtype": make.dtype}
+    yield {"data": data.view(2, 3, -1), "type": 12, "dtype": make.dtype}
+
+
+def _embedding(make, count, columns):
+    ids = make.integers(count, high=9)
+    return {"ids": ids, **_weight(make, 9, columns), "dtype": make.dtype}
+
+
+def _check_embedding(result, ids, data, type, dtype):
+    values = values_of(data, type)
+    table = torch.cat([values, values.new_full((1, values.shape[1]), torch.nan)])
+    assert_same_bits(result, table[torch.where((ids >= 0) & (ids < len(data)), ids, -1)].to(dtype))
+
+
+def _invalid_embedding(make):
+    yield from _invalid_dequantize(make)
+    yield {"ids": make.normal(4)}, "ids must be int32 or int64, but is float32"
+
+
+def _embedding_variants(make):
+    arguments = _embedding(make, 6, 64)
+    yield arguments | {"ids": arguments["ids"][0]}
+    yield arguments | {"data": arguments["data"][:0]}
+    yield arguments | {"ids": torch.arange(-2, 11, device=make.device, dtype=torch.int32)}
+    yield arguments | {"ids": torch.tensor([2**32 + 1, -(2**32), 2**63 - 1], device=make.device)}
+    yield arguments | {"ids": arguments["ids"].view(2, 3).int()}
+
+
+def _linear(make, rows, columns):
+    x = make.normal(rows, _whole(columns))
+    return {"x": x, **_weight(make, 11, columns), "bias": make.normal(11)}
+
+
+def check_linear(result, x, data, type, bias=None):
+    assert_product(result, x, values_of(data, type), bias)
+
+
+def _invalid_linear(make):
+    yield from _invalid_weight(make)
+    yield {"x": make.normal(4, 33)}, r"x must end in the 32 values of a Q5_0 row .*\[4, 33\]"
+    yield {"x": make.normal()}, r"x must be \[..., features\]"
+    yield {"x": make.integers(4, 32)}, "x must be .*float64, but is int64"
+    yield {"bias": make.normal(11).half()}, r"bias must have the dtype of x \(float32\)"
+    yield {"bias": make.normal(1, 11)}, r"bias must have one value for each of the 11 rows"
+
+
+def _linear_variants(make):
+    yield {"x": make.normal(3, 64), **_weight(make, 0, 64)}
+    yield {"x": make.normal(256), **_weight(make, 5, 256, Type.Q6_K), "bias": make.normal(5)}
+    yield {"x": make.normal(5, 37), "data": random_weight(Type.F16, 9, 37).to(make.device), "type": 1}
+    yield {"x": make.normal(2, 35, 512), **_weight(make, 130, 512, Type.Q4_K)}
+
+
+def _invalid_backward(make):
+    yield from _invalid_weight(make)
+    yield {"grad_output": make.normal(4, 5)}, r"grad_output must end in the 11 rows .*\[4, 5\]"
+
+
+def _backward_variants(make):
+    yield {"grad_output": make.normal(3, 0), **_weight(make, 0, 64)}
+    yield {"grad_output": make.normal(2, 5, 130), **_weight(make, 130, 512, Type.Q4_K)}
+
+
+def _split(make, *blocks):
+    make = make.as_dtype(torch.float16)
+    factors = {"scales": make.normal(*blocks), "mins": make.normal(*blocks)}
+    return {"packed": _bytes(make, *blocks, 16), **factors}
+
+
+def _check_split(result, packed, scales, mins, feat_len=None):
+    codes = torch.cat([packed & 15, packed >> 4], dim=-1)
+    values = (scales[..., None].float() * codes - mins[..., None].float()).half()
+    assert_same_bits(result, values if feat_len is None else values.flatten(-2)[..., :feat_len])
+
+
+def _invalid_split(*blocks):
+    def invalid(make):
+        good = _split(make, *blocks)
+        yield good | {"packed": good["packed"][None]}, r"packed must be \[.*blocks, 16\]"
+        yield good | {"packed": good["packed"][..., 1:]}, "packed must have 16 bytes for each block"
+        yield good | {"packed": good["packed"].int()}, "packed must be uint8, but is int32"
+        yield good | {"scales": good["scales"].float()}, "scales must be float16, but is float32"
+        yield good | {"mins": good["mins"][1:]}, "mins must have one value for each block"
+        if len(blocks) > 1:
+            yield good | {"feat_len": -1}, "feat_len must not be negative"
+            for length in (64, 97):
+                yield good | {"feat_len": length}, f"last of a row's 3 blocks .* is {length}"
+
+    return invalid
+
+
+def _batched_variants(make):
+    yield _split(make, 2, 3, 0) | {"feat_len": 0}
+    for length in (65, 72, 96):
+        yield _split(make, 2, 5, 3) | {"feat_len": length}
+
+
+PRODUCTS = {"dtypes": (*FLOATS, torch.float64), "derivatives": 2, "ignores_layout": False}
+
+ROWS = [
+    Operator(
+        "gguf_dequantize",
+        lambda make, rows, columns: {**_weight(make, rows, columns), "dtype": make.dtype},
+        lambda result, data, type, dtype: assert_same_bits(result, values_of(data, type).to(dtype)),
+        _invalid_dequantize,
+        _dequantize_variants,
+    ),
+    Operator(
+        "gguf_embedding", _embedding, _check_embedding, _invalid_embedding, _embedding_variants
+    ),
+    Operator("gguf_linear", _linear, check_linear, _invalid_linear, _linear_variants, **PRODUCTS),
+    Operator(
+        "gguf_linear_backward",
+        lambda make, rows, columns: {
+            "grad_output": make.normal(rows, 11),
+            **_weight(make, 11, columns),
+        },
+        lambda result, grad_output, data, type: assert_product(
+            result, grad_output, values_of(data, type).T
+        ),
+        _invalid_backward,
+        _backward_variants,
+        **PRODUCTS,
+    ),
+    Operator(
+        "dequant_gguf_q4k",
+        lambda make, rows, columns: _split(make, rows * columns),
+        _check_split,
+        _invalid_split(4),
+        dtypes=(torch.float16,),
+    ),
+    Operator(
+        "dequant_gguf_q4k_batched",
+        lambda make, batch, seq: _split(make, batch, seq, 2) | {"feat_len": 41},
+        _check_split,
+        _invalid_split(4, 6, 3),
+        _batched_variants,
+        dtypes=(torch.float16,),
+    ),
+]

@@ -1,0 +1,66 @@
+"""Operators on the blocks of a GGUF file.
+
+`data` is uint8 [..., rows, bytes_per_row], exactly as the file has it, and `type` is ggml's id.
+"""
+
+import torch
+from torch import Tensor
+
+_Q4_K_BYTES = 144
+
+
+def gguf_dequantize(data: Tensor, type: int, dtype: torch.dtype) -> Tensor:
+    """The exact values, rounded once if `dtype` has 16 bits."""
+    return torch.ops.opkiln.gguf_dequantize(data, type, dtype)
+
+
+def gguf_linear(x: Tensor, data: Tensor, type: int, bias: Tensor | None = None) -> Tensor:
+    """x @ W.T + bias. It is differentiable in x and bias, and casts them under autocast."""
+    return torch.ops.opkiln.gguf_linear(x, data, type, bias)
+
+
+def gguf_linear_backward(grad_output: Tensor, data: Tensor, type: int) -> Tensor:
+    """grad_output @ W."""
+    return torch.ops.opkiln.gguf_linear_backward(grad_output, data, type)
+
+
+def gguf_embedding(ids: Tensor, data: Tensor, type: int, dtype: torch.dtype) -> Tensor:
+    """The rows that `ids` names. An id out of range gives a row of NaN."""
+    return torch.ops.opkiln.gguf_embedding(ids, data, type, dtype)
+
+
+def dequant_gguf_q4k(packed: Tensor, scales: Tensor, mins: Tensor) -> Tensor:
+    """[blocks, 32] in float16, from the split form that `split_q4k` makes."""
+    return torch.ops.opkiln.dequant_gguf_q4k(packed, scales, mins)
+
+
+def dequant_gguf_q4k_batched(packed: Tensor, scales: Tensor, mins: Tensor, feat_len: int) -> Tensor:
+    """[batch, seq, feat_len] in float16, from the split form with ceil(feat_len / 32) blocks."""
+    return torch.ops.opkiln.dequant_gguf_q4k_batched(packed, scales, mins, feat_len)
+
+
+def split_q4k(data: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Turns rows of a file's Q4_K blocks into `packed` [..., n, 16], `scales` and `mins` [..., n].
+
+    n counts a row's groups of 32 values. Their factors are multiplied out and rounded to float16,
+    so the values are close to the file's, not equal to them.
+    """
+    if data.dtype != torch.uint8 or data.dim() == 0 or data.shape[-1] % _Q4_K_BYTES != 0:
+        raise ValueError(
+            f"split_q4k: data must be uint8 rows of whole {_Q4_K_BYTES}-byte blocks,"
+            f" but is {data.dtype} of shape {list(data.shape)}"
+        )
+    blocks = data.unflatten(-1, (data.shape[-1] // _Q4_K_BYTES, _Q4_K_BYTES))
+    units = blocks[..., :4].clone(memory_format=torch.contiguous_format).view(torch.float16)
+
+    def factors(which: int) -> Tensor:
+        own = blocks[..., 4 + 4 * which : 8 + 4 * which]
+        later = (blocks[..., 12:16] >> 4 * which & 15) | (own >> 6 << 4)
+        multiples = torch.cat([own & 63, later], dim=-1)
+        return (units[..., which, None].float() * multiples).half().flatten(-2)
+
+    # Each 32 bytes hold two groups. A group's halves become the two nibbles of 16 bytes.
+    nibbles = blocks[..., 16:].unflatten(-1, (4, 2, 16))
+    codes = torch.stack([nibbles & 15, nibbles >> 4], dim=-3)
+    packed = codes[..., 0, :] | codes[..., 1, :] << 4
+    return packed.flatten(-4, -2), factors(0), factors(1)

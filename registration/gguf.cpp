@@ -1,0 +1,133 @@
+// Schemas, derivatives, the autocast rule and public functions of the GGUF operators.
+
+#include "ops/gguf.h"
+
+#include <opkiln/gguf.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
+
+#include "registration/autocast.h"
+#include "registration/autograd.h"
+#include "registration/library.h"
+
+namespace opkiln {
+
+using at::Tensor;
+using registration::call;
+
+Tensor gguf_dequantize(const Tensor& data, int64_t type, at::ScalarType dtype) {
+  return call<ops::gguf_dequantize>("opkiln::gguf_dequantize", data, type, dtype);
+}
+
+Tensor gguf_linear(const Tensor& x, const Tensor& data, int64_t type,
+                   const std::optional<Tensor>& bias) {
+  return call<ops::gguf_linear>("opkiln::gguf_linear", x, data, type, bias);
+}
+
+Tensor gguf_linear_backward(const Tensor& grad_output, const Tensor& data, int64_t type) {
+  return call<ops::gguf_linear_backward>("opkiln::gguf_linear_backward", grad_output, data, type);
+}
+
+Tensor gguf_embedding(const Tensor& ids, const Tensor& data, int64_t type, at::ScalarType dtype) {
+  return call<ops::gguf_embedding>("opkiln::gguf_embedding", ids, data, type, dtype);
+}
+
+Tensor dequant_gguf_q4k(const Tensor& packed, const Tensor& scales, const Tensor& mins) {
+  return call<ops::dequant_gguf_q4k>("opkiln::dequant_gguf_q4k", packed, scales, mins);
+}
+
+Tensor dequant_gguf_q4k_batched(const Tensor& packed, const Tensor& scales, const Tensor& mins,
+                                c10::SymInt feat_len) {
+  return call<ops::dequant_gguf_q4k_batched>("opkiln::dequant_gguf_q4k_batched", packed, scales,
+                                             mins, std::move(feat_len));
+}
+
+namespace registration {
+namespace {
+
+// Only the packed bytes are kept for backward, and only if `dense` needs them.
+void save_weight(AutogradContext* context, const char* name, const Tensor& dense,
+                 const Tensor& data, int64_t type) {
+  TORCH_CHECK(!data.requires_grad(), "opkiln::", name,
+              ": data has no gradient, so it must not require one");
+  context->save_for_backward({dense.requires_grad() ? data : Tensor()});
+  context->saved_data["type"] = type;
+}
+
+struct GgufLinear : Derivative<GgufLinear, gguf_linear> {
+  static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& data, int64_t type,
+                        const std::optional<Tensor>& bias) {
+    save_weight(context, "gguf_linear", x, data, type);
+    context->saved_data["has_bias"] = bias.has_value() && bias->defined();
+    return compute(x, data, type, bias);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const Tensor& grad = grads[0];
+    variable_list gradients(4);
+    if (context->needs_input_grad(0)) {
+      gradients[0] = opkiln::gguf_linear_backward(grad, context->get_saved_variables()[0],
+                                                  context->saved_data["type"].toInt());
+    }
+    // needs_input_grad counts tensors alone.
+    if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(2)) {
+      gradients[3] = grad.sum_to_size_symint({grad.sym_size(-1)});
+    }
+    return gradients;
+  }
+};
+
+struct GgufLinearBackward : Derivative<GgufLinearBackward, gguf_linear_backward> {
+  static Tensor forward(AutogradContext* context, const Tensor& grad_output, const Tensor& data,
+                        int64_t type) {
+    save_weight(context, "gguf_linear_backward", grad_output, data, type);
+    return compute(grad_output, data, type);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    return {opkiln::gguf_linear(grads[0], context->get_saved_variables()[0],
+                                context->saved_data["type"].toInt()),
+            {},
+            {}};
+  }
+};
+
+// Unquantized data may come as floats, and must not be cast.
+template <c10::DeviceType kDevice>
+Tensor linear_in_lower_precision(const Tensor& x, const Tensor& data, int64_t type,
+                                 const std::optional<Tensor>& bias) {
+  const LowerPrecision cast(kDevice);
+  return opkiln::gguf_linear(cast(x), data, type, cast(bias));
+}
+
+}  // namespace
+
+void register_gguf(torch::Library& library) {
+  using torch::autograd::autogradNotImplementedFallback;
+  define<ops::gguf_dequantize>(library,
+                               "gguf_dequantize(Tensor data, int type, ScalarType dtype) -> Tensor",
+                               autogradNotImplementedFallback());
+  define<ops::gguf_embedding>(
+      library, "gguf_embedding(Tensor ids, Tensor data, int type, ScalarType dtype) -> Tensor",
+      autogradNotImplementedFallback());
+  define<ops::dequant_gguf_q4k>(
+      library, "dequant_gguf_q4k(Tensor packed, Tensor scales, Tensor mins) -> Tensor",
+      autogradNotImplementedFallback());
+  define<ops::dequant_gguf_q4k_batched>(library,
+                                        "dequant_gguf_q4k_batched(Tensor packed, Tensor scales, "
+                                        "Tensor mins, SymInt feat_len) -> Tensor",
+                                        autogradNotImplementedFallback());
+
+  define<ops::gguf_linear>(
+      library, "gguf_linear(Tensor x, Tensor data, int type, Tensor? bias=None) -> Tensor",
+      GgufLinear::kernel());
+  library.impl("gguf_linear", torch::dispatch(c10::DispatchKey::AutocastCPU,
+                                              &linear_in_lower_precision<at::kCPU>));
+  library.impl("gguf_linear", torch::dispatch(c10::DispatchKey::AutocastCUDA,
+                                              &linear_in_lower_precision<at::kCUDA>));
+  define<ops::gguf_linear_backward>(
+      library, "gguf_linear_backward(Tensor grad_output, Tensor data, int type) -> Tensor",
+      GgufLinearBackward::kernel());
+}
+
+}  // namespace registration
+}  // namespace opkiln

@@ -1,0 +1,32 @@
+// Operators on the blocks of a GGUF file. `data` is uint8 [..., rows, bytes_per_row], exactly as
+// the file has it, and `type` is ggml's id for it.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <opkiln/export.h>
+
+#include <optional>
+
+namespace opkiln {
+
+OPKILN_API at::Tensor gguf_dequantize(const at::Tensor& data, int64_t type, at::ScalarType dtype);
+
+// x * W^T + bias. It is differentiable in x and bias, and casts them under autocast.
+OPKILN_API at::Tensor gguf_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
+                                  const std::optional<at::Tensor>& bias = std::nullopt);
+
+// grad_output * W.
+OPKILN_API at::Tensor gguf_linear_backward(const at::Tensor& grad_output, const at::Tensor& data,
+                                           int64_t type);
+
+// The rows that `ids` names. An id out of range gives a row of NaN.
+OPKILN_API at::Tensor gguf_embedding(const at::Tensor& ids, const at::Tensor& data, int64_t type,
+                                     at::ScalarType dtype);
+
+// These two take Q4_K in the split form of docs/operators.md, not the file's bytes.
+OPKILN_API at::Tensor dequant_gguf_q4k(const at::Tensor& packed, const at::Tensor& scales,
+                                       const at::Tensor& mins);
+OPKILN_API at::Tensor dequant_gguf_q4k_batched(const at::Tensor& packed, const at::Tensor& scales,
+                                               const at::Tensor& mins, c10::SymInt feat_len);
+
+}  // namespace opkiln
