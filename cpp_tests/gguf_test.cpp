@@ -57,9 +57,10 @@ TEST(GgufPlan, EveryPlanCoversItsProductAndFitsItsCard) {
   for (int trial = 0; trial < 200000; ++trial) {
     const Layout& layout = layouts()[random() % layouts().size()];
     const Gpu& gpu = kCards[random() % std::size(kCards)];
-    const Product product = product_of(layout, static_cast<DType>(random() % 3), up_to_power(12),
+    const Product product = product_of(layout, static_cast<DType>(random() % 4), up_to_power(12),
                                        up_to_power(22), up_to_power(10) * layout.block_values);
     const Route route = route_for(product, gpu);
+    ASSERT_TRUE(product.dtype != DType::kFloat64 || route == Route::kDense);
     if (route == Route::kFewRows) expect_sound(plan_few_rows(product, gpu), product, gpu);
     if (route == Route::kTiles) expect_sound(plan_tiles(product, gpu), product);
     ASSERT_FALSE(HasFatalFailure()) << layout.name << ", " << product.rows << " x "

@@ -20,6 +20,12 @@ using kernels::gguf::Product;
 // opkiln's own product keeps float32 accuracy whatever torch's TF32 setting is.
 bool uses_own_matmul(const Tensor& x) { return x.is_cuda() && x.scalar_type() == at::kFloat; }
 
+// For a small 16-bit result cuBLAS may split the depth and, by torch's default, add the parts in 16
+// bits. It does not when it is asked for float32.
+bool needs_wide_result(const Tensor& out) {
+  return out.element_size() == 2 && out.numel() < (int64_t{1} << 21);
+}
+
 // How many rows of this length make one part. cuBLAS likes them large, and the CPU within its
 // cache. The float32 product also needs room for packed factors and its result, and all must stay
 // in 256 MB.
@@ -73,6 +79,11 @@ void multiply_dense(const Tensor& out, const Tensor& x, const GgufWeight& weight
     Tensor part = out.narrow(1, first, dense.size(0));
     const Tensor added = bias.defined() ? bias.narrow(0, first, dense.size(0)) : bias;
     if (uses_own_matmul(x)) return own_product(part, x, dense.t(), /*adds=*/false, added);
+    if (needs_wide_result(part)) {
+      const Tensor wide = at::mm(x, dense.t(), at::kFloat);
+      part.copy_(bias.defined() ? wide.add_(added) : wide);
+      return;
+    }
     bias.defined() ? at::addmm_out(part, added, x, dense.t()) : at::mm_out(part, x, dense.t());
   });
 }
@@ -188,7 +199,8 @@ Tensor gguf_linear_backward(const Tensor& grad_output, const Tensor& data, int64
   for_each_dense_part(weight, grad, [&](int64_t first, const Tensor& dense) {
     const Tensor part = grad.narrow(1, first, dense.size(0));
     if (uses_own_matmul(grad)) return own_product(results, part, dense, /*adds=*/first > 0);
-    if (dense.size(0) == data.size(0) && grad.scalar_type() == out.scalar_type()) {
+    if (dense.size(0) == data.size(0) && grad.scalar_type() == out.scalar_type() &&
+        !needs_wide_result(out)) {
       at::mm_out(results, part, dense);
       return;
     }

@@ -42,7 +42,9 @@ def random_weight(type, rows, columns, device="cpu"):
     for at in fields:
         scales = torch.randn(rows, columns // values, 1, device=device) * 0.2 / largest
         blocks[..., at : at + 2] = scales.half().view(torch.uint8)
-    return blocks.flatten(1).clone()  # As a view it would bring its base's sizes into compiled code.
+    return blocks.flatten(
+        1
+    ).clone()  # As a view it would bring its base's sizes into compiled code.
 
 
 @functools.lru_cache(maxsize=1)

@@ -36,7 +36,7 @@ def check(type, data, rows, dtype, has_bias=True):
 @each_type
 def test_each_side_of_each_switch_in_rows(type, dtype, device):
     data = random_weight(type, 264, 2304).to(device)
-    switches = (1, 2, 8, 16, 32, 64, 128, 256, 3072) if device == "cuda" else (1, 32)
+    switches = (1, 2, 8, 16, 32, 64, 128, 192, 256, 512, 3072) if device == "cuda" else (1, 32)
     for rows in switches:
         check(type, data, rows, dtype)
         check(type, data, rows + 1, dtype, has_bias=False)
@@ -200,6 +200,7 @@ def test_a_weight_of_many_parts(offset, dtype, device):
         if device == "cuda":
             assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 256e6
         assert_product(result[::97], expected[0][::97], *expected[1:])
+        del result
 
 
 def test_few_rows_on_the_cpu_make_no_dense_weight():

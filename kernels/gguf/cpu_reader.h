@@ -119,14 +119,21 @@ void for_each_group(const uint8_t* blocks, int64_t count, Body body) {
   constexpr int kGroups = Format::kValues / Format::kGroup;
   constexpr int kGroupRuns = Format::kGroup / kRun;
   for (int64_t first = 0; first < count; first += Format::kValues, blocks += Format::kBytes) {
-    // Apart from their use, the factors are worked out as vectors and then broadcast by the loads.
+    // With the factors in memory, loads broadcast them, and the busy vector units need not.
     float scales[kGroups];
     float offsets[kGroups];
-#pragma GCC unroll 16
-    for (int group = 0; group < kGroups; ++group) {
+    const auto find_factors = [&](int group) {
       const math::gguf::Factors factors = Format::factors(RunReader{blocks}, group);
       scales[group] = factors.scale;
       offsets[group] = factors.offset;
+    };
+    // GCC vectorizes 16 pairs of factors well only as a loop, and the others only unrolled.
+    if constexpr (kGroups == 16 && Format::kHasOffset) {
+#pragma GCC unroll 1
+      for (int group = 0; group < kGroups; ++group) find_factors(group);
+    } else {
+#pragma GCC unroll 16
+      for (int group = 0; group < kGroups; ++group) find_factors(group);
     }
     if constexpr (kGroups > 1) asm("" : "+m"(scales), "+m"(offsets));
 #pragma GCC unroll 16

@@ -63,14 +63,17 @@ class RowShare<Format, T, kColumns, false> {
     const auto* mine =
         reinterpret_cast<const cuda::Floats::Type<Format::kDType>*>(row) + threadIdx.x % 4 * 2;
 #pragma unroll
-    for (int i = 0; i < kColumns / 8; ++i)
-      pairs_[i] = cuda::narrow_pair<T>(float(mine[8 * i]), float(mine[8 * i + 1]));
+    for (int i = 0; i < kColumns / 4; ++i) values_[i] = float(mine[i / 2 * 8 + i % 2]);
   }
 
-  __device__ uint2 pairs(int run) const { return {pairs_[2 * run], pairs_[2 * run + 1]}; }
+  // Rounding here and no sooner keeps ptxas from serializing the products.
+  __device__ uint2 pairs(int run) const {
+    const float* four = values_ + 4 * run;
+    return {cuda::narrow_pair<T>(four[0], four[1]), cuda::narrow_pair<T>(four[2], four[3])};
+  }
 
  private:
-  uint32_t pairs_[kColumns / 8];
+  float values_[kColumns / 4];
 };
 
 }  // namespace opkiln::kernels::gguf

@@ -38,14 +38,17 @@ bool allows_bulk_copies(const Weight& weight, const Layout& layout) {
 
 Route route_for(const Product& product, const Gpu& gpu) {
   const Weight& weight = product.weight;
-  if (weight.columns > kMostColumns || weight.rows > kMostWeightRows) return Route::kDense;
+  if (weight.columns > kMostColumns || weight.rows > kMostWeightRows ||
+      product.dtype == DType::kFloat64)
+    return Route::kDense;
+  // Each limit on the rows of x is where the next route measures faster on an H100.
   const bool is_quantized = !layout_of(weight.type).dtype.has_value();
   if (product.dtype == DType::kFloat32)
-    return is_quantized && product.rows <= 64 ? Route::kFewRows : Route::kDense;
+    return is_quantized && product.rows <= 192 ? Route::kFewRows : Route::kDense;
   if (is_quantized && product.rows <= (gpu.hopper ? 16 : 32)) return Route::kFewRows;
+  const int most_rows = !gpu.hopper ? 128 : is_quantized ? 3072 : 512;
   // Copies of x move 16 bytes at a time.
-  const bool fits_tiles = size_of(product.dtype) == 2 && weight.columns % 8 == 0;
-  return fits_tiles && product.rows <= (gpu.hopper ? 3072 : 128) ? Route::kTiles : Route::kDense;
+  return weight.columns % 8 == 0 && product.rows <= most_rows ? Route::kTiles : Route::kDense;
 }
 
 FewRowsPlan plan_few_rows(const Product& product, const Gpu& gpu) {
@@ -61,10 +64,16 @@ FewRowsPlan plan_few_rows(const Product& product, const Gpu& gpu) {
   const int x_rows = lesser<int>(product.rows, 8 * plan.octets);
   plan.summing_lanes = 8 * ceil_div(x_rows, 2);
 
+  const int64_t tiles = ceil_div<int64_t>(weight.rows, FewRowsPlan::kTileRows);
+  const int64_t wave = greater(gpu.multiprocessors / plan.passes, 1);
+  const int64_t share = ceil_div(tiles, wave);  // of tiles, for an SM
+
   // Wide phases take fewer copies. Narrow ones start sooner, which counts where a step or x is
-  // large.
+  // large, or where two teams would be done after a few steps.
   const int most_warps = gpu.hopper ? FewRowsPlan::most_warps(element_bytes, plan.octets) : 8;
-  const int phases = ceil_div(row_spans, x_rows <= 2 && span_bytes < 200 ? most_warps : 8);
+  const bool is_brief = share > 1 && row_spans > 8 && share * row_spans <= 48;
+  const int phases =
+      ceil_div(row_spans, x_rows <= 2 && span_bytes < 200 && !is_brief ? most_warps : 8);
   plan.spans = ceil_div(row_spans, phases);
   plan.pitch = pitch_for(plan.spans * span_bytes, layout.alignment);
   plan.x_pitch = (plan.spans * kSpan + 16) * element_bytes;  // the padding avoids bank conflicts
@@ -73,19 +82,17 @@ FewRowsPlan plan_few_rows(const Product& product, const Gpu& gpu) {
   plan.copies_in_bulk =
       gpu.hopper && plan.pitch >= kLeastBulkBytes && allows_bulk_copies(weight, layout);
 
-  const int64_t tiles = ceil_div<int64_t>(weight.rows, FewRowsPlan::kTileRows);
-  const int64_t wave = greater(gpu.multiprocessors / plan.passes, 1);
-  plan.teams = lesser<int64_t>(most_warps / plan.spans, ceil_div(tiles, wave));
+  plan.teams = lesser<int64_t>(most_warps / plan.spans, share);
   const int tile_bytes = plan.warps() * plan.summing_lanes * kSumBytes;
 
   // Where x comes again and again, it has stages of its own. The sums get what the ring leaves, and
   // at least a quarter.
-  plan.steps_in_flight = std::clamp(kBytesInFlight / stage_bytes, 2, FewRowsPlan::kMostStages / 2);
-  const int wanted =
-      greater(plan.steps_in_flight + (phases > 1 ? ceil_div(x_rows, plan.x_rows_per_step) + 1 : 0),
-              plan.teams + 1);
+  plan.steps_in_flight =
+      is_brief ? 2 : std::clamp(kBytesInFlight / stage_bytes, 2, FewRowsPlan::kMostStages / 2);
+  const int spare = phases > 1 ? ceil_div(x_rows, plan.x_rows_per_step) + 1 : 0;
+  const int wanted = greater(plan.steps_in_flight + spare, plan.teams + 1);
   const int room = gpu.shared_bytes - FewRowsPlan::kBarrierBytes;
-  const int reserved = lesser<int64_t>(room / 4, ceil_div(tiles, wave) * tile_bytes);
+  const int reserved = lesser<int64_t>(room / 4, share * tile_bytes);
   plan.stages = std::min({wanted, FewRowsPlan::kMostStages, (room - reserved) / stage_bytes});
   plan.steps_in_flight = lesser(plan.steps_in_flight, plan.stages);
   const int most_tiles = (room - plan.stages * stage_bytes) / tile_bytes;

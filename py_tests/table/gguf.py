@@ -88,7 +88,11 @@ def _invalid_linear(make):
 def _linear_variants(make):
     yield {"x": make.normal(3, 64), **_weight(make, 0, 64)}
     yield {"x": make.normal(256), **_weight(make, 5, 256, Type.Q6_K), "bias": make.normal(5)}
-    yield {"x": make.normal(5, 37), "data": random_weight(Type.F16, 9, 37).to(make.device), "type": 1}
+    yield {
+        "x": make.normal(5, 37),
+        "data": random_weight(Type.F16, 9, 37).to(make.device),
+        "type": 1,
+    }
     yield {"x": make.normal(2, 35, 512), **_weight(make, 130, 512, Type.Q4_K)}
 
 

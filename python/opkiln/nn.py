@@ -58,7 +58,7 @@ class GgufLinear(_PackedWeight):
 
     def forward(self, x: Tensor) -> Tensor:
         # The weight has no dtype of its own, so the layer follows that of x, with a bias too.
-        bias = self.bias
+        bias: Tensor | None = self.bias
         if bias is not None:
             bias = bias.to(x.dtype)
         return gguf_linear(x, self.weight, self.ggml_type, bias)
