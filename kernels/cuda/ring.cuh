@@ -22,22 +22,19 @@ struct Ring {
   ptx::Barrier filled[kSlots];
   ptx::Barrier emptied[kSlots];
 
-  // By one thread. The counts are of arrivals at `filled` and `emptied`.
-  __device__ void init(int fillers, int readers) {
+  // By one thread. `fillers` counts the arrivals at `filled`.
+  __device__ void init(int fillers, int reading_warps) {
     for (int slot = 0; slot < kSlots; ++slot) {
       filled[slot].init(fillers);
-      emptied[slot].init(readers);
+      emptied[slot].init(reading_warps * 32);
     }
   }
 
   __device__ void await_empty(Turn turn) { emptied[turn.slot].wait(turn.parity ^ 1); }
   __device__ void await_full(Turn turn) { filled[turn.slot].wait(turn.parity); }
 
-  // By a whole warp, which counts as one reader.
-  __device__ void release(Turn turn) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) emptied[turn.slot].arrive();
-  }
+  // By every reading thread. One lane could speak for its warp, but racecheck does not follow that.
+  __device__ void release(Turn turn) { emptied[turn.slot].arrive(); }
 };
 
 }  // namespace opkiln::kernels::cuda

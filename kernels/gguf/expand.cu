@@ -35,7 +35,8 @@ __device__ __forceinline__ Pack<T> expand_pack(const uint8_t* blocks, unsigned f
 }
 
 template <class Format, class T>
-__device__ __forceinline__ void expand_blocks(const uint8_t* source, T* out, int count, int lane) {
+__device__ __forceinline__ void expand_blocks(const uint8_t* source, const uint8_t* end, T* out,
+                                              int count, int lane) {
   constexpr int kPitch =
       round_up(kStretch<Format> / Format::kValues * Format::kBytes + 16 - kAlignment<Format>, 16);
   __shared__ __align__(16) uint8_t stretches[kWarps][kPitch];
@@ -45,7 +46,7 @@ __device__ __forceinline__ void expand_blocks(const uint8_t* source, T* out, int
     if (at + lane * 16 <
         shift_of<kAlignment<Format>>(source) + count / Format::kValues * Format::kBytes)
       copy_piece<kAlignment<Format>>(stretch, at + lane * 16, source,
-                                     count / Format::kValues * Format::kBytes);
+                                     count / Format::kValues * Format::kBytes, end);
   }
   ptx::commit_copies();
   ptx::await_copies<0>();
@@ -98,7 +99,7 @@ __global__ void __launch_bounds__(kThreads)
   const uint8_t* blocks =
       p.weight.data + source * p.weight.row_stride + first / Format::kValues * Format::kBytes;
   if constexpr (kIsQuantized<Format>) {
-    expand_blocks<Format>(blocks, out, count, lane);
+    expand_blocks<Format>(blocks, end_of<Format>(p.weight), out, count, lane);
   } else {
     convert<Format>(blocks, out, count, lane);
   }

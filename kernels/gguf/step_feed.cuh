@@ -21,7 +21,7 @@ class StepRing {
   __device__ void init() const {
     if (threadIdx.x >= plan_.stages) return;
     barrier(threadIdx.x, 0).init(plan_.copies_in_bulk ? 1 : FewRowsPlan::kPieceCopiers);
-    barrier(threadIdx.x, 1).init(plan_.warps());
+    barrier(threadIdx.x, 1).init(plan_.warps() * 32);
     ptx::publish_barriers();
   }
 
@@ -38,10 +38,9 @@ class StepRing {
     return stage(slot_);
   }
 
-  // By a whole warp.
+  // By every thread that multiplies: see cuda/ring.cuh.
   __device__ void release() {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) barrier(slot_, 1).arrive();
+    barrier(slot_, 1).arrive();
     advance();
   }
 
@@ -102,7 +101,8 @@ __device__ __forceinline__ void copy_in_bulk(const Step& step, uint8_t* stage, i
 // By kPieceCopiers threads, of which each row gets `1 << lanes_log2`.
 template <int kAlignment>
 __device__ __forceinline__ void copy_in_pieces(const Step& step, uint8_t* stage, int pitch,
-                                               ptx::Barrier& filled, int lanes_log2) {
+                                               ptx::Barrier& filled, int lanes_log2,
+                                               const uint8_t* end) {
   const int thread = threadIdx.x % FewRowsPlan::kPieceCopiers;  // each number once, in some order
 #pragma unroll 1
   for (int row = thread >> lanes_log2; row < step.rows;
@@ -116,7 +116,7 @@ __device__ __forceinline__ void copy_in_pieces(const Step& step, uint8_t* stage,
       ptx::copy_up_to_16_bytes(stage + row * pitch + at, first - shift + at, 16);
 #pragma unroll 1
     for (; at < shift + step.bytes; at += 16 << lanes_log2)
-      copy_piece<kAlignment>(stage + row * pitch, at, first, step.bytes_left);
+      copy_piece<kAlignment>(stage + row * pitch, at, first, step.bytes_left, end);
   }
   filled.arrive_after_copies();
 }
@@ -175,7 +175,7 @@ __device__ __forceinline__ void feed_steps(const Product& p, const FewRowsPlan& 
       if constexpr (kInBulk) {
         copy_in_bulk<16>(step, stage, plan.x_pitch, ring.filled(), false);
       } else {
-        copy_in_pieces<16>(step, stage, plan.x_pitch, ring.filled(), 7);
+        copy_in_pieces<16>(step, stage, plan.x_pitch, ring.filled(), 7, nullptr);
       }
       ring.advance();
       await_at_most(plan.stages - 1);
@@ -187,7 +187,8 @@ __device__ __forceinline__ void feed_steps(const Product& p, const FewRowsPlan& 
       if constexpr (kInBulk) {
         copy_in_bulk<kAlignment>(step, stage, plan.pitch, ring.filled(), plan.passes == 1);
       } else {
-        copy_in_pieces<kAlignment>(step, stage, plan.pitch, ring.filled(), 3);
+        copy_in_pieces<kAlignment>(step, stage, plan.pitch, ring.filled(), 3,
+                                   end_of<Format>(p.weight));
       }
       ring.advance();
       await_at_most(plan.steps_in_flight - 1);

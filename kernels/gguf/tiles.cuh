@@ -123,7 +123,8 @@ __device__ __forceinline__ void copy_weights(const Product& p, const TilePlan& p
       } else {
 #pragma unroll 4
         for (int row = 0; row < rows; row += kRowsAtOnce, first += step)
-          copy_piece<kAlignment<Format>>(into + row / 2 * Memory::kPitch, at, first, bytes);
+          copy_piece<kAlignment<Format>>(into + row / 2 * Memory::kPitch, at, first, bytes,
+                                         end_of<Format>(weight));
       }
       memory.stage_ring.filled[turn.slot].arrive_after_copies();
       turn.advance();
