@@ -40,6 +40,9 @@ add_subdirectory(kernels)
 add_library(opkiln SHARED
   ops/checks.cpp
   ops/layout.cpp
+  ops/mutation.cpp
+  ops/attention.cpp
+  ops/kv_cache.cpp
   ops/elementwise.cpp
   ops/gguf.cpp
   ops/gguf_linear.cpp
@@ -47,6 +50,7 @@ add_library(opkiln SHARED
   ops/matmul.cpp
   ops/sampling.cpp
   registration/library.cpp
+  registration/attention.cpp
   registration/elementwise.cpp
   registration/gguf.cpp
   registration/matmul.cpp

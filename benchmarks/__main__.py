@@ -7,11 +7,12 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import elementwise, gguf, matmul, report, sampling, timing
+from benchmarks import attention, elementwise, gguf, matmul, report, sampling, timing
 from benchmarks.provenance import RESULTS, cuda_path, has_gpu, provenance
 
 FAMILIES = {
     "sampling": sampling.cases,
+    "attention": attention.cases,
     "gguf": gguf.cases,
     "elementwise": elementwise.cases,
     "matmul": matmul.cases,

@@ -34,7 +34,7 @@ class Case:
 
     def check(self) -> None:
         row = OPERATORS[self.operator]
-        row.check(row.op(**self.inputs[0]), **self.inputs[0])
+        row.check(row.run(self.inputs[0]), **self.inputs[0])
 
 
 def copies_for(size_in_bytes: int) -> int:

@@ -8,6 +8,7 @@ endif()
 
 add_executable(opkiln_tests
   api_test.cpp
+  attention_test.cpp
   elementwise_test.cpp
   gguf_test.cpp
   math_test.cpp

@@ -1,4 +1,6 @@
 set(cpu_sources
+  attention/cpu.cpp
+  attention/plan.cpp
   cpu/tier.cpp
   elementwise/cpu.cpp
   gguf/cpu.cpp
@@ -8,9 +10,16 @@ set(cpu_sources
   sampling/cpu.cpp)
 # Compiled once for each instruction set: see cpu/tier.h.
 set(tier_sources
+  attention/cpu_tier.cpp
   elementwise/cpu_tier.cpp
   gguf/cpu_tier.cpp)
 set(cuda_sources
+  attention/cache_write.cu
+  attention/cuda.cpp
+  attention/decode.cu
+  attention/finish.cu
+  attention/prefill.cu
+  attention/prepare.cu
   cuda/gpu.cpp
   cuda/tensor_map.cpp
   elementwise/map.cu
@@ -28,6 +37,7 @@ set(cuda_sources
   sampling/cuda.cpp)
 # Compiled for sm_90a alone.
 set(hopper_sources
+  attention/prefill_sm90.cu
   gguf/tiles_sm90.cu
   matmul/packing_sm90.cu
   matmul/panels_sm90.cu

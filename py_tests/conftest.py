@@ -15,6 +15,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="1/1", help="run only part I/N of the selected tests")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    part, parts = map(int, config.getoption("shard").split("/"))
+    items[:] = items[part - 1 :: parts]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not (
         opkiln.BUILD.architectures and torch.cuda.is_available()
@@ -31,3 +41,6 @@ def device(request):
 def _fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()  # A dozen workers share the card.

@@ -84,7 +84,7 @@ def test_compiled_autograd(row, device):
     assert_same([tensor.grad for tensor in inputs], expected)
 
 
-@each_operator(lambda row: row.derivatives == 0)
+@each_operator(lambda row: row.derivatives == 0 and not row.written)
 def test_a_missing_derivative_is_never_silent(row, device):
     arguments = row.sample(Make(device), 3, 5)
     if not floats_of(arguments):  # Only an unquantized GGUF weight can ask for a gradient.

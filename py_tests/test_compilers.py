@@ -20,9 +20,10 @@ def with_gradients(row, arguments):
 
 def script_calling(row, arguments, body="return {call}"):
     """Compiles a TorchScript function of the operator's arguments and a weight `w`."""
-    call = f"torch.ops.opkiln.{row.name}({', '.join(f'{name}={name}' for name in arguments)})"
+    call = f"torch.ops.opkiln.{row.base_name}({', '.join(f'{name}={name}' for name in arguments)})"
     first = call + ("[0]" if len(row.op._schema.returns) > 1 else "")
-    typed = [name if name in tensors_of(arguments) else f"{name}: int" for name in arguments]
+    types = {argument.name: argument.type.annotation_str for argument in row.op._schema.arguments}
+    typed = [f"{name}: {types[name]}" for name in arguments]
     source = f"def run(w, {', '.join(typed)}):\n    {body.format(call=call, first=first)}\n"
     return torch.jit.CompilationUnit(source).run
 
@@ -40,12 +41,12 @@ def test_opcheck(row, device):
 @each_operator()
 def test_compiles_once_for_all_sizes(row, device):
     counter = CompileCounterWithBackend("inductor")
-    compiled = torch.compile(
-        getattr(opkiln, row.name), backend=counter, fullgraph=True, dynamic=True
-    )
+    compiled = torch.compile(row.function, backend=counter, fullgraph=True, dynamic=True)
+    counts = set()  # A float argument makes the first call reach the back end twice.
     for size in ((3, 50), (7, 1031), (12, 9)):
         arguments = with_gradients(row, row.sample(Make(device), *size))
-        result = compiled(**arguments)
+        result = row.run(arguments, compiled) if row.written else compiled(**arguments)
+        counts.add(counter.frame_count)
         row.check(result, **arguments)
         if row.derivatives > 0:
             inputs = list(floats_of(arguments).values())
@@ -53,7 +54,7 @@ def test_compiles_once_for_all_sizes(row, device):
                 torch.autograd.grad(result.sum(), inputs),
                 torch.autograd.grad(row.op(**arguments).sum(), inputs),
             )
-    assert counter.frame_count == 1
+    assert counts in ({1}, {2})
 
 
 @each_operator()
@@ -94,7 +95,7 @@ def test_torchscript_survives_saving(row, device):
 @each_operator()
 def test_python_function_can_be_scripted(row, device):
     arguments = row.sample(Make(device), 4, 60)
-    assert_same(row.run(arguments, torch.jit.script(getattr(opkiln, row.name))), row.run(arguments))
+    assert_same(row.run(arguments, torch.jit.script(row.function)), row.run(arguments))
 
 
 @pytest.mark.parametrize("compiler", ["inductor", "torchscript"])

@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-import opkiln
 from py_tests.table import each_operator, each_operator_and_dtype
 from py_tests.table.row import Make, assert_same, tensors_of
 
@@ -52,7 +51,7 @@ def test_values(row, dtype, device):
 def test_each_operand_in_each_layout(row, dtype, device):
     arguments = row.sample(Make(device, dtype), 5, 83)
     for name, tensor in tensors_of(arguments).items():
-        for layout in LAYOUTS:
+        for layout in (layout for layout in LAYOUTS if row.takes(name, layout)):
             view = layout(tensor)
             result = row.run(arguments | {name: view})
             dense = arguments | {name: view.clone(memory_format=torch.contiguous_format)}
@@ -78,7 +77,9 @@ def test_meta_gives_the_real_shapes_and_strides(row, dtype, device):
 
     samples = row.samples(Make(device, dtype))
     plain = row.sample(Make(device, dtype), 5, 8)
-    samples += [plain | {k: layout(t) for k, t in tensors_of(plain).items()} for layout in LAYOUTS]
+    for layout in LAYOUTS:
+        views = {k: layout(t) for k, t in tensors_of(plain).items() if row.takes(k, layout)}
+        samples.append(plain | views)
     for arguments in samples:
         meta = arguments | {name: on_meta(t) for name, t in tensors_of(arguments).items()}
         assert describe(row.run(meta)) == describe(row.run(arguments))
@@ -91,7 +92,7 @@ def test_errors_name_the_operator_the_argument_and_the_cause(row, device):
     cases = list(row.invalid(make))
     assert cases
     for changes, message in cases:
-        with pytest.raises(RuntimeError, match=f"opkiln::{row.name}: .*{message}"):
+        with pytest.raises(RuntimeError, match=f"opkiln::{row.base_name}: .*{message}"):
             row.op(**row.sample(make, 4, 6) | changes)
 
 
@@ -100,14 +101,27 @@ def test_operands_on_different_devices_are_refused(row, device):
     arguments = row.sample(Make(device), 4, 6)
     for name, tensor in tensors_of(arguments).items():
         stray = tensor.to("meta" if device == "cpu" else "cpu")
-        with pytest.raises(RuntimeError, match=f"opkiln::{row.name}: .* must be on the device of"):
+        with pytest.raises(
+            RuntimeError, match=f"opkiln::{row.base_name}: .* must be on the device of"
+        ):
             row.op(**arguments | {name: stray})
 
 
 @each_operator()
 def test_python_function_is_the_operator(row, device):
     arguments = row.sample(Make(device), 4, 60)
-    assert_same(row.run(arguments, getattr(opkiln, row.name)), row.run(arguments))
+    assert_same(row.run(arguments, row.function), row.run(arguments))
+
+
+@each_operator(lambda row: row.written)
+def test_autograd_notices_what_is_written(row, device):
+    for name in row.written:
+        arguments = row.sample(Make(device), 4, 6)
+        tensor = tree_leaves(arguments[name])[0]
+        loss = (torch.ones_like(tensor, requires_grad=True) * tensor).sum()
+        row.op(**arguments)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
 
 
 @pytest.mark.cuda
@@ -135,7 +149,7 @@ def test_graph_replay_follows_its_inputs(row):
     arguments = row.sample(Make("cuda"), 4, 40000)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        result = row.op(**arguments)
+        result = row.op(**arguments) if not row.written else row.run(arguments)
     for _ in range(2):
         for name, fresh in tensors_of(row.sample(Make("cuda"), 4, 40000)).items():
             arguments[name].copy_(fresh)

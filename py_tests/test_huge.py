@@ -1,9 +1,12 @@
 """Offsets past 2^32 elements. These need up to 30 GB of GPU memory."""
 
+import fcntl
+
 import pytest
 import torch
 
 import opkiln
+from py_tests.attention_reference import check_attention, paged_batch
 from py_tests.gguf_reference import Type, assert_product, random_weight, values_of
 from py_tests.table.row import assert_same
 
@@ -14,8 +17,10 @@ pytestmark = [pytest.mark.cuda, pytest.mark.xdist_group("huge")]
 def _room():
     if torch.cuda.get_device_properties().total_memory < 39 * 2**30:
         pytest.skip("needs a 40 GB card")
-    yield
-    torch.cuda.empty_cache()
+    with open(__file__) as lock:  # gpu-check tests both paths at once.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("skip", [0, 1], ids=["dense", "misaligned"])
@@ -77,3 +82,21 @@ def test_gguf_linear(rows, columns):
     x = torch.randn(rows, columns, device="cuda").bfloat16()
     result = opkiln.gguf_linear(x, tile.repeat(1400, 1), Type.Q8_0)
     assert_product(result[:, -1001:], x, values_of(tile, Type.Q8_0))
+
+
+def test_pages_past_the_offset():
+    small = paged_batch([1, 90], [700, 300], "cuda", heads=(8, 8), dim=128)
+    pages, skipped = len(small["k_cache"]), 2**32 // (16 * 8 * 128)
+    caches = [small["q"].new_empty(skipped + pages, 16, 8, 128) for _ in range(2)]
+    new = [small[name].flatten(0, 1) for name in ("k_cache", "v_cache")]
+    opkiln.kv_cache_write(*caches, *new, torch.arange(16 * pages, device="cuda") + 16 * skipped)
+    far = {"k_cache": caches[0], "v_cache": caches[1], "page_table": small["page_table"] + skipped}
+    assert_same(opkiln.flash_attention_paged(**small | far), opkiln.flash_attention_paged(**small))
+
+
+def test_attention_with_a_huge_result():
+    small = paged_batch(64, [9], "cuda", heads=(2, 1), dim=256)
+    q = torch.empty(1, 2**23 + 64, 2, 256, device="cuda", dtype=torch.float16)
+    q[:, -64:] = small["q"]
+    out, lse = opkiln.flash_attention_paged(**small | {"q": q})
+    check_attention((out[:, -64:], lse[:, -64:]), **small)

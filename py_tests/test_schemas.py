@@ -19,9 +19,9 @@ def released():
 
 
 def test_every_operator_has_a_row_and_a_python_function():
-    names = {name.removeprefix("opkiln::") for name, _ in registered()}
+    names = {".".join(filter(None, key)).removeprefix("opkiln::") for key in registered()}
     assert names == set(OPERATORS)
-    assert names <= set(opkiln.__all__)
+    assert {name.replace(".", "_") for name in names} <= set(opkiln.__all__)
 
 
 def test_released_programs_still_run():

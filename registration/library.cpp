@@ -23,8 +23,15 @@ bool torch_matches_build() {
 
 }  // namespace
 
+c10::OperatorHandle find(const char* name) {
+  const c10::OperatorName parsed = torch::jit::parseName(name);
+  return c10::Dispatcher::singleton().findSchemaOrThrow(parsed.name.c_str(),
+                                                        parsed.overload_name.c_str());
+}
+
 TORCH_LIBRARY(opkiln, library) {
   if (!torch_matches_build()) return;
+  register_attention(library);
   register_elementwise(library);
   register_gguf(library);
   register_matmul(library);

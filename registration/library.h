@@ -9,17 +9,18 @@
 
 namespace opkiln::registration {
 
+void register_attention(torch::Library& library);
 void register_elementwise(torch::Library& library);
 void register_gguf(torch::Library& library);
 void register_matmul(torch::Library& library);
 void register_sampling(torch::Library& library);
 
-// Defines a pure operator. `kImplementation` serves CPU, CUDA and Meta. Every operator states what
-// autograd does with it, because the default would lose gradients silently.
+// Defines an operator that is not random. `kImplementation` serves CPU, CUDA and Meta. Every
+// operator states what autograd does with it, because the default would lose gradients silently.
 template <auto kImplementation>
 void define(torch::Library& library, const char* schema_text, torch::CppFunction&& autograd) {
   c10::FunctionSchema schema = torch::schema(schema_text);
-  const std::string name = schema.name();
+  const std::string name = c10::toString(schema.operator_name());
   library.def(std::move(schema), {at::Tag::pt2_compliant_tag});
   const auto bind = [&](c10::DispatchKey key) {
     library.impl(name.c_str(), torch::dispatch(key, TORCH_FN(*kImplementation)));
@@ -30,12 +31,14 @@ void define(torch::Library& library, const char* schema_text, torch::CppFunction
   library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd, std::move(autograd)));
 }
 
+// By its name, such as "opkiln::matmul" or "opkiln::kv_cache_write.combined".
+c10::OperatorHandle find(const char* name);
+
 // Calls, through the dispatcher, the operator that was defined with `kImplementation`.
 template <auto kImplementation, class... Arguments>
 auto call(const char* name, Arguments&&... arguments) {
   using Signature = std::remove_pointer_t<decltype(kImplementation)>;
-  static const auto handle =
-      c10::Dispatcher::singleton().findSchemaOrThrow(name, "").typed<Signature>();
+  static const auto handle = find(name).typed<Signature>();
   return handle.call(std::forward<Arguments>(arguments)...);
 }
 

@@ -16,7 +16,16 @@ import torch
 from benchmarks.provenance import RESULTS, cuda_path, has_gpu, provenance
 from py_tests.real_logits import real_logits
 
-PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+PYTEST = [
+    sys.executable,
+    "-m",
+    "pytest",
+    "-q",
+    "--tb=short",
+    "-p",
+    "no:cacheprovider",
+    "--show-capture=no",
+]
 SUMMARY = re.compile(r"\d+ (passed|failed).*|\[ +(PASSED|FAILED) +\].*|(ERROR|RACECHECK) SUMMARY.*")
 TIME_LIMIT_SECONDS = 900
 
@@ -47,12 +56,19 @@ def steps_for(path: str, workers: int) -> list[Step]:
         Step(f"{path}: pytest", [*PYTEST, "-m", "cuda", *parallel], environment),
         Step(f"{path}: C++", ["build/bin/opkiln_tests", "--gtest_filter=*Cuda*"], environment),
     ]
-    for tool, marker in (("memcheck", "sanitize"), ("racecheck", "racecheck")):
-        sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]
-        command = [*sanitizer, "--kernel-name", "kns=opkiln", *PYTEST, "-m", f"cuda and {marker}"]
-        # The caching allocator would hide a read past a tensor's end.
-        uncached = environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-        steps.append(Step(f"{path}: {tool}", command, uncached))
+    # The caching allocator would hide a read past a tensor's end.
+    uncached = environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--kernel-name", "kns=opkiln"]
+    sanitizer += ["--show-backtrace", "no", "--print-limit", "10"]
+    for tool, marker, shards in (
+        ("memcheck", "sanitize", -(-workers // 2)),
+        ("racecheck", "racecheck", 1),
+    ):
+        for shard in (f"{part + 1}/{shards}" for part in range(shards)):
+            tests = [*PYTEST, "py_tests", "-m", f"cuda and {marker}", f"--shard={shard}"]
+            steps.append(
+                Step(f"{path}: {tool} {shard}", [*sanitizer, "--tool", tool, *tests], uncached)
+            )
     return steps
 
 
@@ -84,7 +100,7 @@ def main() -> int:
 
     real_logits()  # Once here, not by every worker at the same time.
     paths = sorted({cuda_path(), "portable"})
-    workers = max(1, min(6, (os.cpu_count() or 1) // len(paths) - 2))
+    workers = max(1, min(6, (os.cpu_count() or 1) // len(paths) - 3))
     steps = [step for path in paths for step in steps_for(path, workers)]
     with ThreadPoolExecutor(len(steps)) as pool:
         outcomes = list(pool.map(run, steps))

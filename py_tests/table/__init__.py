@@ -2,10 +2,12 @@
 
 import pytest
 
-from py_tests.table import elementwise, gguf, matmul, sampling
+from py_tests.table import attention, elementwise, gguf, matmul, sampling
 
 OPERATORS = {
-    row.name: row for family in (elementwise, gguf, matmul, sampling) for row in family.ROWS
+    row.name: row
+    for family in (attention, elementwise, gguf, matmul, sampling)
+    for row in family.ROWS
 }
 
 

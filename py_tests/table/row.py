@@ -1,10 +1,12 @@
 """What a row of the operator table holds."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import opkiln
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -31,7 +33,7 @@ class Make:
 
 @dataclass(frozen=True)
 class Operator:
-    name: str
+    name: str  # with the overload, if any, after a dot
     # (make, rows, columns) -> the arguments by name, for any two sizes.
     sample: Callable
     # (result, **arguments) raises unless the result agrees with an independent reference.
@@ -45,20 +47,49 @@ class Operator:
     is_random: bool = False
     # Whether a strided operand leaves every bit of the result as it was.
     ignores_layout: bool = True
+    # For operands that take only some of test_contract's layouts, the names of those.
+    layouts: dict = field(default_factory=dict)
+
+    @property
+    def base_name(self):
+        return self.name.partition(".")[0]
 
     @property
     def op(self):
-        return getattr(torch.ops.opkiln, self.name).default
+        overload = self.name.partition(".")[2] or "default"
+        return getattr(getattr(torch.ops.opkiln, self.base_name), overload)
+
+    @property
+    def function(self):
+        return getattr(opkiln, self.name.replace(".", "_"))
+
+    @property
+    def written(self):
+        return [argument.name for argument in self.op._schema.arguments if argument.is_write]
+
+    def takes(self, name, layout):
+        return name not in self.layouts or layout.__name__ in self.layouts[name]
 
     def samples(self, make):
         sizes = ((1, 1), (3, 7), (0, 5), (4, 0), (5, 4099), (2, 32768))
         return [*(self.sample(make, *size) for size in sizes), *self.variants(make)]
 
     def run(self, arguments, function=None):
-        """Calls the operator, or a stand-in, from the same random state every time."""
+        """Calls the operator, or a stand-in, from the same random state every time.
+
+        An in-place operator gets copies to write to, and those are its result.
+        """
         if self.is_random:
             torch.manual_seed(1)
-        return (function or self.op)(**arguments)
+        copies = {name: tree_map_only(torch.Tensor, twin, arguments[name]) for name in self.written}
+        result = (function or self.op)(**arguments | copies)
+        return tuple(copies.values()) or result
+
+
+def twin(tensor):
+    """A copy with the same strides and offset."""
+    storage = tensor.new_empty(tensor.untyped_storage().nbytes() // tensor.itemsize)
+    return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).copy_(tensor)
 
 
 def tensors_of(arguments):

@@ -4,9 +4,10 @@ Importing this package loads libopkiln.so, which defines `torch.ops.opkiln`. The
 those operators, and also take plain numbers for per-row settings.
 """
 
-from opkiln import nn
+from opkiln import compat, nn
 from opkiln._library import BUILD, library_path
 from opkiln._matmul import batched_matmul, matmul
+from opkiln.attention import flash_attention_paged, kv_cache_write, kv_cache_write_combined
 from opkiln.elementwise import (
     gelu_backward,
     gelu_double_backward,
@@ -41,9 +42,11 @@ __version__ = BUILD.version
 __all__ = [
     "BUILD",
     "batched_matmul",
+    "compat",
     "dequant_gguf_q4k",
     "dequant_gguf_q4k_batched",
     "filter_logits",
+    "flash_attention_paged",
     "gelu_backward",
     "gelu_double_backward",
     "gelu_forward",
@@ -51,6 +54,8 @@ __all__ = [
     "gguf_embedding",
     "gguf_linear",
     "gguf_linear_backward",
+    "kv_cache_write",
+    "kv_cache_write_combined",
     "library_path",
     "matmul",
     "nn",

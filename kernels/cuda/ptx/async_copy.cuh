@@ -36,6 +36,16 @@ __device__ __forceinline__ void copy_up_to_16_bytes(void* shared, const void* gl
                : "memory");
 }
 
+// Reads nothing if `clears`, and writes zeros.
+__device__ __forceinline__ void copy_or_clear_16_bytes(void* shared, const void* global,
+                                                       bool clears) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(static_cast<uint32_t>(clears))
+      : "memory");
+}
+
 // Prefetching is safe even before the previous kernel has ended, since its writes go through L2
 // too.
 __device__ __forceinline__ void prefetch_line(const void* global) {

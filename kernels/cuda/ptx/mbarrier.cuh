@@ -56,11 +56,14 @@ class Barrier {
   uint64_t state_;
 };
 
-// Makes new barriers visible to the copy engine.
-__device__ __forceinline__ void publish_barriers() {
+// Makes the ordinary writes to shared memory that this thread has seen visible to wgmma and the
+// copy engine.
+__device__ __forceinline__ void fence_for_async_reads() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
+
+__device__ __forceinline__ void publish_barriers() { fence_for_async_reads(); }
 
 }  // namespace opkiln::kernels::ptx

@@ -55,4 +55,13 @@ __device__ __forceinline__ void load_matrices(uint32_t (&pairs)[4], uint32_t row
                : "memory");
 }
 
+// The same, but the lane gets rows 2t and 2t + 1 of column g.
+__device__ __forceinline__ void load_transposed_matrices(uint32_t (&pairs)[4],
+                                                         uint32_t row_address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
+               : "r"(row_address)
+               : "memory");
+}
+
 }  // namespace opkiln::kernels::ptx

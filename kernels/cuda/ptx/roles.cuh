@@ -6,9 +6,8 @@
 namespace opkiln::kernels::ptx {
 
 // The shuffle tells the compiler that all lanes agree, so that it may use uniform registers.
-__device__ __forceinline__ int uniform_warp_index() {
-  return __shfl_sync(0xffffffffu, threadIdx.x / 32, 0);
-}
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xffffffffu, value, 0); }
+__device__ __forceinline__ int uniform_warp_index() { return uniform(threadIdx.x / 32); }
 
 // Hopper: true in one lane of a converged warp. After a test of the lane's number instead, the
 // compiler would put a loop over the lanes around each bulk copy.
@@ -20,9 +19,13 @@ __device__ __forceinline__ bool is_elected() {
 }
 
 // A barrier for some of a block's threads, in whole warps. Number 0 belongs to __syncthreads().
-template <int kBarrier = 1>
-__device__ __forceinline__ void sync_threads(int threads) {
-  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "r"(threads) : "memory");
+__device__ __forceinline__ void sync_threads(int threads, int barrier = 1) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+// Counts toward such a barrier without waiting at it.
+__device__ __forceinline__ void arrive_at_barrier(int threads, int barrier) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 }  // namespace opkiln::kernels::ptx

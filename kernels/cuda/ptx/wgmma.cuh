@@ -39,10 +39,11 @@ class Operand {
               kEightRows << 32) {}
 
   // A slab of cuda/swizzle.cuh, with the depth along its rows.
-  __device__ static Operand slab(const void* shared) {
-    Operand operand(shared, 16);
-    operand.bits_ += 7 * kEightRows << 32 | kSwizzled;
-    return operand;
+  __device__ static Operand slab(const void* shared) { return swizzled(shared, 16); }
+
+  // Slabs `slab_bytes` apart, with the depth across their rows. For a product with kTransposes.
+  __device__ static Operand transposed_slabs(const void* shared, uint32_t slab_bytes) {
+    return swizzled(shared, slab_bytes);
   }
 
   __device__ uint64_t descriptor(uint32_t offset_in_bytes) const {
@@ -50,6 +51,12 @@ class Operand {
   }
 
  private:
+  __device__ static Operand swizzled(const void* shared, uint32_t stride) {
+    Operand operand(shared, stride);
+    operand.bits_ += 7 * kEightRows << 32 | kSwizzled;
+    return operand;
+  }
+
   static constexpr uint64_t kEightRows = 8;  // in units of 16 bytes
   static constexpr uint64_t kSwizzled = uint64_t{1} << 62;
   uint64_t bits_;
@@ -59,7 +66,14 @@ class Operand {
 template <int kWidth>
 __device__ __forceinline__ void pin(FragmentOf<kWidth>& d) {
 #pragma unroll
-  for (float& value : d.values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < d.kSize; ++i) asm volatile("" : "+f"(d.values[i])::"memory");
+}
+
+template <int kCount>
+__device__ __forceinline__ void pin(uint32_t (&left_factors)[kCount][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kCount; ++i)
+    asm volatile("" : "+r"(left_factors[i / 4][i % 4])::"memory");
 }
 
 // Orders earlier reads and writes of the fragments before the products that follow.
@@ -92,27 +106,38 @@ __device__ __forceinline__ void wgmma_await(Fragments&... ready) {
   "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
   "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 
-// Starts d = a * b^T + (adds ? d : 0), for a of 64 x 16 and b of 128 x 16. The sum is truncated.
-template <class T>
-__device__ __forceinline__ void wgmma(Fragment& d, uint64_t a, uint64_t b, bool adds) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %66, 0; "
-      "wgmma.mma_async.sync.aligned.m64n128k16.f32.%67.%67 {" OPKILN_FIRST_64 "}, "
-      "%64, %65, p, 1, 1, 0, 0; }"
-      : OPKILN_32(0), OPKILN_32(32)
-      : "l"(a), "l"(b), "r"(static_cast<uint32_t>(adds)), "C"(TypeName<T>::kText));
+// Starts d = a * b^T + (adds ? d : 0), for a of 64 x 16 and b of kWidth x 16. The sum is truncated.
+template <class T, int kWidth>
+__device__ __forceinline__ void wgmma(FragmentOf<kWidth>& d, uint64_t a, uint64_t b, bool adds) {
+  if constexpr (kWidth == 64) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %34, 0; "
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32.%35.%35 {" OPKILN_FIRST_32 "}, "
+        "%32, %33, p, 1, 1, 0, 0; }"
+        : OPKILN_32(0)
+        : "l"(a), "l"(b), "r"(static_cast<uint32_t>(adds)), "C"(TypeName<T>::kText));
+  } else {
+    static_assert(kWidth == 128);
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %66, 0; "
+        "wgmma.mma_async.sync.aligned.m64n128k16.f32.%67.%67 {" OPKILN_FIRST_64 "}, "
+        "%64, %65, p, 1, 1, 0, 0; }"
+        : OPKILN_32(0), OPKILN_32(32)
+        : "l"(a), "l"(b), "r"(static_cast<uint32_t>(adds)), "C"(TypeName<T>::kText));
+  }
 }
 
 // Starts d += a * b^T, with each warp's 16 rows of a in registers as mma takes them. They must stay
-// unchanged until the product is done.
-template <class T, int kWidth>
+// unchanged until the product is done. With kTransposes it is a * b, for b of 16 x kWidth.
+template <class T, bool kTransposes = false, int kWidth>
 __device__ __forceinline__ void wgmma(FragmentOf<kWidth>& d, const uint32_t (&a)[4], uint64_t b) {
   if constexpr (kWidth == 64) {
     asm volatile(
         "wgmma.mma_async.sync.aligned.m64n64k16.f32.%37.%37 {" OPKILN_FIRST_32 "}, "
-        "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
+        "{%32, %33, %34, %35}, %36, 1, 1, 1, %38;"
         : OPKILN_32(0)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "C"(TypeName<T>::kText));
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "C"(TypeName<T>::kText),
+          "n"(int{kTransposes}));
   } else if constexpr (kWidth == 256) {
     asm volatile(
         "wgmma.mma_async.sync.aligned.m64n256k16.f32.%133.%133 {" OPKILN_FIRST_64 ", "
@@ -120,15 +145,17 @@ __device__ __forceinline__ void wgmma(FragmentOf<kWidth>& d, const uint32_t (&a)
         "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "
         "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, "
         "%112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127}, "
-        "{%128, %129, %130, %131}, %132, 1, 1, 1, 0;"
+        "{%128, %129, %130, %131}, %132, 1, 1, 1, %134;"
         : OPKILN_32(0), OPKILN_32(32), OPKILN_32(64), OPKILN_32(96)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "C"(TypeName<T>::kText));
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "C"(TypeName<T>::kText),
+          "n"(int{kTransposes}));
   } else {
     asm volatile(
         "wgmma.mma_async.sync.aligned.m64n128k16.f32.%69.%69 {" OPKILN_FIRST_64 "}, "
-        "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
+        "{%64, %65, %66, %67}, %68, 1, 1, 1, %70;"
         : OPKILN_32(0), OPKILN_32(32)
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "C"(TypeName<T>::kText));
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "C"(TypeName<T>::kText),
+          "n"(int{kTransposes}));
   }
 }
 // clang-format on

@@ -2,6 +2,7 @@
 // profiling see it. docs/operators.md has the rules for each.
 #pragma once
 
+#include <opkiln/attention.h>
 #include <opkiln/build.h>
 #include <opkiln/elementwise.h>
 #include <opkiln/gguf.h>

@@ -1,0 +1,53 @@
+// Copies new keys and values to their slots. A thread moves one piece of each: 16 bytes if every
+// address allows, or else 2.
+
+#include "kernels/attention/attention.h"
+#include "kernels/cuda/launch.cuh"
+
+namespace opkiln::kernels::attention {
+namespace {
+
+constexpr int kThreads = 128;
+
+template <class Piece>
+__global__ void __launch_bounds__(kThreads) write_cache(const CacheWrite w) {
+  cuda::release_next_kernel();
+  const int64_t pieces = w.head_bytes / sizeof(Piece);
+  cuda::await_previous_kernel();
+  for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+       index < w.tokens * w.heads * pieces; index += int64_t{gridDim.x} * kThreads) {
+    const int64_t piece = index % pieces;
+    const int64_t head = index / pieces % w.heads;
+    const int64_t token = index / pieces / w.heads;
+    const int64_t slot = w.slots[token];
+    const Piece key = reinterpret_cast<const Piece*>(w.k.at(token, head))[piece];
+    const Piece value = reinterpret_cast<const Piece*>(w.v.at(token, head))[piece];
+    if (!w.has(slot)) continue;
+    const int64_t page = slot / w.page_size;
+    reinterpret_cast<Piece*>(w.k_cache.at(page, slot % w.page_size, head))[piece] = key;
+    reinterpret_cast<Piece*>(w.v_cache.at(page, slot % w.page_size, head))[piece] = value;
+  }
+}
+
+template <class Piece>
+void launch_write(const CacheWrite& write, Stream stream) {
+  const int64_t pieces = write.tokens * write.heads * write.head_bytes / sizeof(Piece);
+  cuda::launch(write_cache<Piece>,
+               {.action = "kv_cache_write",
+                .stream = stream,
+                .blocks = lesser(cuda::kMaxBlocks, ceil_div<int64_t>(pieces, kThreads)),
+                .threads = kThreads,
+                .starts_early = current_gpu().hopper},
+               write);
+}
+
+}  // namespace
+
+void run_cuda(const CacheWrite& write, Stream stream) {
+  const bool is_aligned = write.head_bytes % 16 == 0 && write.k.is_aligned() &&
+                          write.v.is_aligned() && write.k_cache.is_aligned() &&
+                          write.v_cache.is_aligned();
+  is_aligned ? launch_write<uint4>(write, stream) : launch_write<uint16_t>(write, stream);
+}
+
+}  // namespace opkiln::kernels::attention

@@ -1,0 +1,96 @@
+#include "kernels/attention/plan.h"
+
+#include <algorithm>
+
+namespace opkiln::kernels::attention {
+namespace {
+
+constexpr int kReservedBytes = 1024;  // of shared memory, by the driver for each block
+
+// With two blocks on an SM, one works while the other starts a task.
+int blocks_per_sm(const Tiling& tiling, const Gpu& gpu) {
+  return 2 * tiling.shared_bytes() + kReservedBytes <= gpu.shared_bytes ? 2 : 1;
+}
+
+// Enough to keep one more block off an SM. Blocks that start early would otherwise crowd onto the
+// SMs that came free first, which costs a tenth of the speed.
+int crowding_bytes(int blocks, const Gpu& gpu) {
+  return gpu.shared_bytes / (blocks + 1) + kReservedBytes;
+}
+
+// The most tiles of keys that `queries` neighbouring queries can need.
+int64_t most_key_tiles(const Params& p, const Tiling& tiling, int queries) {
+  return ceil_div<int64_t>(std::min<int64_t>(p.capacity, int64_t{p.window} + queries - 1),
+                           tiling.keys);
+}
+
+void plan_decode(Plan& plan, const Params& p, const Gpu& gpu) {
+  const Tiling tiling = decode_tiling(size_of(p.dtype), plan.padded_dim);
+  const int queries = std::min(p.queries, plan.short_queries);
+  const int64_t tiles = most_key_tiles(p, tiling, queries);
+  plan.team_size = p.kv_heads * ceil_div<int>(p.group, tiling.rows);
+  // Fewer blocks leave fewer parts to merge, and with few sequences they seldom start a task.
+  const bool one_is_enough = size_of(p.dtype) == 2 && tiling.warps == 4 &&
+                             int64_t{p.batch} * plan.team_size <= gpu.multiprocessors;
+  const int blocks = one_is_enough ? 1 : blocks_per_sm(tiling, gpu);
+  plan.teams =
+      std::clamp<int64_t>(blocks * gpu.multiprocessors / plan.team_size, 1, p.batch * (tiles + 1));
+  plan.decode = {.blocks = plan.teams * plan.team_size,
+                 .shared_bytes = std::max(tiling.shared_bytes(), crowding_bytes(blocks, gpu)),
+                 .may_split = !p.batch_invariant && tiles > 1 && plan.teams > 1,
+                 .slot_rows = std::min(tiling.rows, queries * p.group),
+                 .opening_slots = plan.teams * plan.team_size};
+}
+
+void plan_prefill(Plan& plan, const Params& p, const Gpu& gpu) {
+  const Tiling tiling = plan.uses_wgmma ? wgmma_tiling(plan.padded_dim)
+                                        : prefill_tiling(size_of(p.dtype), plan.padded_dim);
+  // Eight warps take over half of the registers.
+  const int blocks = (tiling.warps == 8 ? 1 : blocks_per_sm(tiling, gpu)) * gpu.multiprocessors;
+  const int64_t row_tiles =
+      p.is_ragged() ? 1 : int64_t{p.batch} * ceil_div(p.queries * p.group, tiling.rows);
+  const bool may_idle = 2 * row_tiles * p.kv_heads <= blocks;
+  plan.prefill = {
+      .blocks = blocks,
+      .shared_bytes = tiling.shared_bytes(),
+      .may_split = !p.batch_invariant && may_idle && most_key_tiles(p, tiling, p.queries) > 1,
+      .slot_rows = std::min(tiling.rows, p.queries * p.group)};
+}
+
+void lay_out_workspace(Plan& plan, const Params& p) {
+  const auto take = [&]<class T>(T*& pointer, int64_t count) {
+    if (p.workspace != nullptr) {
+      pointer = reinterpret_cast<T*>(static_cast<char*>(p.workspace) + plan.workspace_bytes);
+    }
+    plan.workspace_bytes += round_up<int64_t>(count * sizeof(T), 128);
+  };
+  for (Pass* pass : {&plan.decode, &plan.prefill}) {
+    if (!pass->may_split) continue;
+    const int64_t rows = int64_t{pass->blocks + pass->opening_slots} * pass->slot_rows;
+    take(pass->merges, pass->blocks);
+    take(pass->lse, rows);
+    take(pass->out, rows * p.dim);
+  }
+  if (plan.prefill.blocks == 0) return;
+  take(plan.tasks_claimed, 1);
+  take(plan.has_bad_page, p.batch);
+}
+
+}  // namespace
+
+Plan plan_for(const Params& p, const Gpu& gpu) {
+  Plan plan{};
+  plan.padded_dim = p.dim <= 64 ? 64 : round_up(p.dim, 128);
+  plan.short_queries = std::max(1, decode_tiling(2, 64).rows / p.group);
+  plan.is_aligned = p.k.is_aligned() && p.v.is_aligned();
+  plan.uses_wgmma = gpu.hopper && plan.is_aligned && size_of(p.dtype) == 2;
+  plan.starts_early = gpu.hopper;
+  if (p.batch == 0 || p.queries == 0) return plan;
+
+  if (p.is_ragged() || p.queries <= plan.short_queries) plan_decode(plan, p, gpu);
+  if (p.queries > plan.short_queries) plan_prefill(plan, p, gpu);
+  lay_out_workspace(plan, p);
+  return plan;
+}
+
+}  // namespace opkiln::kernels::attention

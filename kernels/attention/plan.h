@@ -1,0 +1,106 @@
+// Which CUDA kernels an attention call launches, with what tiles and scratch memory. It follows
+// from shapes alone: the kernels share the work out by the lengths, which only they read.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/attention/sequence.h"
+#include "kernels/core/gpu.h"
+
+namespace opkiln::kernels::attention {
+
+// A block holds `rows` queries in shared memory, and a ring of tiles of K and V in turn.
+struct Tiling {
+  int row_bytes;
+  int warps;  // that multiply
+  int rows;
+  int keys;
+  int entries;  // of the ring
+  int query_buffers = 1;
+  bool warps_share_rows = false;  // and divide a tile's keys; otherwise it is the other way round
+
+  OPKILN_SHARED constexpr int query_bytes() const { return rows * row_bytes; }
+  OPKILN_SHARED constexpr int entry_bytes() const { return keys * row_bytes; }
+  // The rest is for barriers and notes.
+  OPKILN_SHARED constexpr int tile_bytes() const {
+    return query_buffers * query_bytes() + entries * entry_bytes();
+  }
+  OPKILN_SHARED constexpr int shared_bytes() const { return tile_bytes() + 512; }
+};
+
+// In these three, `dim` is 64, 128 or 256. Other head sizes are padded with zeros.
+constexpr Tiling decode_tiling(int element_bytes, int dim) {
+  const int row_bytes = element_bytes * dim;
+  const int keys = 16384 / row_bytes;
+  return {.row_bytes = row_bytes,
+          .warps = lesser(4, keys / 16),
+          .rows = 16,
+          .keys = keys,
+          .entries = 4,
+          .warps_share_rows = true};
+}
+
+// A warp takes 32 rows where its registers allow, which halves the reads of shared memory. Two
+// blocks of that kind fit an SM of any card.
+constexpr Tiling prefill_tiling(int element_bytes, int dim) {
+  const int row_bytes = element_bytes * dim;
+  if (element_bytes == 2 && dim <= 128) {
+    return {
+        .row_bytes = row_bytes, .warps = 4, .rows = 128, .keys = 8192 / row_bytes, .entries = 2};
+  }
+  const int warps = element_bytes == 2 ? 8 : 4;
+  return {.row_bytes = row_bytes,
+          .warps = warps,
+          .rows = 16 * warps,
+          .keys = 16384 / row_bytes,
+          .entries = dim == 256 ? 2 : 3};
+}
+
+constexpr Tiling wgmma_tiling(int dim) {
+  return {.row_bytes = 2 * dim,
+          .warps = 8,
+          .rows = 128,
+          .keys = dim == 256 ? 64 : 128,
+          .entries = dim == 64 ? 8 : 5,
+          .query_buffers = dim == 256 ? 1 : 2};
+}
+
+// Rows whose keys were divided. The block that has the first part notes this, and stores that part
+// in the slot `opening_slots` past its own. Each other part is in its block's own slot.
+struct alignas(16) Merge {
+  Rows rows;
+  int parts;  // 0 if the block has no such rows
+  int step;   // from one part's block to the next one's
+};
+
+// The launch of the decode or the prefill kernel.
+struct Pass {
+  int blocks;        // 0 if there is none
+  int shared_bytes;  // at least what the tiling needs
+  bool may_split;
+  Divisor slot_rows;
+  int opening_slots;  // 0 if a block has at most one part; otherwise as many as blocks
+  Merge* merges;      // one for each block
+  float* lse;         // [blocks + opening_slots, slot_rows]
+  float* out;         // [blocks + opening_slots, slot_rows, dim]
+};
+
+struct Plan {
+  int padded_dim;
+  int teams;
+  int short_queries;  // a sequence with no more goes to the decode kernel
+  Divisor team_size;  // decode blocks that take the same keys: one for each tile of a token's rows
+  bool is_aligned;    // the caches allow 16-byte copies
+  bool uses_wgmma;
+  bool starts_early;
+  Pass decode;
+  Pass prefill;
+  int* tasks_claimed;     // by the prefill kernel's blocks, after their first
+  uint8_t* has_bad_page;  // for each sequence that goes to the prefill kernel
+  int64_t workspace_bytes;
+};
+
+// The pointers lie in `p.workspace`.
+Plan plan_for(const Params& p, const Gpu& gpu);
+
+}  // namespace opkiln::kernels::attention

@@ -1,0 +1,144 @@
+// What the index tensors say about a sequence, and the pieces of work that it is cut into.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/attention/attention.h"
+
+namespace opkiln::kernels::attention {
+
+struct Range {
+  int begin;
+  int end;
+
+  OPKILN_SHARED int size() const { return end - begin; }
+  OPKILN_SHARED bool has(int value) const { return begin <= value && value < end; }
+};
+
+// The tokens that exist between a sequence's two offsets.
+struct Claim {
+  Range tokens;
+  bool is_sound;  // the offsets do not decrease, leave the range or lie too far apart
+};
+
+OPKILN_SHARED Claim claim_of(const Params& p, int sequence) {
+  if (!p.is_ragged()) return {{sequence * p.queries, (sequence + 1) * p.queries}, true};
+  const int64_t first = p.offsets[sequence];
+  const int64_t last = p.offsets[sequence + 1];
+  const auto clamped = [&](int64_t offset) {
+    return static_cast<int>(greater<int64_t>(0, lesser<int64_t>(offset, p.tokens)));
+  };
+  return {{clamped(lesser(first, last)), clamped(greater(first, last))},
+          0 <= first && first <= last && last <= p.tokens && last - first <= p.queries};
+}
+
+enum class Fate : uint8_t { kComputed, kPadding, kUndefined };
+
+// Two sound claims overlap only if an unsound one comes between them.
+OPKILN_SHARED Fate fate_of_token(int sound_claims, int unsound_claims) {
+  if (sound_claims == 1) return Fate::kComputed;
+  return sound_claims + unsound_claims == 0 ? Fate::kPadding : Fate::kUndefined;
+}
+
+struct Sequence {
+  int index;
+  int first_token;
+  int queries;  // 0 if its claim is unsound
+  int keys;     // 0 if it is bad
+  bool has_sound_claim;
+  bool is_bad;  // its results are NaN
+
+  // Among the keys. It is negative for a query that comes before them all.
+  OPKILN_SHARED int first_position() const { return keys - queries; }
+
+  OPKILN_SHARED void condemn() {
+    keys = 0;
+    is_bad = true;
+  }
+};
+
+OPKILN_SHARED Sequence sequence_at(const Params& p, int index) {
+  const int64_t keys = p.lengths[index];
+  const Claim claim = claim_of(p, index);
+  Sequence sequence{index,
+                    claim.tokens.begin,
+                    claim.is_sound ? claim.tokens.size() : 0,
+                    static_cast<int>(keys),
+                    claim.is_sound,
+                    false};
+  if (keys < 0 || keys > p.capacity) sequence.condemn();
+  return sequence;
+}
+
+// Those of the first `keys` keys that the query at `position` sees.
+OPKILN_SHARED Range visible_keys(const Params& p, int position, int keys) {
+  const int end = p.causal ? greater(0, lesser(position + 1, keys)) : keys;
+  return {lesser(end, greater(0, position + 1 - p.window)), end};
+}
+
+// The keys that any of the queries from `first` to `last` sees.
+OPKILN_SHARED Range needed_keys(const Params& p, const Sequence& sequence, int first, int last) {
+  return {visible_keys(p, sequence.first_position() + first, sequence.keys).begin,
+          visible_keys(p, sequence.first_position() + last, sequence.keys).end};
+}
+
+OPKILN_SHARED Range needed_keys(const Params& p, const Sequence& sequence) {
+  return needed_keys(p, sequence, 0, sequence.queries - 1);
+}
+
+// The entries of a sequence's page table that hold these keys.
+OPKILN_SHARED Range entries_for(const Params& p, Range keys) {
+  if (keys.size() <= 0) return {};
+  return {keys.begin / p.page_size, (keys.end - 1) / p.page_size + 1};
+}
+
+OPKILN_SHARED bool is_page(const Params& p, int64_t id) { return id >= 0 && id < p.pages; }
+
+// A row is one query head of one token. The rows that share a sequence and a KV head are numbered
+// token by token, so that the heads of a group fill a tile together.
+struct Rows {
+  int first_token;  // of the sequence
+  int kv_head;
+  int first;
+  int count;
+
+  OPKILN_SHARED int query(const Params& p, int row) const { return (first + row) / p.group; }
+  OPKILN_SHARED int head(const Params& p, int row) const {
+    return kv_head * p.group + (first + row) % p.group;
+  }
+  OPKILN_SHARED const char* source(const Params& p, int row) const {
+    return p.q.at(first_token + query(p, row), head(p, row));
+  }
+  // The row's place in `lse`.
+  OPKILN_SHARED int64_t place(const Params& p, int row) const {
+    return (first_token + query(p, row)) * p.heads() + head(p, row);
+  }
+};
+
+// Some rows against some keys.
+struct Task {
+  static constexpr int kWhole = -1;
+
+  Rows rows;
+  Range keys;
+  int sequence;
+  int first_position;
+  int slot;  // for the partial results, if the rows have other keys too; or kWhole
+  bool is_bad;
+
+  OPKILN_SHARED Range keys_of(const Params& p, int row) const {
+    return visible_keys(p, first_position + rows.query(p, row), keys.end);
+  }
+};
+
+// Up to `most_rows` rows with all the keys that they need.
+OPKILN_SHARED Task whole_task(const Params& p, const Sequence& sequence, int kv_head, int first_row,
+                              int most_rows) {
+  const Rows rows{sequence.first_token, kv_head, first_row,
+                  lesser(most_rows, sequence.queries * p.group - first_row)};
+  return {rows,           needed_keys(p, sequence, rows.query(p, 0), rows.query(p, rows.count - 1)),
+          sequence.index, sequence.first_position(),
+          Task::kWhole,   sequence.is_bad};
+}
+
+}  // namespace opkiln::kernels::attention

@@ -1,0 +1,145 @@
+// The online softmax of a warp's 16 rows, in the layout of tensor-core results: lane 4 * g + t has
+// rows g and g + 8, and its value i is in column i / 4 * 8 + 2 * t + i % 2 of the half i / 2 % 2.
+#pragma once
+
+#include <cfloat>
+#include <numbers>
+
+#include "kernels/attention/sequence.h"
+#include "kernels/cuda/ptx/arithmetic.cuh"
+#include "kernels/cuda/types.cuh"
+
+namespace opkiln::kernels::attention {
+
+__device__ __forceinline__ constexpr int half_of(int i) { return i / 2 % 2; }
+__device__ __forceinline__ constexpr int offset_of(int i) { return i / 4 * 8 + i % 2; }
+__device__ __forceinline__ int row_of_half(int half) {
+  return threadIdx.x % cuda::kWarpSize / 4 + 8 * half;
+}
+
+template <class Combine>
+__device__ __forceinline__ float across_row(float value, Combine combine) {
+  value = combine(value, __shfl_xor_sync(cuda::kAllLanes, value, 1));
+  return combine(value, __shfl_xor_sync(cuda::kAllLanes, value, 2));
+}
+
+// Turns products of q and k into scores. A positive scale commutes with the maximum, so unless
+// there is a cap it is left for the exponential to apply.
+class Scoring {
+ public:
+  __device__ explicit Scoring(const Params& p) : p_(p) {}
+
+  // What a score is multiplied by to give a power of two.
+  __device__ float unit() const { return std::numbers::log2e_v<float> * (defers() ? p_.scale : 1); }
+
+  template <int kCount>
+  __device__ __forceinline__ void apply(float (&scores)[kCount]) const {
+    if (defers()) return;
+    const float scale = p_.softcap > 0 ? p_.scale / p_.softcap : p_.scale;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scores[i] *= scale;
+    if (p_.softcap == 0) return;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scores[i] = p_.softcap * tanhf(scores[i]);
+  }
+
+ private:
+  __device__ bool defers() const { return p_.softcap == 0 && p_.scale > 0; }
+
+  const Params& p_;
+};
+
+class Mask {
+ public:
+  Mask() = default;
+  // For the task's 16 rows from `first_row`.
+  __device__ Mask(const Params& p, const Task& task, int first_row)
+      : seen_by_all_{task.keys_of(p, first_row + 15).begin, task.keys_of(p, first_row).end},
+        seen_{task.keys_of(p, first_row + row_of_half(0)),
+              task.keys_of(p, first_row + row_of_half(1))} {}
+
+  template <int kCount>
+  __device__ __forceinline__ void apply(float (&scores)[kCount], int first_key) const {
+    const int lane_key = first_key + threadIdx.x % 4 * 2;
+    if (first_key < seen_by_all_.begin) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (offset_of(i) < seen_[half_of(i)].begin - lane_key) scores[i] = -INFINITY;
+      }
+    }
+    if (first_key + 2 * kCount > seen_by_all_.end) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        if (offset_of(i) >= seen_[half_of(i)].end - lane_key) scores[i] = -INFINITY;
+      }
+    }
+  }
+
+ private:
+  Range seen_by_all_;
+  Range seen_[2];
+};
+
+struct Softmax {
+  // A row's factor for what it has summed so far.
+  struct Decay {
+    float halves[2];
+
+    template <int kCount>
+    __device__ __forceinline__ void apply(float (&sums)[kCount]) const {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) sums[i] *= halves[half_of(i)];
+    }
+  };
+
+  float top[2] = {-FLT_MAX, -FLT_MAX};  // finite, so that a hidden score always gets weight 0
+  float total[2] = {0, 0};              // of this lane's weights
+
+  // Replaces the scores by their weights.
+  template <int kCount>
+  __device__ __forceinline__ Decay absorb(float (&scores)[kCount], float unit) {
+    const auto larger = [](float a, float b) { return fmaxf(a, b); };
+    float chains[4] = {top[0], scores[1], top[1], scores[3]};  // four, to hide their latency
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) chains[i % 4] = larger(chains[i % 4], scores[i]);
+    const float highest[2] = {across_row(larger(chains[0], chains[1]), larger),
+                              across_row(larger(chains[2], chains[3]), larger)};
+    const Decay decay = raise(highest, unit);
+
+    // One fused instruction scales and shifts a score, but the shift has been rounded. Where that
+    // error could show, the subtraction comes first.
+    float shift[2] = {top[0] * unit, top[1] * unit};
+    if (__any_sync(cuda::kAllLanes, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > 1024)) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) scores[i] -= top[half_of(i)];
+      shift[0] = shift[1] = 0;
+    }
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      scores[i] = ptx::exp2_flushed(fmaf(scores[i], unit, -shift[half_of(i)]));
+      total[half_of(i)] += scores[i];
+    }
+    return decay;
+  }
+
+  // To maxima that are no lower.
+  __device__ __forceinline__ Decay raise(const float (&highest)[2], float unit) {
+    Decay decay;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      decay.halves[half] = ptx::exp2_flushed((top[half] - highest[half]) * unit);
+      top[half] = highest[half];
+      total[half] *= decay.halves[half];
+    }
+    return decay;
+  }
+};
+
+// The weights of 16 keys as the left factor of a tensor-core product.
+template <class T>
+__device__ __forceinline__ void narrow_weights(uint32_t (&pairs)[4], const float* weights) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) pairs[i] = cuda::narrow_pair<T>(weights[2 * i], weights[2 * i + 1]);
+}
+
+}  // namespace opkiln::kernels::attention

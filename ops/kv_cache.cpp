@@ -1,0 +1,143 @@
+#include "ops/kv_cache.h"
+
+#include <algorithm>
+
+#include "ops/attention.h"
+#include "ops/backend.h"
+#include "ops/mutation.h"
+
+namespace opkiln::ops {
+
+using at::Tensor;
+
+namespace {
+
+constexpr Operator kWrite{"kv_cache_write"};
+
+// A dimension of one element may have any stride, which must not count against the alignment.
+int64_t byte_stride(const Tensor& tensor, int64_t dim) {
+  return tensor.size(dim) > 1 ? tensor.stride(dim) * tensor.element_size() : 0;
+}
+
+void check_sources(const Tensor& cache, const Tensor& k, const Tensor& v, const Tensor& slots) {
+  check_same_dtype(kWrite, {"v", v}, {"k", k});
+  check_same_device(kWrite, {"v", v}, {"k", k});
+  check_index(kWrite, "slots", slots);
+  check_same_device(kWrite, {"slots", slots}, {"k", k});
+  at::SymDimVector shape(slots.sym_sizes().begin(), slots.sym_sizes().end());
+  shape.append({cache.sym_size(2), cache.sym_size(3)});
+  TORCH_CHECK(have_same_sizes(k.sym_sizes(), shape), kWrite,
+              "k must have the shape of slots followed by the cache's kv_heads and dim (",
+              c10::SymIntArrayRef(shape), "), but has ", k.sym_sizes());
+  check_same_shape(kWrite, {"v", v}, {"k", k});
+}
+
+void write(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k, const Tensor& v,
+           const Tensor& slots) {
+  if (!has_work(k) || !has_work(k_cache)) return;
+  const auto readable = [&](const Tensor& source) {
+    const Tensor flat = source.reshape({slots.numel(), k.size(-2), k.size(-1)});
+    const bool is_safe =
+        flat.stride(2) == 1 && !share_memory(flat, k_cache) && !share_memory(flat, v_cache);
+    return is_safe ? flat : flat.clone(at::MemoryFormat::Contiguous);
+  };
+  const Tensor keys = readable(k);
+  const Tensor values = readable(v);
+  const Tensor flat_slots = slots.reshape(-1);
+  run_on(k.device(),
+         kernels::attention::CacheWrite{.k = vectors_of(keys),
+                                        .v = vectors_of(values),
+                                        .k_cache = cache_of(k_cache),
+                                        .v_cache = cache_of(v_cache),
+                                        .slots = indices_of(flat_slots),
+                                        .tokens = keys.size(0),
+                                        .heads = keys.size(1),
+                                        .head_bytes = keys.size(2) * keys.element_size(),
+                                        .pages = k_cache.size(0),
+                                        .page_size = k_cache.size(1)});
+}
+
+// The buffer as [2, pages, page_size, kv_heads, dim].
+Tensor in_standard_order(const Tensor& kv_cache, std::string_view layout) {
+  constexpr std::string_view kAxes = "2PNHD";
+  TORCH_CHECK(std::is_permutation(layout.begin(), layout.end(), kAxes.begin(), kAxes.end()) &&
+                  layout.back() == 'D',
+              kWrite,
+              "layout must name the axes 2 (K and V), P (pages), N (slots of a page) and H (heads) "
+              "in any order and then D, such as \"P2NHD\", but is \"",
+              layout, "\"");
+  Tensor buffer = kv_cache;
+  if (buffer.dim() == 4 && layout.ends_with("2D")) {
+    TORCH_SYM_CHECK((buffer.sym_size(3) % 2).sym_eq(0), kWrite,
+                    "kv_cache must have K and V side by side in its last axis, but has shape ",
+                    buffer.sym_sizes());
+    buffer = buffer.unflatten_symint(3, {2, buffer.sym_size(3) / 2});
+  }
+  const auto pair_axis = static_cast<int64_t>(layout.find('2'));
+  TORCH_CHECK(buffer.dim() == 5 && buffer.sym_size(pair_axis) == 2, kWrite,
+              "kv_cache must have the layout ", layout, ", but has shape ", kv_cache.sym_sizes());
+  at::DimVector order;
+  for (const char axis : kAxes) order.push_back(static_cast<int64_t>(layout.find(axis)));
+  return buffer.permute(order);
+}
+
+void check_cache(Operator op, Named cache, Named like) {
+  check_same_dtype(op, cache, like);
+  check_same_device(op, cache, like);
+  const Tensor& tensor = cache.tensor;
+  TORCH_SYM_CHECK(tensor.sym_stride(-1).sym_eq(1) | tensor.sym_size(-1).sym_le(1) |
+                      tensor.sym_numel().sym_eq(0),
+                  op, cache.name,
+                  " is never copied, so its last stride must be 1, but its strides are ",
+                  tensor.sym_strides());
+}
+
+}  // namespace
+
+void check_caches(Operator op, const Tensor& k_cache, const Tensor& v_cache, Named like) {
+  check_rank(op, "k_cache", k_cache, 4, "[pages, page_size, kv_heads, dim]");
+  check_same_shape(op, {"v_cache", v_cache}, {"k_cache", k_cache});
+  check_cache(op, {"k_cache", k_cache}, like);
+  check_cache(op, {"v_cache", v_cache}, like);
+}
+
+kernels::attention::Cache cache_of(const Tensor& cache) {
+  return {static_cast<char*>(const_cast<void*>(cache.const_data_ptr())), byte_stride(cache, 0),
+          byte_stride(cache, 1), byte_stride(cache, 2)};
+}
+
+kernels::attention::Vectors vectors_of(const Tensor& tensor) {
+  return {static_cast<const char*>(tensor.const_data_ptr()), byte_stride(tensor, 0),
+          byte_stride(tensor, 1)};
+}
+
+kernels::attention::Indices indices_of(const Tensor& tensor) {
+  return {tensor.const_data_ptr(), tensor.stride(-1), tensor.scalar_type() == at::kLong};
+}
+
+void kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k, const Tensor& v,
+                    const Tensor& slots) {
+  check_float(kWrite, "k", k);
+  check_caches(kWrite, k_cache, v_cache, {"k", k});
+  check_sources(k_cache, k, v, slots);
+  check_elements_distinct(kWrite, {"k_cache", k_cache});
+  check_elements_distinct(kWrite, {"v_cache", v_cache});
+  check_disjoint(kWrite, {"v_cache", v_cache}, {"k_cache", k_cache});
+  mark_changed(k_cache);
+  mark_changed(v_cache);
+  write(k_cache, v_cache, k, v, slots);
+}
+
+void kv_cache_write_combined(const Tensor& kv_cache, const Tensor& k, const Tensor& v,
+                             const Tensor& slots, std::string_view layout) {
+  check_float(kWrite, "k", k);
+  const Tensor pair = in_standard_order(kv_cache, layout);
+  check_cache(kWrite, {"kv_cache", kv_cache}, {"k", k});
+  const Tensor k_cache = pair.select(0, 0);
+  check_sources(k_cache, k, v, slots);
+  check_elements_distinct(kWrite, {"kv_cache", kv_cache});
+  mark_changed(kv_cache);
+  write(k_cache, pair.select(0, 1), k, v, slots);
+}
+
+}  // namespace opkiln::ops

@@ -1,0 +1,22 @@
+// What an operator does before it writes to its arguments.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "ops/checks.h"
+
+namespace opkiln::ops {
+
+// Whether a byte belongs to both. Views that merely interleave share none. With symbolic sizes the
+// answer is no, and the real call decides.
+bool share_memory(const at::Tensor& first, const at::Tensor& second);
+
+// Refuses a tensor in which two indices lead to the same element.
+void check_elements_distinct(Operator op, Named argument);
+void check_disjoint(Operator op, Named argument, Named other);
+
+// Tells autograd that the tensor changes. It throws for an inference tensor outside inference mode,
+// so it comes before the first write.
+void mark_changed(const at::Tensor& tensor);
+
+}  // namespace opkiln::ops
