@@ -114,7 +114,7 @@ void run_cuda(const Expansion& expansion, Stream stream) {
     if (p.ids == nullptr &&
         p.weight.row_stride == p.weight.columns / Format::kValues * Format::kBytes) {
       p.weight.columns *= p.rows;
-      p.rows = 1;
+      p.rows = p.weight.rows = 1;
     }
     const int64_t stretches = ceil_div<int64_t>(p.weight.columns, kStretch<Format>);
     cuda::Floats::dispatch(p.dtype, [&]<class T>() {

@@ -27,10 +27,10 @@ __device__ __forceinline__ void copy_piece(uint8_t* row, int at, const uint8_t* 
                                            const uint8_t* end) {
   const int from = at - shift_of<kAlignment>(first);
   const int size = lesser(greater(bytes - from, 0), 16);
-  if (kAlignment == 16 || size % 16 == 0 || first + from + 16 <= end) {
+  if (kAlignment == 16 || size % 16 == 0 || first + from + 32 <= end) {
     ptx::copy_up_to_16_bytes(row + at, first + from, size);
   } else {
-    // compute-sanitizer takes a shortened copy for a whole one, so the tensor's tail goes by hand.
+    // compute-sanitizer can flag a shortened copy near a tensor's end, so the tail goes by hand.
 #pragma unroll 1
     for (int i = 0; i < 16; ++i) row[at + i] = i < size ? first[from + i] : 0;
     __threadfence_block();  // The caller reports only the asynchronous copies as done.
