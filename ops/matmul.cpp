@@ -4,6 +4,8 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/mm.h>
 
+#include <cmath>
+
 #include "kernels/matmul/matmul.h"
 #include "ops/backend.h"
 #include "ops/checks.h"
@@ -50,7 +52,11 @@ Tensor multiply(Operator op, const Tensor& a, const Tensor& b, bool is_plain) {
   if (!has_work(out)) return out;
   if (a.size(-1) == 0) return out.zero_();
   if (run_own_kernel(out, a, b, is_plain)) return out;
-  return out.dim() == 2 ? at::mm_out(out, a, b) : at::bmm_out(out, a, b);
+  out.dim() == 2 ? at::mm_out(out, a, b) : at::bmm_out(out, a, b);
+  // On some AVX-512 processors ATen's bfloat16 product turns infinities into NaN.
+  if (out.is_cpu() && out.scalar_type() == at::kBFloat16 && std::isnan(out.sum().item<float>()))
+    out.copy_(multiply(op, a.to(at::kFloat), b.to(at::kFloat), is_plain));
+  return out;
 }
 
 }  // namespace
