@@ -3,6 +3,7 @@
 // are too small and too poorly aligned to be read well from global memory.
 
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx/store.cuh"
 #include "kernels/gguf/gguf.h"
 #include "kernels/gguf/reader.cuh"
 #include "kernels/gguf/row_copy.cuh"
@@ -41,25 +42,31 @@ __device__ __forceinline__ void expand_blocks(const uint8_t* source, const uint8
       round_up(kStretch<Format> / Format::kValues * Format::kBytes + 16 - kAlignment<Format>, 16);
   __shared__ __align__(16) uint8_t stretches[kWarps][kPitch];
   uint8_t* stretch = stretches[threadIdx.x / kWarpSize];
+  // The stretch is widened to multiples of 16 bytes. Where that would pass the tensor's end, its
+  // last bytes go one to a lane.
+  const int shift = shift_of<kAlignment<Format>>(source);
+  const uint8_t* start = source - shift;
+  const int bytes = shift + unsigned(count) / Format::kValues * Format::kBytes;
+  const bool has_tail = kAlignment<Format> < 16 && start + bytes + 16 > end;
+  const int in_pieces = has_tail ? bytes & ~15 : bytes;
 #pragma unroll
   for (int at = 0; at < kPitch; at += kWarpSize * 16) {
-    if (at + lane * 16 <
-        shift_of<kAlignment<Format>>(source) + count / Format::kValues * Format::kBytes)
-      copy_piece<kAlignment<Format>>(stretch, at + lane * 16, source,
-                                     count / Format::kValues * Format::kBytes, end);
+    if (at + lane * 16 < in_pieces)
+      ptx::copy_up_to_16_bytes(stretch + at + lane * 16, start + at + lane * 16, 16);
   }
   ptx::commit_copies();
+  if (has_tail && in_pieces + lane < bytes) stretch[in_pieces + lane] = start[in_pieces + lane];
   ptx::await_copies<0>();
   __syncwarp();
 
   // Counting whole blocks apart lets the steps share their shifts and offsets.
   constexpr int kSize = Pack<T>::kSize;
-  const uint8_t* blocks = stretch + shift_of<kAlignment<Format>>(source);
+  const uint8_t* blocks = stretch + shift;
 #pragma unroll
   for (int first = 0; first < kStretch<Format>; first += kWarpSize * kSize) {
     const Pack<T> pack = expand_pack<Format, T>(blocks + first / Format::kValues * Format::kBytes,
                                                 first % Format::kValues + lane * kSize);
-    if (first + lane * kSize < count) cuda::store_pack(out + first + lane * kSize, pack);
+    if (first + lane * kSize < count) ptx::store_whole_pack(out + first + lane * kSize, pack);
   }
 }
 
@@ -80,7 +87,7 @@ __device__ __forceinline__ void convert(const uint8_t* source, T* out, int count
 
 template <class Format, class T>
 __global__ void __launch_bounds__(kThreads)
-    expand(const Expansion p, const int64_t stretches_per_row) {
+    expand(const Expansion p, const int64_t stretches_per_row, const uint8_t* const end) {
   cuda::await_previous_kernel();
   cuda::release_next_kernel();
   const int lane = threadIdx.x % kWarpSize;
@@ -99,7 +106,7 @@ __global__ void __launch_bounds__(kThreads)
   const uint8_t* blocks =
       p.weight.data + source * p.weight.row_stride + first / Format::kValues * Format::kBytes;
   if constexpr (kIsQuantized<Format>) {
-    expand_blocks<Format>(blocks, end_of<Format>(p.weight), out, count, lane);
+    expand_blocks<Format>(blocks, end, out, count, lane);
   } else {
     convert<Format>(blocks, out, count, lane);
   }
@@ -114,7 +121,7 @@ void run_cuda(const Expansion& expansion, Stream stream) {
     if (p.ids == nullptr &&
         p.weight.row_stride == p.weight.columns / Format::kValues * Format::kBytes) {
       p.weight.columns *= p.rows;
-      p.rows = p.weight.rows = 1;
+      p.rows = 1;
     }
     const int64_t stretches = ceil_div<int64_t>(p.weight.columns, kStretch<Format>);
     cuda::Floats::dispatch(p.dtype, [&]<class T>() {
@@ -124,7 +131,7 @@ void run_cuda(const Expansion& expansion, Stream stream) {
                     .blocks = ceil_div<int64_t>(p.rows * stretches, kWarps),
                     .threads = kThreads,
                     .starts_early = current_gpu().hopper},
-                   p, stretches);
+                   p, stretches, end_of<Format>(expansion.weight));
     });
   });
 }

@@ -2,6 +2,7 @@
 // length allows.
 
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx/store.cuh"
 #include "kernels/gguf/gguf.h"
 #include "kernels/gguf/reader.cuh"
 #include "kernels/math/gguf/split_q4_k.h"
@@ -47,7 +48,7 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t column = (block - row * row_blocks) * Format::kValues + first;
     __half* out = static_cast<__half*>(p.out) + row * p.columns + column;
     if (p.columns % Pack::kSize == 0 && column < p.columns) {
-      cuda::store_pack(out, packs[i]);
+      ptx::store_whole_pack(out, packs[i]);
       continue;
     }
 #pragma unroll

@@ -14,7 +14,7 @@ __device__ __forceinline__ int shift_of(const uint8_t* first) {
 }
 
 template <class Format>
-__device__ __forceinline__ const uint8_t* end_of(const Weight& weight) {
+OPKILN_SHARED const uint8_t* end_of(const Weight& weight) {
   return weight.data + (weight.rows - 1) * weight.row_stride +
          uint64_t(weight.columns) / Format::kValues * Format::kBytes;
 }
