@@ -3,7 +3,9 @@
 #include <ATen/ATen.h>
 #include <gtest/gtest.h>
 #include <opkiln/gguf.h>
+#include <sys/mman.h>
 #include <torch/csrc/autograd/autograd.h>
+#include <unistd.h>
 
 #include <random>
 #include <vector>
@@ -90,13 +92,26 @@ TEST(GgufPlan, BulkCopiesNeverPassTheWeightsEnd) {
 }
 
 // Python checks the best tier against the gguf package.
-TEST(GgufTiers, AllThatThisMachineHasAgree) {
+// A copy after which no byte can be read.
+at::Tensor before_a_guard_page(const at::Tensor& bytes) {
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  const int64_t size = round_up(bytes.numel(), page);
+  auto* start = static_cast<uint8_t*>(
+      mmap(nullptr, size + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  EXPECT_EQ(mprotect(start + size, page, PROT_NONE), 0);
+  const auto release = [=](void*) { munmap(start, size + page); };
+  return at::from_blob(start + size - bytes.numel(), bytes.sizes(), release, at::kByte)
+      .copy_(bytes);
+}
+
+TEST(GgufTiers, AllThatThisMachineHasAgreeAndStayWithinTheWeight) {
   constexpr int64_t kRows = 7;
   constexpr int64_t kColumns = 1280;
   for (const Layout& layout : layouts()) {
     const int64_t stride = kColumns / layout.block_values * layout.block_bytes;
     // Clearing one bit of each byte keeps every float field finite.
-    const at::Tensor data = at::randint(256, {kRows, stride}, at::kByte).bitwise_and(0xbf);
+    const at::Tensor data =
+        before_a_guard_page(at::randint(256, {kRows, stride}, at::kByte).bitwise_and(0xbf));
     const Weight weight{layout.id, data.const_data_ptr<uint8_t>(), kRows, kColumns, stride};
     const at::Tensor expected = opkiln::gguf_dequantize(data, layout.id, at::kFloat);
     for (int tier = 0; tier <= static_cast<int>(cpu::best_tier()); ++tier) {
@@ -109,7 +124,7 @@ TEST(GgufTiers, AllThatThisMachineHasAgree) {
                            0, kRows * ceil_div(kColumns, kCpuStretch));
           EXPECT_TRUE(out.equal(expected.to(scalar))) << layout.name << ", tier " << tier;
         }
-        for (const int64_t rows : {1, 3}) {
+        for (const int64_t rows : {1, 3, 6}) {
           const at::Tensor x = at::randn({rows, kColumns});
           const at::Tensor out = at::empty({rows, kRows});
           run_range<kTier>(Product{weight, DType::kFloat32, x.const_data_ptr(), rows, kColumns,

@@ -1,6 +1,7 @@
 """gguf_linear on both sides of each switch between its kernels, and what it keeps in memory."""
 
 import gc
+import itertools
 
 import pytest
 import torch
@@ -36,7 +37,7 @@ def check(type, data, rows, dtype, has_bias=True):
 @each_type
 def test_each_side_of_each_switch_in_rows(type, dtype, device):
     data = random_weight(type, 264, 2304).to(device)
-    switches = (1, 2, 8, 16, 32, 64, 128, 192, 256, 512, 3072) if device == "cuda" else (1, 32)
+    switches = (1, 2, 8, 16, 32, 64, 128, 192, 256, 512, 3072) if device == "cuda" else (1, 3, 48)
     for rows in switches:
         check(type, data, rows, dtype)
         check(type, data, rows + 1, dtype, has_bias=False)
@@ -88,7 +89,8 @@ def test_rings_wrap_around(type):
 def test_error_is_within_twice_a_dense_layers(type, dtype, device):
     data = random_weight(type, 512, 4096).to(device)
     weight = values_of(data, type)
-    for rows, draw in ((8, torch.randn), (8, torch.rand), (64, torch.randn), (64, torch.rand)):
+    each_kernel = (8, 64) if device == "cuda" else (1, 8, 64)
+    for rows, draw in itertools.product(each_kernel, (torch.randn, torch.rand)):
         x = draw(rows, 4096, device=device).to(dtype)
         exact = x.double() @ weight.double().T
         dense = x @ weight.to(dtype).T
@@ -101,7 +103,8 @@ def test_activations_keep_their_whole_range(type, dtype, device):
     data = random_weight(type, 40, 512).to(device)
     scales = torch.tensor([2.0**-90, 2.0**-30, 1, 2.0**30, 2.0**100], device=device)
     x = (torch.randn(5, 512, device=device) * scales[:, None]).to(dtype)
-    assert_product(opkiln.gguf_linear(x, data, type), x, values_of(data, type))
+    for rows in (x, *x.split(1)):
+        assert_product(opkiln.gguf_linear(rows, data, type), rows, values_of(data, type))
 
 
 @each_dtype

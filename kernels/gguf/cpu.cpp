@@ -41,7 +41,7 @@ void run_cpu(const SplitExpansion& expansion) {
 
 // With more rows BLAS makes up for the trip of the expanded weight through the cache.
 bool cpu_takes(const Product& product) {
-  return product.dtype == DType::kFloat32 && product.rows <= 32;
+  return product.dtype == DType::kFloat32 && product.rows <= 48;
 }
 
 void run_cpu(const Product& product) {

@@ -26,6 +26,14 @@ using Run = std::array<Vector, kRunVectors>;
 using Words = uint32_t __attribute__((vector_size(kRun)));
 using Bytes = uint8_t __attribute__((vector_size(kRun)));
 
+// Where each of 16 bits lies.
+[[maybe_unused]] constexpr Words kByteOfBit{0, 0, 0x01010101, 0x01010101};
+[[maybe_unused]] constexpr Words kBitOfByte{0x08040201, 0x80402010, 0x08040201, 0x80402010};
+
+inline Words entries_of(math::gguf::Table table) {
+  return Words{table.words[0], table.words[1], table.words[2], table.words[3]};
+}
+
 struct RunReader {
   const uint8_t* start;
 
@@ -41,14 +49,15 @@ struct RunReader {
   uint32_t word(int at) const { return load<uint32_t>(at); }
   float half(int at) const { return load<c10::Half>(at); }
   Words bytes(int at) const { return load<Words>(at); }
+  float signed_byte(int at) const { return load<int8_t>(at); }
+  static float real(uint32_t word) { return word; }
+  static float signed_real(uint32_t word) { return static_cast<int32_t>(word); }
 
   // It may read two bytes more, which in every format belong to the block.
   Words bits(int at) const {
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
-    const __m128i spread =
-        _mm_shuffle_epi8(_mm_set1_epi32(load<int>(at)), _mm_set_epi64x(0x0101010101010101, 0));
-    return Words(_mm_min_epu8(spread & _mm_set1_epi64x(static_cast<int64_t>(0x8040201008040201)),
-                              _mm_set1_epi8(1)));
+    const __m128i spread = _mm_shuffle_epi8(_mm_set1_epi32(load<int>(at)), __m128i(kByteOfBit));
+    return Words(_mm_min_epu8(spread & __m128i(kBitOfByte), _mm_set1_epi8(1)));
 #else
     // The product puts a copy of each of a nibble's bits at the bottom of a byte.
     const Words nibbles = (Words{} + uint32_t{load<uint16_t>(at)}) >> Words{0, 4, 8, 12} & 15;
@@ -57,8 +66,7 @@ struct RunReader {
   }
 
   static Words look_up(math::gguf::Table table, Words codes) {
-    const auto entries =
-        Bytes(Words{table.words[0], table.words[1], table.words[2], table.words[3]});
+    const auto entries = Bytes(entries_of(table));
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
     return Words(_mm_shuffle_epi8(__m128i(entries), __m128i(codes)));
 #else

@@ -1,7 +1,7 @@
 // Expansion and the product with a few rows, in the vector instructions of one tier.
 //
-// One row of x meets the weights while they are still in registers. For more rows, stretches of
-// four weight rows are expanded into the first-level cache and multiplied there.
+// Up to three rows of x meet the weights while they are still in registers. For more rows,
+// stretches of four weight rows are expanded into the first-level cache and multiplied there.
 
 #include "kernels/gguf/cpu_tier.h"
 
@@ -11,6 +11,10 @@
 #include "kernels/math/bits.h"
 #include "kernels/math/gguf/formats.h"
 #include "kernels/math/gguf/split_q4_k.h"
+
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+#include "kernels/gguf/cpu_dot.h"
+#endif
 
 namespace opkiln::kernels::gguf {
 namespace {
@@ -58,34 +62,38 @@ template <class Format>
 __attribute__((flatten)) float dot(const uint8_t* row, const float* x, int64_t columns) {
   Run sums[2];
   for (Run& sum : sums) sum.fill(Vector(0));
-  if constexpr (requires { requires !Format::kHasOffset; }) {
-    // The scale can wait until a group has been added up.
-    for_each_group<Format>(
-        row, columns,
-        [&](int64_t column, int parity, const auto& codes, math::gguf::Factors factors) {
-          Vector sum;
-          for (size_t i = 0; i < codes.size() * kRunVectors; ++i) {
-            const Vector weights = centre<Format>(codes[i / kRunVectors])[i % kRunVectors];
-            const Vector values = Vector::loadu(x + column + i * Vector::size());
-            sum = i == 0 ? weights * values : at::vec::fmadd(weights, values, sum);
-          }
-          sums[parity][0] = at::vec::fmadd(sum, Vector(factors.scale), sums[parity][0]);
-        });
-  } else {
-    for_each_run<Format>(row, columns, [&](int64_t column, int parity, const Run& run) {
-      for (int i = 0; i < kRunVectors; ++i) {
-        sums[parity][i] =
-            at::vec::fmadd(run[i], Vector::loadu(x + column + i * Vector::size()), sums[parity][i]);
-      }
-    });
-  }
+  for_each_run<Format>(row, columns, [&](int64_t column, int parity, const Run& run) {
+    for (int i = 0; i < kRunVectors; ++i) {
+      sums[parity][i] =
+          at::vec::fmadd(run[i], Vector::loadu(x + column + i * Vector::size()), sums[parity][i]);
+    }
+  });
   Vector total(0);
   for (int i = 0; i < kRunVectors; ++i) total = total + sums[0][i] + sums[1][i];
   return sum_of(total);
 }
 
+// Adds the product without expanding the weight, if x has few enough rows for that to be quicker.
+template <class Format>
+bool add_directly(const Product& p, int64_t begin, int64_t end) {
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+  if constexpr (math::gguf::kIsQuantized<Format>) {
+    if (p.rows <= 3) add_dots<Format>(p, begin, end);
+    return p.rows <= 3;
+  }
+#endif
+  const Weight& weight = p.weight;
+  if (p.rows > 1 || weight.columns % kRun != 0) return false;
+  for (int64_t row = begin; row < end; ++row) {
+    static_cast<float*>(p.out)[row] += dot<Format>(weight.data + row * weight.row_stride,
+                                                   static_cast<const float*>(p.x), weight.columns);
+  }
+  return true;
+}
+
+// Their sums take half of the vector registers.
 constexpr int kWeightRows = 4;
-constexpr int kXRows = 2;
+constexpr int kXRows = Vector::size() == 16 ? 4 : 2;
 using Panel = float[kWeightRows][kCpuStretch];
 
 // Adds to the first `x_rows` x `rows` results. The panel is zero from `count` to the end of a
@@ -172,12 +180,10 @@ void run_range<cpu::Tier::OPKILN_TIER>(const Product& product, int64_t begin, in
     for (int64_t row = begin; row < end; ++row)
       out[i * product.out_stride + row] = bias == nullptr ? 0 : bias[row];
   }
-  if (product.rows == 1 && weight.columns % kRun == 0) {
-    return Formats::dispatch(weight.type, [&]<class Format>() {
-      for (int64_t row = begin; row < end; ++row)
-        out[row] += dot<Format>(weight.data + row * weight.row_stride, x, weight.columns);
-    });
-  }
+  bool is_done = false;
+  Formats::dispatch(weight.type,
+                    [&]<class Format>() { is_done = add_directly<Format>(product, begin, end); });
+  if (is_done) return;
 
   const auto expand = expander_for(weight.type);
   alignas(64) Panel panel = {};

@@ -30,6 +30,9 @@ struct Reader {
 
   __device__ uint32_t byte(int at) const { return start[at]; }
   __device__ float half(int at) const { return __half2float(load<__half>(at)); }
+  __device__ float signed_byte(int at) const { return static_cast<int8_t>(byte(at)); }
+  __device__ static float real(uint32_t word) { return word; }
+  __device__ static float signed_real(uint32_t word) { return static_cast<int32_t>(word); }
 
   __device__ uint32_t word(int at) const {
     if constexpr (kAlignment<Format> >= 4) return load<uint32_t>(at);

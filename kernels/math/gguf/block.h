@@ -13,7 +13,11 @@
 //   bytes(at)              the reader's share of the 16 bytes that start at `at`
 //   bits(at)               its share of the 16 bits there, each as the lowest bit of a byte
 //   look_up(table, codes)  replaces each byte, which is below 16, by its entry in the table
-//   byte(at), word(at), half(at)   single fields: 8 bits, 32 bits, and a float16 as a float
+//   byte(at), word(at)     single fields of 8 and 32 bits
+//   half(at), signed_byte(at)       single fields, as floats
+//   real(word), signed_real(word)   an integer as a float
+//
+// A reader of several rows at once has vectors for single fields too, so they are declared `auto`.
 //
 // In every format the product with the scale is exact in float32. Only the addition rounds, so a
 // fused multiply-add gives the same bits as separate steps.
@@ -21,6 +25,7 @@
 
 #include <cstdint>
 #include <numeric>
+#include <utility>
 
 #include "kernels/core/dtype.h"
 #include "kernels/core/portability.h"
@@ -29,10 +34,16 @@ namespace opkiln::kernels::math::gguf {
 
 inline constexpr int kRun = 16;
 
-struct Factors {
-  float scale;
-  float offset = 0;
+template <class Real>
+struct FactorsOf {
+  Real scale;
+  Real offset = {};
 };
+
+using Factors = FactorsOf<float>;
+// What `factors` gives a reader.
+template <class Block>
+using FactorsFor = FactorsOf<decltype(std::declval<Block>().half(0))>;
 
 // Sixteen bytes, the first entry in the lowest byte of the first word.
 struct Table {

@@ -23,7 +23,7 @@ struct IQ4_NL {
   }
 
   template <class Block>
-  OPKILN_SHARED static Factors factors(Block block, unsigned /*group*/) {
+  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned /*group*/) {
     return {block.half(0)};
   }
 };

@@ -19,10 +19,10 @@ struct IQ4_XS {
   }
 
   template <class Block>
-  OPKILN_SHARED static Factors factors(Block block, unsigned group) {
-    const uint32_t low = block.word(4) >> (4 * group) & 15;
-    const uint32_t high = block.word(0) >> (16 + 2 * group) & 3;
-    return {block.half(0) * static_cast<float>(static_cast<int>(low | high << 4) - 32)};
+  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned group) {
+    const auto low = block.word(4) >> (4 * group) & 15;
+    const auto high = block.word(0) >> (16 + 2 * group) & 3;
+    return {block.half(0) * block.signed_real((low | high << 4) - 32)};
   }
 };
 

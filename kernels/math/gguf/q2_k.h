@@ -19,10 +19,10 @@ struct Q2_K {
   }
 
   template <class Block>
-  OPKILN_SHARED static Factors factors(Block block, unsigned group) {
-    const uint32_t multiples = block.byte(group);
-    return {block.half(80) * static_cast<float>(multiples & 15),
-            -block.half(82) * static_cast<float>(multiples >> 4)};
+  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned group) {
+    const auto multiples = block.byte(group);
+    return {block.half(80) * block.real(multiples & 15),
+            -block.half(82) * block.real(multiples >> 4)};
   }
 };
 

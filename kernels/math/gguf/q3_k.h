@@ -21,10 +21,10 @@ struct Q3_K {
   }
 
   template <class Block>
-  OPKILN_SHARED static Factors factors(Block block, unsigned group) {
-    const uint32_t low = block.byte(96 + group % 8) >> (group / 8 * 4) & 15;
-    const uint32_t high = block.byte(104 + group % 4) >> (group / 4 * 2) & 3;
-    return {block.half(108) * static_cast<float>(static_cast<int>(low | high << 4) - 32)};
+  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned group) {
+    const auto low = block.byte(96 + group % 8) >> (group / 8 * 4) & 15;
+    const auto high = block.byte(104 + group % 4) >> (group / 4 * 2) & 3;
+    return {block.half(108) * block.signed_real((low | high << 4) - 32)};
   }
 };
 

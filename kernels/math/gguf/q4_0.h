@@ -17,7 +17,7 @@ struct Q4_0 {
   }
 
   template <class Block>
-  OPKILN_SHARED static Factors factors(Block block, unsigned /*group*/) {
+  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned /*group*/) {
     return {block.half(0)};
   }
 };

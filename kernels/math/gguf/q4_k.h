@@ -20,12 +20,12 @@ struct Q4_K {
   }
 
   template <class Block>
-  OPKILN_SHARED static Factors factors(Block block, unsigned group) {
+  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned group) {
     const auto multiple = [&](int which) {
-      const uint32_t own = block.word(4 + 4 * which);
-      const uint32_t later = field<4>(block.word(12), 4 * which) | field<2>(own, 6) << 4;
-      const uint32_t four = group / 4 == 0 ? field<6>(own, 0) : later;
-      return static_cast<float>(four >> (group % 4 * 8) & 255);
+      const auto own = block.word(4 + 4 * which);
+      const auto later = field<4>(block.word(12), 4 * which) | field<2>(own, 6) << 4;
+      const auto four = group / 4 == 0 ? field<6>(own, 0) : later;
+      return block.real(four >> (group % 4 * 8) & 255);
     };
     return {block.half(0) * multiple(0), -block.half(2) * multiple(1)};
   }

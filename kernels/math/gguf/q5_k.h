@@ -19,7 +19,7 @@ struct Q5_K {
   }
 
   template <class Block>
-  OPKILN_SHARED static Factors factors(Block block, unsigned group) {
+  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned group) {
     return Q4_K::factors(block, group);
   }
 };

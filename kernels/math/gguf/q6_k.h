@@ -21,8 +21,8 @@ struct Q6_K {
   }
 
   template <class Block>
-  OPKILN_SHARED static Factors factors(Block block, unsigned group) {
-    return {block.half(208) * static_cast<float>(static_cast<int8_t>(block.byte(192 + group)))};
+  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned group) {
+    return {block.half(208) * block.signed_byte(192 + group)};
   }
 };
 
