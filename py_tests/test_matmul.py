@@ -191,7 +191,11 @@ def test_inf_and_nan_land_where_they_should(shape, dtype, device):
     for kind in (torch.isnan, torch.isposinf, torch.isneginf):
         assert torch.equal(kind(result), kind(exact))
     torch.testing.assert_close(
-        result, a @ b, atol=1e-3 if dtype == torch.float32 else 1, rtol=0.01, equal_nan=True
+        result,
+        exact.to(dtype),
+        atol=1e-3 if dtype == torch.float32 else 1,
+        rtol=0.01,
+        equal_nan=True,
     )
 
 
