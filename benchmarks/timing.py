@@ -12,7 +12,7 @@ from benchmarks.case import Case
 ROUNDS = 9
 METHOD = {
     "cuda": f"median of {ROUNDS} CUDA-graph replays, contenders in turn, inputs rotated past L2",
-    "cpu": f"median of {ROUNDS} rounds of wall-clock time, contenders in turn",
+    "cpu": f"median of {ROUNDS} rounds of wall-clock time after as many more, contenders in turn",
 }
 # A replay lasts at least this long, which makes its own launch negligible.
 REPLAY_MICROSECONDS = 2000
@@ -66,5 +66,8 @@ def measure(case: Case, device: str) -> dict[str, float]:
     """Returns microseconds per call for each contender."""
     timer = _cuda_timer if device == "cuda" else _cpu_timer
     timers = {name: timer(function, case.inputs) for name, function in case.contenders().items()}
-    rounds = [{name: run() for name, run in timers.items()} for _ in range(ROUNDS)]
+    # A virtual machine's host backs memory on first use, which slows the first large results.
+    warm_up = ROUNDS if device == "cpu" else 0
+    rounds = [{name: run() for name, run in timers.items()} for _ in range(warm_up + ROUNDS)]
+    del rounds[:warm_up]
     return {name: round(statistics.median(r[name] for r in rounds), 2) for name in timers}
