@@ -10,6 +10,7 @@
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx/opaque.cuh"
 #include "kernels/cuda/ptx/roles.cuh"
 #include "kernels/cuda/ring.cuh"
 #include "kernels/cuda/swizzle.cuh"
@@ -118,7 +119,7 @@ __device__ __forceinline__ void copy_weights(const Product& p, const TilePlan& p
             ptx::copy_up_to_16_bytes(into + at + row / 2 * Memory::kPitch,
                                      piece - shift_of<kAlignment<Format>>(piece), 16);
           piece += step;
-          asm volatile("" : "+l"(piece));  // or each address costs a 64-bit product
+          ptx::make_opaque(piece);  // or each address costs a 64-bit product
         }
       } else {
 #pragma unroll 4
