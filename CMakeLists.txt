@@ -48,13 +48,21 @@ add_library(opkiln SHARED
   ops/gguf_linear.cpp
   ops/gguf_weight.cpp
   ops/matmul.cpp
+  ops/batch_norm.cpp
+  ops/optim.cpp
+  ops/pooling.cpp
   ops/sampling.cpp
+  ops/softmax.cpp
   registration/library.cpp
   registration/attention.cpp
   registration/elementwise.cpp
   registration/gguf.cpp
   registration/matmul.cpp
-  registration/sampling.cpp)
+  registration/norm.cpp
+  registration/optim.cpp
+  registration/pooling.cpp
+  registration/sampling.cpp
+  registration/softmax.cpp)
 target_include_directories(opkiln PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/registration/include> $<INSTALL_INTERFACE:include>)
 target_link_libraries(opkiln PRIVATE opkiln_settings opkiln_kernels PUBLIC opkiln::torch)

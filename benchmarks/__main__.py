@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import attention, elementwise, gguf, matmul, report, sampling, timing
+from benchmarks import attention, elementwise, gguf, matmul, report, sampling, timing, training
 from benchmarks.provenance import RESULTS, cuda_path, has_gpu, provenance
 
 FAMILIES = {
@@ -16,6 +16,7 @@ FAMILIES = {
     "gguf": gguf.cases,
     "elementwise": elementwise.cases,
     "matmul": matmul.cases,
+    "training": training.cases,
 }
 
 

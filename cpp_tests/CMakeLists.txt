@@ -13,7 +13,9 @@ add_executable(opkiln_tests
   gguf_test.cpp
   math_test.cpp
   matmul_test.cpp
-  sampling_test.cpp)
+  optimizers_test.cpp
+  sampling_test.cpp
+  sweep_test.cpp)
 # The library exports no kernel, so tests of kernels link their archive.
 target_link_libraries(opkiln_tests PRIVATE opkiln opkiln_kernels opkiln_settings GTest::gtest_main)
 if(OPKILN_WITH_CUDA)

@@ -1,18 +1,28 @@
 set(cpu_sources
   attention/cpu.cpp
   attention/plan.cpp
+  cpu/parallel.cpp
   cpu/tier.cpp
   elementwise/cpu.cpp
   gguf/cpu.cpp
   gguf/layout.cpp
   gguf/plan.cpp
   matmul/plan.cpp
-  sampling/cpu.cpp)
+  norm/cpu.cpp
+  optim/cpu.cpp
+  pooling/cpu.cpp
+  sampling/cpu.cpp
+  softmax/cpu.cpp
+  sweep/plan.cpp)
 # Compiled once for each instruction set: see cpu/tier.h.
 set(tier_sources
   attention/cpu_tier.cpp
   elementwise/cpu_tier.cpp
-  gguf/cpu_tier.cpp)
+  gguf/cpu_tier.cpp
+  norm/cpu_tier.cpp
+  optim/cpu_tier.cpp
+  pooling/cpu_tier.cpp
+  softmax/cpu_tier.cpp)
 set(cuda_sources
   attention/cache_write.cu
   attention/cuda.cpp
@@ -33,8 +43,12 @@ set(cuda_sources
   matmul/plain.cu
   matmul/split_sum.cu
   matmul/tiled.cu
+  norm/batch_norm.cu
+  optim/adam.cu
+  pooling/max_pool.cu
   sampling/block.cu
-  sampling/cuda.cpp)
+  sampling/cuda.cpp
+  softmax/softmax.cu)
 # Compiled for sm_90a alone.
 set(hopper_sources
   attention/prefill_sm90.cu

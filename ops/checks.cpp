@@ -9,9 +9,14 @@ std::ostream& operator<<(std::ostream& stream, Operator op) {
   return stream << "opkiln::" << op.name << ": ";
 }
 
+std::ostream& operator<<(std::ostream& stream, Label label) {
+  stream << label.text;
+  return label.place < 0 ? stream : stream << '[' << label.place << ']';
+}
+
 std::string name_of(at::ScalarType dtype) { return c10::getDtypeNames(dtype).first; }
 
-void check_dtype(Operator op, const char* argument, at::ScalarType dtype,
+void check_dtype(Operator op, Label argument, at::ScalarType dtype,
                  std::initializer_list<at::ScalarType> allowed) {
   if (std::find(allowed.begin(), allowed.end(), dtype) != allowed.end()) return;
   std::string choices;
@@ -22,19 +27,19 @@ void check_dtype(Operator op, const char* argument, at::ScalarType dtype,
   TORCH_CHECK(false, op, argument, " must be ", choices, ", but is ", name_of(dtype));
 }
 
-void check_float(Operator op, const char* argument, const at::Tensor& tensor) {
+void check_float(Operator op, Label argument, const at::Tensor& tensor) {
   check_dtype(op, argument, tensor.scalar_type(), {at::kHalf, at::kBFloat16, at::kFloat});
 }
 
-void check_float_or_double(Operator op, const char* argument, at::ScalarType dtype) {
+void check_float_or_double(Operator op, Label argument, at::ScalarType dtype) {
   check_dtype(op, argument, dtype, {at::kHalf, at::kBFloat16, at::kFloat, at::kDouble});
 }
 
-void check_index(Operator op, const char* argument, const at::Tensor& tensor) {
+void check_index(Operator op, Label argument, const at::Tensor& tensor) {
   check_dtype(op, argument, tensor.scalar_type(), {at::kInt, at::kLong});
 }
 
-void check_rank(Operator op, const char* argument, const at::Tensor& tensor, int64_t rank,
+void check_rank(Operator op, Label argument, const at::Tensor& tensor, int64_t rank,
                 const char* layout) {
   TORCH_CHECK(tensor.dim() == rank, op, argument, " must be ", layout, ", but has shape ",
               tensor.sym_sizes());
@@ -64,6 +69,12 @@ void check_same_shape(Operator op, Named argument, Named other) {
   const c10::SymIntArrayRef wanted = other.tensor.sym_sizes();
   TORCH_CHECK(have_same_sizes(sizes, wanted), op, argument.name, " must have the shape of ",
               other.name, " (", wanted, "), but has ", sizes);
+}
+
+void check_alike(Operator op, Named argument, Named other) {
+  check_same_dtype(op, argument, other);
+  check_same_device(op, argument, other);
+  check_same_shape(op, argument, other);
 }
 
 }  // namespace opkiln::ops

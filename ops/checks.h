@@ -15,29 +15,41 @@ struct Operator {
 
 std::ostream& operator<<(std::ostream& stream, Operator op);
 
+// An argument's name, with a place if it is a list: "grads[3]".
+struct Label {
+  Label(const char* text, int64_t place = -1) : text(text), place(place) {}
+
+  const char* text;
+  int64_t place;
+};
+
+std::ostream& operator<<(std::ostream& stream, Label label);
+
 // As Python spells it.
 std::string name_of(at::ScalarType dtype);
 
-void check_dtype(Operator op, const char* argument, at::ScalarType dtype,
+void check_dtype(Operator op, Label argument, at::ScalarType dtype,
                  std::initializer_list<at::ScalarType> allowed);
 // float16, bfloat16 or float32.
-void check_float(Operator op, const char* argument, const at::Tensor& tensor);
-void check_float_or_double(Operator op, const char* argument, at::ScalarType dtype);
-void check_index(Operator op, const char* argument, const at::Tensor& tensor);
+void check_float(Operator op, Label argument, const at::Tensor& tensor);
+void check_float_or_double(Operator op, Label argument, at::ScalarType dtype);
+void check_index(Operator op, Label argument, const at::Tensor& tensor);
 
-void check_rank(Operator op, const char* argument, const at::Tensor& tensor, int64_t rank,
+void check_rank(Operator op, Label argument, const at::Tensor& tensor, int64_t rank,
                 const char* layout);
 
 // Sizes that depend on data are taken to agree, and checked when the program runs.
 bool have_same_sizes(c10::SymIntArrayRef first, c10::SymIntArrayRef second);
 
 struct Named {
-  const char* name;
+  Label name;
   const at::Tensor& tensor;
 };
 
 void check_same_device(Operator op, Named argument, Named other);
 void check_same_dtype(Operator op, Named argument, Named other);
 void check_same_shape(Operator op, Named argument, Named other);
+// All three.
+void check_alike(Operator op, Named argument, Named other);
 
 }  // namespace opkiln::ops

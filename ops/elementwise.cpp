@@ -79,11 +79,8 @@ Tensor activation(Operator op, Function function, const Tensor& input) {
 
 // The result lies in memory as the forward tensor does, whatever the incoming gradient's layout.
 Tensor derivative(Operator op, Function function, const Tensor& grad_output, Named forward) {
-  const Named gradient{"grad_output", grad_output};
   check_float_or_double(op, forward.name, forward.tensor.scalar_type());
-  check_same_dtype(op, gradient, forward);
-  check_same_device(op, gradient, forward);
-  check_same_shape(op, gradient, forward);
+  check_alike(op, {"grad_output", grad_output}, forward);
   const c10::SymIntArrayRef shape = forward.tensor.sym_sizes();
   return map(function, grad_output, forward.tensor, shape,
              memory_order(shape, forward.tensor, grad_output), forward.tensor.options());

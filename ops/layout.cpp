@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "ops/backend.h"
+
 namespace opkiln::ops {
 namespace {
 
@@ -75,6 +77,24 @@ at::Tensor empty_in_order(c10::SymIntArrayRef shape, at::IntArrayRef order,
     stride *= shape[*dim].max(1);
   }
   return at::empty_strided_symint(shape, strides, options);
+}
+
+at::Tensor dense_in_order(const at::Tensor& tensor, at::IntArrayRef order) {
+  return aligned_dense(std::ranges::is_sorted(order) ? tensor : tensor.permute(order));
+}
+
+Thirds split_around(int64_t dim, at::IntArrayRef shape, at::IntArrayRef order) {
+  Thirds thirds{1, 1, 1};
+  int64_t* side = &thirds.outer;
+  for (const int64_t next : order) {
+    if (next == dim) {
+      thirds.middle = shape[next];
+      side = &thirds.inner;
+    } else {
+      *side *= shape[next];
+    }
+  }
+  return thirds;
 }
 
 }  // namespace opkiln::ops

@@ -1,4 +1,4 @@
-// The shape and memory order of an elementwise result.
+// The shape and memory order of a result.
 #pragma once
 
 #include <ATen/core/DimVector.h>
@@ -16,5 +16,17 @@ at::DimVector memory_order(c10::SymIntArrayRef shape, const at::Tensor& a, const
 
 at::Tensor empty_in_order(c10::SymIntArrayRef shape, at::IntArrayRef order,
                           at::TensorOptions options);
+
+// The tensor or a copy, permuted into `order`, that is dense and starts at a multiple of 16 bytes.
+at::Tensor dense_in_order(const at::Tensor& tensor, at::IntArrayRef order);
+
+// A tensor that lies in `order`, seen as [outer, middle, inner] with `dim` in the middle.
+struct Thirds {
+  int64_t outer;
+  int64_t middle;
+  int64_t inner;
+};
+
+Thirds split_around(int64_t dim, at::IntArrayRef shape, at::IntArrayRef order);
 
 }  // namespace opkiln::ops

@@ -3,6 +3,8 @@
 #include <c10/util/SmallVector.h>
 
 #include <algorithm>
+#include <utility>
+#include <vector>
 
 namespace opkiln::ops {
 namespace {
@@ -104,6 +106,38 @@ void check_elements_distinct(Operator op, Named argument) {
 void check_disjoint(Operator op, Named argument, Named other) {
   TORCH_CHECK(!share_memory(argument.tensor, other.tensor), op, argument.name,
               " must not share elements with ", other.name);
+}
+
+void check_all_disjoint(Operator op, c10::ArrayRef<Named> written, c10::ArrayRef<Named> read) {
+  using Address = std::pair<const void*, int64_t>;  // Meta tensors have offsets into a storage.
+  struct Extent {
+    Address first;
+    Address last;
+    const Named* argument;
+    bool is_written;
+  };
+  std::vector<Extent> extents;
+  const auto add = [&](const Named& argument, bool is_written) {
+    const at::Tensor& tensor = argument.tensor;
+    if (!has_elements(tensor)) return;
+    const void* base = tensor.is_meta() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+    StrideSum bytes;
+    add_bytes(bytes, tensor);
+    const int64_t first = address_of(tensor);
+    extents.push_back({{base, first}, {base, first + bytes.reach()}, &argument, is_written});
+  };
+  for (const Named& argument : written) {
+    check_elements_distinct(op, argument);
+    add(argument, true);
+  }
+  for (const Named& argument : read) add(argument, false);
+
+  std::ranges::stable_sort(extents, {}, &Extent::first);
+  for (auto low = extents.begin(); low != extents.end(); ++low) {
+    for (auto high = low + 1; high != extents.end() && high->first <= low->last; ++high) {
+      if (low->is_written || high->is_written) check_disjoint(op, *high->argument, *low->argument);
+    }
+  }
 }
 
 void mark_changed(const at::Tensor& tensor) {

@@ -14,6 +14,8 @@ bool share_memory(const at::Tensor& first, const at::Tensor& second);
 // Refuses a tensor in which two indices lead to the same element.
 void check_elements_distinct(Operator op, Named argument);
 void check_disjoint(Operator op, Named argument, Named other);
+// Both checks, for each written tensor against all others, without trying every pair.
+void check_all_disjoint(Operator op, c10::ArrayRef<Named> written, c10::ArrayRef<Named> read);
 
 // Tells autograd that the tensor changes. It throws for an inference tensor outside inference mode,
 // so it comes before the first write.

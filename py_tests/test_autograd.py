@@ -7,16 +7,16 @@ from torch.utils._pytree import tree_leaves
 
 import opkiln
 from py_tests.table import each_operator
-from py_tests.table.row import Make, assert_same, floats_of
+from py_tests.table.row import Make, assert_same, first_of, floats_of
 
 differentiable = each_operator(lambda row: row.derivatives > 0)
 
 
-def as_function(row, arguments):
+def as_function(row, arguments, select=first_of):
     names = list(floats_of(arguments))
 
     def function(*tensors):
-        return row.op(**arguments | dict(zip(names, tensors, strict=True)))
+        return select(row.op(**arguments | dict(zip(names, tensors, strict=True))))
 
     return function, [arguments[name].requires_grad_() for name in names]
 
@@ -25,7 +25,7 @@ def as_function(row, arguments):
 def test_against_finite_differences(row, device):
     make = Make(device, torch.float64)
     for arguments in (row.sample(make, 3, 5), *row.variants(make)):
-        function, inputs = as_function(row, arguments)
+        function, inputs = as_function(row, arguments, select=lambda result: result)
         is_large = max(tensor.numel() for tensor in inputs) > 20
         assert gradcheck(function, inputs, fast_mode=is_large)
         if row.derivatives > 1:

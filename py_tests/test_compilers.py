@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 import opkiln
 from py_tests.table import each_operator
-from py_tests.table.row import Make, assert_same, floats_of, tensors_of
+from py_tests.table.row import Make, assert_same, first_of, floats_of, tensors_of
 
 
 def with_gradients(row, arguments):
@@ -51,8 +51,8 @@ def test_compiles_once_for_all_sizes(row, device):
         if row.derivatives > 0:
             inputs = list(floats_of(arguments).values())
             assert_same(
-                torch.autograd.grad(result.sum(), inputs),
-                torch.autograd.grad(row.op(**arguments).sum(), inputs),
+                torch.autograd.grad(first_of(result).sum(), inputs),
+                torch.autograd.grad(first_of(row.op(**arguments)).sum(), inputs),
             )
     assert counts in ({1}, {2})
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from py_tests.table import each_operator, each_operator_and_dtype
-from py_tests.table.row import Make, assert_same, tensors_of
+from py_tests.table.row import Make, assert_same, first_of, tensors_of
 
 
 def _poisoned(tensor, *shape):
@@ -117,7 +117,7 @@ def test_python_function_is_the_operator(row, device):
 def test_autograd_notices_what_is_written(row, device):
     for name in row.written:
         arguments = row.sample(Make(device), 4, 6)
-        tensor = tree_leaves(arguments[name])[0]
+        tensor = first_of(arguments[name])
         loss = (torch.ones_like(tensor, requires_grad=True) * tensor).sum()
         row.op(**arguments)
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):

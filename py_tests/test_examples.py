@@ -1,9 +1,11 @@
 """Runs the examples as their users would."""
 
+import gzip
 import os
 import re
 import subprocess
 import sys
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
@@ -38,8 +40,42 @@ def test_python_and_cpp_tours(device, tmp_path):
     assert "LongType{4}" in run("build/example/run_script", head).stdout
 
 
-def test_cpp_example_loads_no_python():
-    libraries = [line.split()[0] for line in run("ldd", "build/example/tour").stdout.splitlines()]
+@pytest.fixture
+def digits(tmp_path):
+    packed = files("sklearn.datasets.data") / "digits.csv.gz"
+    path = tmp_path / "digits.csv"
+    path.write_bytes(gzip.decompress(packed.read_bytes()).replace(b"\n", b"\r\n") + b"\r\n")
+    return path
+
+
+@pytest.mark.parametrize("language", ["python", "cpp"])
+def test_training_follows_stock_pytorch(language, digits, device):
+    command = {
+        "python": (sys.executable, "examples/train_digits.py"),
+        "cpp": ("build/example/train_digits", digits),
+    }[language]
+    curves = []
+    for options in ((), ("--stock",)):
+        output = run(*command, *options, device=device).stdout
+        epochs = re.findall(r"loss ([\d.]+), held out ([\d.]+)%", output)
+        assert f"device: {device}" in output
+        assert len(epochs) == 8
+        assert float(epochs[-1][1]) > 95
+        curves.append([float(loss) for loss, _ in epochs])
+    assert curves[0] == pytest.approx(curves[1], rel=0.02)
+
+
+def test_training_names_a_bad_line(digits):
+    digits.write_bytes(digits.read_bytes() + b"1,2,3")
+    finished = run("build/example/train_digits", digits, check=False)
+    assert finished.returncode == 1
+    assert "line 1799: expected 64 pixels and a digit" in finished.stderr
+
+
+@pytest.mark.parametrize("program", ["tour", "train_digits"])
+def test_cpp_example_loads_no_python(program):
+    listing = run("ldd", f"build/example/{program}").stdout
+    libraries = [line.split()[0] for line in listing.splitlines()]
     assert "libopkiln.so" in libraries
     assert not [name for name in libraries if "python" in name]
 

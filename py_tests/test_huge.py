@@ -8,6 +8,7 @@ import torch
 import opkiln
 from py_tests.attention_reference import check_attention, paged_batch
 from py_tests.gguf_reference import Type, assert_product, random_weight, values_of
+from py_tests.table.norm import check_forward
 from py_tests.table.row import assert_same
 
 pytestmark = [pytest.mark.cuda, pytest.mark.xdist_group("huge")]
@@ -100,3 +101,33 @@ def test_attention_with_a_huge_result():
     q[:, -64:] = small["q"]
     out, lse = opkiln.flash_attention_paged(**small | {"q": q})
     check_attention((out[:, -64:], lse[:, -64:]), **small)
+
+
+def test_adam():
+    state = [torch.rand(2**31 + 8, device="cuda", dtype=torch.bfloat16) for _ in range(4)]
+    tails = [tensor[-5000:].clone() for tensor in state]
+    for tensors in (state, tails):
+        opkiln.adamw_update(*tensors, 0.1, 0.9, 0.99, 1e-8, 0.1, 3)
+    assert_same([tensor[-5000:] for tensor in state], tails)
+
+
+@pytest.mark.parametrize("dim", [1, 2])
+def test_softmax(dim):
+    x = torch.randn(2**14 + 1, 512, 512, device="cuda", dtype=torch.float16)
+    torch.testing.assert_close(opkiln.softmax_forward(x, dim)[-2:], x[-2:].softmax(dim))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 1, 2)], ids=["NCHW", "channels-last"])
+def test_batch_norm_and_pooling(order):
+    x = torch.randn(2**14 + 1, 64, 64, 64, device="cuda", dtype=torch.float16).permute(order)
+    x[-1] += 1000
+    gamma, beta = torch.randn(2, 64, device="cuda")
+    out, mean, var = opkiln.batch_norm_train(x, gamma, beta)
+    torch.testing.assert_close(mean, torch.full_like(mean, 1000 / len(x)), rtol=0, atol=1e-3)
+    check_forward(out[-2:], x[-2:], gamma, beta, mean, var)
+    del out
+    window = (3, 3, 2, 2, 1, 1)
+    pooled, tails = (opkiln.max_pool2d_forward(images, *window) for images in (x, x[-2:]))
+    assert_same([tensor[-2:] for tensor in pooled], tails)
+    spread, tail = (opkiln.max_pool2d_backward(*pair, 64, 64, *window) for pair in (pooled, tails))
+    assert_same(spread[-2:], tail)

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include <tuple>
 #include <type_traits>
 
 namespace opkiln::registration {
@@ -32,24 +33,33 @@ inline void save_each_for_the_other(AutogradContext* context, const at::Tensor& 
 }
 
 // `Derived` supplies forward and backward. Its forward reaches the kernel through `compute`, which
-// is the public function `kOperator` with autograd switched off.
+// is the public function `kOperator` with autograd switched off. It returns several results as a
+// list.
 template <class Derived, auto kOperator, class Signature = decltype(kOperator)>
 struct Derivative;
 
-template <class Derived, auto kOperator, class... Arguments>
-struct Derivative<Derived, kOperator, at::Tensor (*)(Arguments...)>
+template <class Derived, auto kOperator, class Result, class... Arguments>
+struct Derivative<Derived, kOperator, Result (*)(Arguments...)>
     : torch::autograd::Function<Derived> {
   static constexpr bool is_traceable = true;  // for compiled autograd
 
-  static at::Tensor compute(Arguments... arguments) {
+  static Result compute(Arguments... arguments) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
     return kOperator(arguments...);
   }
 
   // Building a graph node costs more host time than the rest of a call, so inference skips it.
-  static at::Tensor record(Arguments... arguments) {
-    return (involves_autograd(arguments) || ...) ? Derived::apply(arguments...)
-                                                 : compute(arguments...);
+  static Result record(Arguments... arguments) {
+    if (!(involves_autograd(arguments) || ...)) return compute(arguments...);
+    if constexpr (std::is_same_v<Result, at::Tensor>) {
+      return Derived::apply(arguments...);
+    } else {
+      const variable_list outputs = Derived::apply(arguments...);
+      Result result;
+      auto next = outputs.begin();
+      std::apply([&](auto&... tensors) { ((tensors = *next++), ...); }, result);
+      return result;
+    }
   }
 
   static torch::CppFunction kernel() { return torch::CppFunction(TORCH_FN(record)); }

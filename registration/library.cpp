@@ -35,7 +35,11 @@ TORCH_LIBRARY(opkiln, library) {
   register_elementwise(library);
   register_gguf(library);
   register_matmul(library);
+  register_norm(library);
+  register_optim(library);
+  register_pooling(library);
   register_sampling(library);
+  register_softmax(library);
 }
 
 }  // namespace opkiln::registration

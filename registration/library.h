@@ -13,7 +13,11 @@ void register_attention(torch::Library& library);
 void register_elementwise(torch::Library& library);
 void register_gguf(torch::Library& library);
 void register_matmul(torch::Library& library);
+void register_norm(torch::Library& library);
+void register_optim(torch::Library& library);
+void register_pooling(torch::Library& library);
 void register_sampling(torch::Library& library);
+void register_softmax(torch::Library& library);
 
 // Defines an operator that is not random. `kImplementation` serves CPU, CUDA and Meta. Every
 // operator states what autograd does with it, because the default would lose gradients silently.

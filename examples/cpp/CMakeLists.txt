@@ -10,6 +10,9 @@ find_package(opkiln REQUIRED)
 add_executable(tour tour.cpp)
 target_link_libraries(tour PRIVATE opkiln::opkiln)
 
+add_executable(train_digits train_digits.cpp)
+target_link_libraries(train_digits PRIVATE opkiln::opkiln)
+
 # This one reaches the operators only through a TorchScript file.
 add_executable(run_script run_script.cpp)
 target_link_libraries(run_script PRIVATE opkiln::opkiln)

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <concepts>
+#include <numbers>
 
 #include "kernels/cuda/ptx/arithmetic.cuh"
 #include "kernels/math/activations.h"
@@ -14,6 +15,9 @@ struct Arithmetic<V> {
 
   __device__ static V abs(V x) { return ::fabs(x); }
   __device__ static V exp(V x) { return ::exp(x); }
+  __device__ static V rough_exp(V x) { return ptx::exp2_flushed(x * std::numbers::log2e_v<V>); }
+  __device__ static V max(V a, V b) { return ::fmax(a, b); }
+  __device__ static V sqrt(V x) { return ::sqrt(x); }
   __device__ static V erfc(V x) { return ::erfc(x); }
   __device__ static V fma(V a, V b, V c) { return ::fma(a, b, c); }
   __device__ static V if_less(V a, V b, V then, V otherwise) { return a < b ? then : otherwise; }

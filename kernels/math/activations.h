@@ -11,7 +11,8 @@
 
 namespace opkiln::kernels::math {
 
-// A specialisation offers the type Scalar and the functions abs, exp, fma, reciprocal,
+// A specialisation offers the type Scalar and the functions abs, exp, fma, reciprocal, sqrt, max
+// (either operand if one is NaN), rough_exp (good to 17 bits, for results that keep fewer),
 // if_less(a, b, then, otherwise), if_at_most(likewise) and, for double, erfc.
 template <class V>
 struct Arithmetic;

@@ -2,11 +2,21 @@
 
 import pytest
 
-from py_tests.table import attention, elementwise, gguf, matmul, sampling
+from py_tests.table import (
+    attention,
+    elementwise,
+    gguf,
+    matmul,
+    norm,
+    optim,
+    pooling,
+    sampling,
+    softmax,
+)
 
 OPERATORS = {
     row.name: row
-    for family in (attention, elementwise, gguf, matmul, sampling)
+    for family in (attention, elementwise, gguf, matmul, norm, optim, pooling, sampling, softmax)
     for row in family.ROWS
 }
 

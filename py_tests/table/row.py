@@ -92,8 +92,35 @@ def twin(tensor):
     return storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).copy_(tensor)
 
 
+class WithLists(dict):
+    """Arguments in which a tensor of a list can be read and replaced as, say, "params_0"."""
+
+    def __missing__(self, key):
+        name, _, place = key.rpartition("_")
+        return self[name][int(place)]
+
+    def __or__(self, changes):
+        merged = WithLists(self)
+        for key, value in changes.items():
+            name, _, place = key.rpartition("_")
+            if place.isdigit():
+                merged[name] = list(merged[name])
+                merged[name][int(place)] = value
+            else:
+                merged[key] = value
+        return merged
+
+
 def tensors_of(arguments):
-    return {name: value for name, value in arguments.items() if isinstance(value, torch.Tensor)}
+    flat = {}
+    for name, value in arguments.items():
+        is_list = isinstance(value, list)
+        flat |= {f"{name}_{i}": item for i, item in enumerate(value)} if is_list else {name: value}
+    return {name: value for name, value in flat.items() if isinstance(value, torch.Tensor)}
+
+
+def first_of(result):
+    return tree_leaves(result)[0]
 
 
 def floats_of(arguments):

@@ -4,9 +4,16 @@ Importing this package loads libopkiln.so, which defines `torch.ops.opkiln`. The
 those operators, and also take plain numbers for per-row settings.
 """
 
-from opkiln import compat, nn
+from opkiln import compat, nn, optim
 from opkiln._library import BUILD, library_path
 from opkiln._matmul import batched_matmul, matmul
+from opkiln.adam import (
+    adam_update,
+    adam_update_many,
+    adam_update_tensor,
+    adamw_update,
+    adamw_update_tensor,
+)
 from opkiln.attention import flash_attention_paged, kv_cache_write, kv_cache_write_combined
 from opkiln.elementwise import (
     gelu_backward,
@@ -28,6 +35,13 @@ from opkiln.gguf import (
     gguf_linear_backward,
     split_q4k,
 )
+from opkiln.norm import (
+    batch_norm_backward,
+    batch_norm_forward,
+    batch_norm_train,
+    batch_norm_train_backward,
+)
+from opkiln.pooling import max_pool2d_backward, max_pool2d_forward
 from opkiln.sampling import (
     filter_logits,
     sample,
@@ -36,11 +50,21 @@ from opkiln.sampling import (
     top_k_sampling_from_probs,
     top_p_sampling_from_probs,
 )
+from opkiln.softmax import softmax_backward, softmax_forward
 
 __version__ = BUILD.version
 
 __all__ = [
     "BUILD",
+    "adam_update",
+    "adam_update_many",
+    "adam_update_tensor",
+    "adamw_update",
+    "adamw_update_tensor",
+    "batch_norm_backward",
+    "batch_norm_forward",
+    "batch_norm_train",
+    "batch_norm_train_backward",
     "batched_matmul",
     "compat",
     "dequant_gguf_q4k",
@@ -58,7 +82,10 @@ __all__ = [
     "kv_cache_write_combined",
     "library_path",
     "matmul",
+    "max_pool2d_backward",
+    "max_pool2d_forward",
     "nn",
+    "optim",
     "relu_backward",
     "relu_forward",
     "sample",
@@ -66,6 +93,8 @@ __all__ = [
     "sample_tokens_seeded",
     "sigmoid_backward",
     "sigmoid_forward",
+    "softmax_backward",
+    "softmax_forward",
     "split_q4k",
     "top_k_sampling_from_probs",
     "top_p_sampling_from_probs",

@@ -14,11 +14,20 @@ __device__ __forceinline__ void sync_cluster_shared() {
           : "memory");
 }
 
-// The same barrier with no fence.
-__device__ __forceinline__ void meet_cluster() {
+// The same barrier with no fence, in two halves.
+__device__ __forceinline__ void arrive_in_cluster() {
   __syncwarp();
-  asm volatile("barrier.cluster.arrive.relaxed.aligned;\nbarrier.cluster.wait.aligned;" ::
-                   : "memory");
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void await_cluster() {
+  __syncwarp();
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+__device__ __forceinline__ void meet_cluster() {
+  arrive_in_cluster();
+  await_cluster();
 }
 
 // The address that `shared` has in another block of the cluster. Volatile, or the compiler works

@@ -7,4 +7,8 @@
 #include <opkiln/elementwise.h>
 #include <opkiln/gguf.h>
 #include <opkiln/matmul.h>
+#include <opkiln/norm.h>
+#include <opkiln/optim.h>
+#include <opkiln/pooling.h>
 #include <opkiln/sampling.h>
+#include <opkiln/softmax.h>

@@ -1,4 +1,4 @@
-"""Modules on opkiln's operators."""
+"""Modules whose weights stay in their GGUF blocks."""
 
 from typing import Any
 

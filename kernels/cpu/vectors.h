@@ -1,0 +1,48 @@
+// Vectors of computed values, from and to stored ones. For files that are compiled once per tier.
+#pragma once
+
+#include <algorithm>
+
+#include "kernels/core/dtype.h"
+#include "kernels/cpu/arithmetic.h"
+
+namespace opkiln::kernels::cpu {
+
+template <class T>
+using Vector = at::vec::Vectorized<Compute<T>>;
+
+// GCC otherwise warns that ATen's partial loads and stores may overrun.
+template <class T>
+OPKILN_SHARED void assume_within_vector(int count) {
+  if (count < 0 || count > Vector<T>::size()) __builtin_unreachable();
+}
+
+// Lanes past `count` are 0.
+template <class T>
+OPKILN_SHARED Vector<T> load(const T* from, int count = Vector<T>::size()) {
+  assume_within_vector<T>(count);
+  if constexpr (sizeof(T) == 2) {
+    T padded[Vector<T>::size()] = {};
+    if (count < Vector<T>::size()) {
+      std::copy_n(from, count, padded);
+      from = padded;
+    }
+    Vector<T> values;
+    at::vec::load_to_float(from, values);
+    return values;
+  } else {
+    return Vector<T>::loadu(from, count);
+  }
+}
+
+template <class T>
+OPKILN_SHARED void store(T* to, Vector<T> values, int count = Vector<T>::size()) {
+  assume_within_vector<T>(count);
+  if constexpr (sizeof(T) == 2) {
+    at::vec::convert<T>(values).store(to, count);
+  } else {
+    values.store(to, count);
+  }
+}
+
+}  // namespace opkiln::kernels::cpu

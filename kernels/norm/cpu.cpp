@@ -1,0 +1,9 @@
+#include "kernels/norm/batch_norm.h"
+
+namespace opkiln::kernels::norm {
+
+void run_cpu(const BatchParams& params) {
+  cpu::dispatch_tier(cpu::best_tier(), [&]<cpu::Tier kTier>() { run_tier<kTier>(params); });
+}
+
+}  // namespace opkiln::kernels::norm

@@ -1,0 +1,57 @@
+"""Normalization.
+
+Batch norm takes [batch, channels, ...], and one value for each channel in its other tensors. Those
+may be float32 beside 16-bit input.
+"""
+
+import torch
+from torch import Tensor
+
+
+def batch_norm_forward(
+    input: Tensor,
+    gamma: Tensor,
+    beta: Tensor,
+    running_mean: Tensor,
+    running_var: Tensor,
+    epsilon: float = 1e-5,
+) -> Tensor:
+    """(input - running_mean) / sqrt(running_var + epsilon) * gamma + beta."""
+    return torch.ops.opkiln.batch_norm_forward(
+        input, gamma, beta, running_mean, running_var, epsilon
+    )
+
+
+def batch_norm_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    gamma: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    epsilon: float = 1e-5,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of batch_norm_forward's input, gamma and beta."""
+    return torch.ops.opkiln.batch_norm_backward(grad_output, input, gamma, mean, var, epsilon)
+
+
+def batch_norm_train(
+    input: Tensor, gamma: Tensor, beta: Tensor, epsilon: float = 1e-5
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Normalizes by the batch's own mean and biased variance, and returns those too."""
+    return torch.ops.opkiln.batch_norm_train(input, gamma, beta, epsilon)
+
+
+def batch_norm_train_backward(
+    grad_output: Tensor,
+    input: Tensor,
+    gamma: Tensor,
+    mean: Tensor,
+    var: Tensor,
+    epsilon: float = 1e-5,
+    grad_mean: Tensor | None = None,
+    grad_var: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of batch_norm_train's input, gamma and beta. mean and var are its results."""
+    return torch.ops.opkiln.batch_norm_train_backward(
+        grad_output, input, gamma, mean, var, epsilon, grad_mean, grad_var
+    )

@@ -1,0 +1,33 @@
+// Normalization. Batch norm takes [batch, channels, ...], and one value for each channel in its
+// other tensors. Those may be float32 beside 16-bit input.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <opkiln/export.h>
+
+#include <optional>
+#include <tuple>
+
+namespace opkiln {
+
+OPKILN_API at::Tensor batch_norm_forward(const at::Tensor& input, const at::Tensor& gamma,
+                                         const at::Tensor& beta, const at::Tensor& running_mean,
+                                         const at::Tensor& running_var, double epsilon = 1e-5);
+// The gradients of input, gamma and beta.
+OPKILN_API std::tuple<at::Tensor, at::Tensor, at::Tensor> batch_norm_backward(
+    const at::Tensor& grad_output, const at::Tensor& input, const at::Tensor& gamma,
+    const at::Tensor& mean, const at::Tensor& var, double epsilon = 1e-5);
+
+// The result, and the batch's mean and biased variance.
+OPKILN_API std::tuple<at::Tensor, at::Tensor, at::Tensor> batch_norm_train(const at::Tensor& input,
+                                                                           const at::Tensor& gamma,
+                                                                           const at::Tensor& beta,
+                                                                           double epsilon = 1e-5);
+// The gradients of input, gamma and beta. `mean` and `var` are batch_norm_train's results.
+OPKILN_API std::tuple<at::Tensor, at::Tensor, at::Tensor> batch_norm_train_backward(
+    const at::Tensor& grad_output, const at::Tensor& input, const at::Tensor& gamma,
+    const at::Tensor& mean, const at::Tensor& var, double epsilon = 1e-5,
+    const std::optional<at::Tensor>& grad_mean = {},
+    const std::optional<at::Tensor>& grad_var = {});
+
+}  // namespace opkiln
