@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from py_tests.table import norm, optim, pooling, softmax
 aten = torch.ops.aten
 DTYPES = (torch.float32, torch.bfloat16)
 LAYOUTS = {"NCHW": False, "channels-last": True}
+WINDOW = ([3, 3], [2, 2], [1, 1], [1, 1], False)
 Peer = Callable[..., object]
 
 
@@ -117,28 +119,24 @@ def _norm_cases(make: MakeInPlace) -> Iterator[Case]:
             )
 
 
+def _pool(input: Tensor, **_: int) -> Any:
+    return aten.max_pool2d_with_indices(input, *WINDOW)
+
+
+def _unpool(input: Tensor, wide_indices: Tensor, grad_output: Tensor, **_: Any) -> Tensor:
+    return aten.max_pool2d_with_indices_backward(grad_output, input, *WINDOW, wide_indices)
+
+
 def _pool_cases(make: MakeInPlace) -> Iterator[Case]:
     shape = (64 if make.device == "cuda" else 8, 64, 112, 112)
     table = f"Max pooling of {' x '.join(map(str, shape))}: 3 x 3, stride 2, padding 1"
-    window = ([3, 3], [2, 2], [1, 1], [1, 1], False)
     for layout, is_last in LAYOUTS.items():
         forward = pooling.forward_arguments(make, shape, (3, 3, 2, 2, 1, 1), is_last)
         backward = pooling.backward_arguments(make, shape, (3, 3, 2, 2, 1, 1), is_last)
         size = bytes_of(forward["input"], backward["grad_output"], backward["indices"])
-
-        def pool(input: Tensor, **_: int) -> Any:
-            return aten.max_pool2d_with_indices(input, *window)
-
-        def unpool(
-            grad_output: Tensor,
-            x: Tensor = forward["input"],
-            wide: Tensor = backward["indices"].long(),
-            **_: Any,
-        ) -> Tensor:  # noqa: B008
-            return aten.max_pool2d_with_indices_backward(grad_output, x, *window, wide)
-
+        unpool = partial(_unpool, forward["input"], backward["indices"].long())
         calls: tuple[tuple[str, dict[str, Any], Peer], ...] = (
-            ("max_pool2d_forward", forward, pool),
+            ("max_pool2d_forward", forward, _pool),
             ("max_pool2d_backward", backward, unpool),
         )
         for operator, arguments, peer in calls:

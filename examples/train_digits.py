@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--stock", action="store_true", help="use PyTorch's own layers, uncompiled")
     stock = parser.parse_args().stock
     library: Any = torch if stock else opkiln
-    device = "cuda" if torch.cuda.is_available() and opkiln.BUILD.has_cuda else "cpu"
+    device = "cuda" if torch.cuda.is_available() and opkiln.BUILD.architectures else "cpu"
     torch.backends.cudnn.allow_tf32 = False  # so that the two loss curves can be compared
 
     pixels, labels = (torch.tensor(array, device=device) for array in load_digits(return_X_y=True))

@@ -4,6 +4,8 @@
 #include <ATen/cpu/vec/functional.h>
 #include <ATen/cpu/vec/vec.h>
 
+#include <numbers>
+
 #include "kernels/math/activations.h"
 
 namespace opkiln::kernels::math {
@@ -16,7 +18,22 @@ struct Arithmetic<at::vec::Vectorized<S>> {
   static V abs(V x) { return x.abs(); }
   // The inline form is the quicker one. It flushes denormal results, and would lose a NaN.
   static V exp(V x) { return V::blendv(x.exp_u20(), x, x.isnan()); }
-  static V rough_exp(V x) { return exp(x); }
+  template <bool kMayBeRough>
+  static V decay(V x) {
+    if constexpr (std::is_same_v<S, float>) {
+      // x = n ln 2 + r. Adding kShift rounds n and leaves n + 127 in the lowest bits.
+      constexpr float kShift = 0x1.8p23f + 127;
+      x = max(x, V(-88.0f));  // where n is -127, which makes the result 0
+      const V shifted = fma(x, V(std::numbers::log2e_v<float>), V(kShift));
+      const V n = shifted - V(kShift);
+      const V r = fma(n, V(-1.42860677e-6f), fma(n, V(-0x1.62e4p-1f), x));
+      V sum(0.00829031463f);  // A minimax fit of exp(r), within 1e-7.
+      for (const float term : {0.0418979293f, 0.166676362f, 0.499991495f, 0.999999707f, 1.0f}) sum = fma(sum, r, V(term));
+      return sum * at::vec::cast<float>(at::vec::cast<int32_t>(shifted) << at::vec::Vectorized<int32_t>(23));
+    } else {
+      return exp(x);
+    }
+  }
   static V max(V a, V b) { return at::vec::clamp_min(a, b); }
   static V sqrt(V x) { return x.sqrt(); }
   static V erfc(V x) { return x.erfc(); }

@@ -15,7 +15,10 @@ struct Arithmetic<V> {
 
   __device__ static V abs(V x) { return ::fabs(x); }
   __device__ static V exp(V x) { return ::exp(x); }
-  __device__ static V rough_exp(V x) { return ptx::exp2_flushed(x * std::numbers::log2e_v<V>); }
+  template <bool kMayBeRough>
+  __device__ static V decay(V x) {
+    return kMayBeRough ? ptx::exp2_flushed(x * std::numbers::log2e_v<V>) : ::exp(x);
+  }
   __device__ static V max(V a, V b) { return ::fmax(a, b); }
   __device__ static V sqrt(V x) { return ::sqrt(x); }
   __device__ static V erfc(V x) { return ::erfc(x); }

@@ -12,7 +12,7 @@
 namespace opkiln::kernels::math {
 
 // A specialisation offers the type Scalar and the functions abs, exp, fma, reciprocal, sqrt, max
-// (either operand if one is NaN), rough_exp (good to 17 bits, for results that keep fewer),
+// (either operand if one is NaN), decay<kMayBeRough> (exp(x) for x <= 0; rough is 17 bits),
 // if_less(a, b, then, otherwise), if_at_most(likewise) and, for double, erfc.
 template <class V>
 struct Arithmetic;

@@ -15,7 +15,7 @@ struct Piece {
   int64_t begin;
 };
 
-template <class T, class Moment>
+template <class T, class Moment, bool kIsStochastic>
 __attribute__((flatten)) void update_piece(const Params& params, Constants<Compute<T>> constants,
                                            const Slot slot, int64_t begin) {
   using V = cpu::Vector<T>;
@@ -25,8 +25,7 @@ __attribute__((flatten)) void update_piece(const Params& params, Constants<Compu
 
   const auto store = [&]<class Stored>(void* to, V values, Noise::Array array, int64_t i,
                                        int count) {
-    if constexpr (std::is_same_v<Stored, c10::BFloat16>) {
-      if (params.settings.rounds_stochastically) {
+    if constexpr (kIsStochastic && std::is_same_v<Stored, c10::BFloat16>) {
         float lanes[kLanes];
         values.store(lanes);
         for (int first = 0; first < kLanes; first += Noise::kSize) {
@@ -36,7 +35,6 @@ __attribute__((flatten)) void update_piece(const Params& params, Constants<Compu
           }
         }
         values = V::loadu(lanes);
-      }
     }
     cpu::store(static_cast<Stored*>(to) + i, values, count);
   };
@@ -50,6 +48,7 @@ __attribute__((flatten)) void update_piece(const Params& params, Constants<Compu
     store.template operator()<Moment>(slot.v, v, Noise::kV, i, count);
   };
   const int64_t end = lesser(begin + kPiece, slot.count);
+#pragma GCC unroll 2
   for (; begin + kLanes <= end; begin += kLanes) take(begin, kLanes);
   if (begin < end) take(begin, static_cast<int>(end - begin));
 }
@@ -64,9 +63,12 @@ void run_tier<cpu::Tier::OPKILN_TIER>(const Params& params) {
   }
   dispatch_types<cpu::Floats>(params, [&]<class T, class Moment>() {
     const Constants<Compute<T>> constants(params.settings);
+    const auto update = params.settings.rounds_stochastically
+                            ? update_piece<T, Moment, std::is_same_v<T, c10::BFloat16>>
+                            : update_piece<T, Moment, false>;
     cpu::parallel_for(std::ssize(pieces), kPiece, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
-        update_piece<T, Moment>(params, constants, *pieces[i].slot, pieces[i].begin);
+        update(params, constants, *pieces[i].slot, pieces[i].begin);
       }
     });
   });

@@ -121,8 +121,9 @@ void pool(const Params& params) {
 }
 
 // Adds the gradients of `count` channels of one image to `sums`, whose depth is `pitch`.
-template <class T>
-void scatter(const Params& params, int64_t offset, int count, Compute<T>* sums, int64_t pitch) {
+template <class T, bool kIsFlat>
+void scatter(const Params params, int64_t offset, int count, Compute<T>* sums, int64_t pitch) {
+  if constexpr (kIsFlat) pitch = count = 1;
   const Axis rows = params.rows;
   const Axis columns = params.columns;
   const Divisor width = columns.size;
@@ -130,12 +131,11 @@ void scatter(const Params& params, int64_t offset, int count, Compute<T>* sums, 
     const int top = rows.begin(row) * columns.size;
     const int bottom = rows.end(row) * columns.size;
     for (int column = 0; column < columns.windows; ++column, offset += params.depth) {
-      const int left = columns.begin(column);
-      const int right = columns.end(column);
+      const int left = columns.origin(column);
       for (int lane = 0; lane < count; ++lane) {
         const int index = params.indices[offset + lane];
         if (index < top || index >= bottom) continue;
-        if (const int w = index % width; w < left || w >= right) continue;
+        if (static_cast<unsigned>(index % width - left) >= unsigned(columns.kernel)) continue;
         sums[index * pitch + lane] += static_cast<const T*>(params.from)[offset + lane];
       }
     }
@@ -150,6 +150,7 @@ void differentiate(const Params& params) {
   // A task is some channels of an image. 32 of them are at least a cache line.
   const int64_t wanted_tiles = ceil_div<int64_t>(cpu::thread_count(), params.images);
   const int64_t tile = lesser(depth, round_up<int64_t>(ceil_div(depth, wanted_tiles), 32));
+  const auto add = depth == 1 ? scatter<T, true> : scatter<T, false>;
   const int64_t tiles = ceil_div(depth, tile);
   cpu::parallel_for(params.images * tiles, area * tile, [&](int64_t begin, int64_t end) {
     std::vector<Compute<T>> sums(sizeof(T) == 2 ? area * tile : 0);
@@ -164,12 +165,12 @@ void differentiate(const Params& params) {
       };
       if constexpr (sizeof(T) == 2) {
         if (task > begin) std::ranges::fill(sums, 0.0f);
-        scatter<T>(params, offset, count, sums.data(), tile);
+        add(params, offset, count, sums.data(), tile);
         each_run(
             [&](int64_t at, int64_t size) { narrow(out + at * depth, &sums[at * tile], size); });
       } else {
         each_run([&](int64_t at, int64_t size) { std::fill_n(out + at * depth, size, T{0}); });
-        scatter<T>(params, offset, count, out, depth);
+        add(params, offset, count, out, depth);
       }
     }
   });

@@ -52,7 +52,7 @@ struct Forward : sweep::Rule<T, sweep::Traits{.summary_size = 2, .factor_count =
  private:
   template <class V>
   OPKILN_SHARED static V exp(V x) {
-    return sizeof(T) == 2 ? math::Arithmetic<V>::rough_exp(x) : math::Arithmetic<V>::exp(x);
+    return math::Arithmetic<V>::template decay<sizeof(T) == 2>(x);
   }
 };
 

@@ -4,6 +4,7 @@
 // summaries merge in the same tree, so the bits do not depend on the number of threads.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "kernels/cpu/parallel.h"
@@ -23,17 +24,28 @@ typename Form::Total merge_pieces(const Form& form, int64_t begin, int64_t end, 
 template <Traits kRule, class Form>
 void sweep_groups(const Form& form) {
   const int64_t pieces = form.pieces();
+  // Finishing a group is a long chain of dependent steps, so several short ones do it side by side.
+  constexpr int64_t kMostTogether = 8;
+  const int64_t together = std::clamp<int64_t>(2048 / form.piece_size(), 1, kMostTogether);
   cpu::parallel_for(form.groups(), pieces * form.piece_size(), [&](int64_t begin, int64_t end) {
-    for (int64_t group = begin; group < end; ++group) {
-      const auto factors = [&] {
+    typename Form::Total totals[kMostTogether];
+    typename Form::Factors factors[kMostTogether];
+    for (; begin < end; begin += together) {
+      const int64_t count = lesser(together, end - begin);
+      for (int64_t i = 0; i < count; ++i) {
         if constexpr (kRule.summarizes) {
-          const auto leaf = [&](int64_t piece) { return form.summarize(group, piece); };
-          return form.finish(group, merge_pieces(form, 0, pieces, leaf), /*records=*/true);
+          const auto leaf = [&](int64_t piece) { return form.summarize(begin + i, piece); };
+          totals[i] = pieces == 1 ? leaf(0) : merge_pieces(form, 0, pieces, leaf);
         } else {
-          return form.finish(group, form.empty(), /*records=*/false);
+          totals[i] = form.empty();
         }
-      }();
-      for (int64_t piece = 0; piece < pieces; ++piece) form.map(group, piece, factors);
+      }
+      for (int64_t i = 0; i < count; ++i) {
+        factors[i] = form.finish(begin + i, totals[i], /*records=*/kRule.summarizes);
+      }
+      for (int64_t i = 0; i < count; ++i) {
+        for (int64_t piece = 0; piece < pieces; ++piece) form.map(begin + i, piece, factors[i]);
+      }
     }
   });
 }

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <array>
+#include <utility>
 
 #include "kernels/cpu/vectors.h"
 #include "kernels/sweep/sweep.h"
@@ -23,6 +24,7 @@ class CpuForm {
   static constexpr int kLanes = V::size();
   // Vectors that are summarized together, which spreads the cost of a merge.
   static constexpr int kBatch = 8;
+  static constexpr int64_t kAhead = 2048 / sizeof(T);
 
   explicit CpuForm(const Params& params)
       : params_(params),
@@ -37,6 +39,12 @@ class CpuForm {
     V x[kCount];
     V g[kCount];
     for (int i = 0; i < kCount; ++i) {
+      // Along a run, or down the columns. The compiler's order of loads misleads the hardware.
+      const int64_t ahead = offset + i * step + (step == kLanes ? kAhead : kCount * step);
+      if (step != kLanes || i * kLanes * sizeof(T) % 64 == 0) {
+        __builtin_prefetch(x_ + ahead);
+        if constexpr (Rule::kTraits.inputs == 2) __builtin_prefetch(g_ + ahead);
+      }
       x[i] = cpu::load(x_ + offset + i * step, lanes);
       g[i] = Rule::kTraits.inputs == 2 ? cpu::load(g_ + offset + i * step, lanes) : x[i];
     }
@@ -54,6 +62,7 @@ class CpuForm {
       cpu::store(out + i, result, lanes);
     };
     int64_t i = 0;
+#pragma GCC unroll 4
     for (; i + kLanes <= count; i += kLanes) map(i, kLanes);
     if (i < count) map(i, static_cast<int>(count - i));
   }
@@ -119,16 +128,7 @@ class CpuRuns : CpuForm<Rule, Params> {
   }
 
   __attribute__((flatten)) Factors finish(int64_t line, Total total, bool records) const {
-    for (int distance = kLanes / 2; records && distance > 0; distance /= 2) {
-      Total other;
-      for (int i = 0; i < Rule::kTraits.summary_size; ++i) {
-        S twice[2 * kLanes];
-        total.at[i].store(twice);
-        total.at[i].store(twice + kLanes);
-        other.at[i] = V::loadu(twice + distance);
-      }
-      total = merge(total, other);
-    }
+    if (records) total = fold<kLanes / 2>(total, std::make_index_sequence<kLanes>());
     const auto summary = Base::lane_of(total, 0);
     if (records) Rule::record(params_, line, summary);
     const auto scalars = Rule::factors(params_, line, summary);
@@ -145,6 +145,24 @@ class CpuRuns : CpuForm<Rule, Params> {
   }
 
  private:
+  // Merges all lanes into the first.
+  template <int kDistance, size_t... kLane>
+  static Total fold(const Total& total, std::index_sequence<kLane...> lanes) {
+    typedef S Native __attribute__((vector_size(sizeof(V))));  // NOLINT(modernize-use-using)
+    Total other;
+    for (int i = 0; i < Rule::kTraits.summary_size; ++i) {
+      Native values;
+      total.at[i].store(&values);
+      values = Native{values[kLane ^ kDistance]...};
+      other.at[i] = V::loadu(&values);
+    }
+    if constexpr (kDistance == 1) {
+      return merge(total, other);
+    } else {
+      return fold<kDistance / 2>(merge(total, other), lanes);
+    }
+  }
+
   template <class Body>
   void each_run(int64_t line, int64_t piece, const Body& body) const {
     int64_t left = lesser(kPiece, lines_.length() - piece * kPiece);
@@ -164,7 +182,7 @@ class CpuColumns : CpuForm<Rule, Params> {
   using Base::kBatch, Base::kLanes, Base::lines_, Base::params_;
   using typename Base::S, typename Base::V;
   static constexpr int64_t kWidth = 256;
-  static constexpr int64_t kPieceRows = 256;
+  static constexpr int64_t kPieceRows = 128;
 
  public:
   using Total = std::array<typename Base::Summary, kWidth / kLanes>;
