@@ -51,6 +51,8 @@ add_library(opkiln SHARED
   ops/batch_norm.cpp
   ops/optim.cpp
   ops/pooling.cpp
+  ops/rms_norm.cpp
+  ops/rope.cpp
   ops/sampling.cpp
   ops/softmax.cpp
   registration/library.cpp
@@ -61,6 +63,7 @@ add_library(opkiln SHARED
   registration/norm.cpp
   registration/optim.cpp
   registration/pooling.cpp
+  registration/rope.cpp
   registration/sampling.cpp
   registration/softmax.cpp)
 target_include_directories(opkiln PUBLIC

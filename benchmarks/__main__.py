@@ -3,14 +3,25 @@
 import argparse
 import dataclasses
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from benchmarks import attention, elementwise, gguf, matmul, report, sampling, timing, training
+from benchmarks import (
+    attention,
+    decoder,
+    elementwise,
+    gguf,
+    matmul,
+    report,
+    sampling,
+    timing,
+    training,
+)
 from benchmarks.provenance import RESULTS, cuda_path, has_gpu, provenance
 
-FAMILIES = {
+OPERATORS = {
     "sampling": sampling.cases,
     "attention": attention.cases,
     "gguf": gguf.cases,
@@ -18,20 +29,31 @@ FAMILIES = {
     "matmul": matmul.cases,
     "training": training.cases,
 }
+FAMILIES = ("decoder", *OPERATORS)
+
+
+def time_operators(family: str, device: str) -> Iterator[report.Row]:
+    for case in OPERATORS[family](device):
+        case.check()
+        times = timing.measure(case, device)
+        yield report.Row(case.table, case.label, case.bytes, case.flops, times, case.stated)
 
 
 def run_family(family: str, device: str, results: Path) -> None:
     path = cuda_path() if device == "cuda" else "cpu"
     torch.manual_seed(0)
+    is_model = family == "decoder"
     rows = []
-    for case in FAMILIES[family](device):
-        case.check()
-        times = timing.measure(case, device)
-        row = report.Row(case.table, case.label, case.bytes, case.flops, times, case.stated)
+    for row in decoder.rows(device) if is_model else time_operators(family, device):
         rows.append(dataclasses.asdict(row))
-        print(f"{case.table}: {case.label}:", *(f"{k} {v}" for k, v in times.items()), flush=True)
+        print(
+            f"{row.table}: {row.label}:",
+            *(f"{k} {v}" for k, v in row.microseconds.items()),
+            flush=True,
+        )
 
-    record = provenance(device) | {"method": timing.METHOD[device], "cases": rows}
+    method = decoder.METHOD if is_model else timing.METHOD[device]
+    record = provenance(device) | {"method": method, "cases": rows}
     results.mkdir(parents=True, exist_ok=True)
     (results / f"{family}.{path}.json").write_text(json.dumps(record, indent=1) + "\n")
 

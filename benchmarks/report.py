@@ -24,6 +24,8 @@ class Row:
     flops: int
     microseconds: dict[str, float]
     stated: dict[str, float]
+    tokens: int = 0
+    """Of a whole model's step. `bytes` is then the memory beyond the file and the cache."""
 
 
 @dataclass(frozen=True)
@@ -49,11 +51,19 @@ def _cells(row: Row, portable: Row | None) -> dict[str, str]:
     ours = row.microseconds["opkiln"]
     peers = {name: time for name, time in row.microseconds.items() if name != "opkiln"}
     peers |= {f"{name} (stated)": time for name, time in row.stated.items()}
-    cells = {"Case": row.label, "opkiln": _time(ours)}
+
+    def show(microseconds: float) -> str:
+        return f"{row.tokens * 1e6 / microseconds:,.0f}" if row.tokens else _time(microseconds)
+
+    cells = {"Case": row.label, "opkiln": show(ours)}
     if portable:
-        cells["opkiln, portable"] = _time(portable.microseconds["opkiln"])
-    cells |= {name: _time(time) for name, time in peers.items()}
+        cells["opkiln, portable"] = show(portable.microseconds["opkiln"])
+    cells |= {name: show(time) for name, time in peers.items()}
     cells["Against the best peer"] = f"{min(peers.values()) / ours:.2f}x"
+    if row.tokens:
+        return cells | (
+            {"MB beyond file and cache": f"{row.bytes / 1e6:,.0f}"} if row.bytes else {}
+        )
     if row.flops:
         return cells | {"TFLOP/s": f"{row.flops / ours / 1e6:.1f}"}
     return cells | {"GB/s": f"{row.bytes / ours / 1e3:,.0f}"}

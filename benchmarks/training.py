@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchmarks.case import Case, bytes_of, copies_for, name_of
-from py_tests.table import norm, optim, pooling, softmax
+from py_tests.table import batch_norm, optim, pooling, softmax
 
 aten = torch.ops.aten
 DTYPES = (torch.float32, torch.bfloat16)
@@ -108,7 +108,7 @@ def _norm_cases(make: MakeInPlace) -> Iterator[Case]:
     }
     for operator, peer in peers.items():
         for layout, is_last in LAYOUTS.items():
-            arguments = norm.arguments_for(operator, make, shape, is_last, torch.float32)
+            arguments = batch_norm.arguments_for(operator, make, shape, is_last, torch.float32)
             yield Case(
                 f"Batch norm of {' x '.join(map(str, shape))}",
                 f"{operator}, {layout}, {name_of(make.dtype)}",

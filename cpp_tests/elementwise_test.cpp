@@ -37,6 +37,7 @@ double expected(Function function, double a, double b) {
   const auto tanh_gelu = [](double x) {
     return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
   };
+  const auto silu = [](double x) { return x / (1 + std::exp(-x)); };
   constexpr double kStep = 2e-4;
   const auto slope = [&](auto f) { return a * (f(b + kStep) - f(b - kStep)) / (2 * kStep); };
   const auto curvature = [&](auto f) {
@@ -53,7 +54,9 @@ double expected(Function function, double a, double b) {
                            curvature(gelu),
                            tanh_gelu(a),
                            slope(tanh_gelu),
-                           curvature(tanh_gelu)};
+                           curvature(tanh_gelu),
+                           silu(a) * b,
+                           slope(silu)};
   static_assert(std::size(values) == static_cast<size_t>(Function::kCount));
   return values[static_cast<int>(function)];
 }

@@ -11,6 +11,7 @@ set(cpu_sources
   norm/cpu.cpp
   optim/cpu.cpp
   pooling/cpu.cpp
+  rope/cpu.cpp
   sampling/cpu.cpp
   softmax/cpu.cpp
   sweep/plan.cpp)
@@ -19,7 +20,8 @@ set(tier_sources
   attention/cpu_tier.cpp
   elementwise/cpu_tier.cpp
   gguf/cpu_tier.cpp
-  norm/cpu_tier.cpp
+  norm/batch_cpu_tier.cpp
+  norm/rms_cpu_tier.cpp
   optim/cpu_tier.cpp
   pooling/cpu_tier.cpp
   softmax/cpu_tier.cpp)
@@ -44,8 +46,10 @@ set(cuda_sources
   matmul/split_sum.cu
   matmul/tiled.cu
   norm/batch_norm.cu
+  norm/rms_norm.cu
   optim/adam.cu
   pooling/max_pool.cu
+  rope/rope.cu
   sampling/block.cu
   sampling/cuda.cpp
   softmax/softmax.cu)

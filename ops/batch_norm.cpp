@@ -26,16 +26,14 @@ class Call {
     check_float_or_double(op, "input", input.scalar_type());
     TORCH_CHECK(input.dim() >= 2, op, "input must be [batch, channels, ...], but has shape ",
                 input.sym_sizes());
-    TORCH_CHECK(epsilon >= 0 && std::isfinite(epsilon), op,
-                "epsilon must be finite and at least 0, but is ", epsilon);
+    check_not_negative(op, "epsilon", epsilon);
   }
 
   Call& with(PerChannel BatchParams::*field, Label name, const std::optional<Tensor>& tensor) {
     if (!tensor.has_value() || !tensor->defined()) return *this;
     check_same_device(op_, {name, *tensor}, {"input", input_});
     const bool is_as_input = tensor->scalar_type() == input_.scalar_type();
-    if (input_.element_size() > 2) check_same_dtype(op_, {name, *tensor}, {"input", input_});
-    check_dtype(op_, name, tensor->scalar_type(), {input_.scalar_type(), at::kFloat});
+    check_same_or_float32(op_, {name, *tensor}, {"input", input_});
     TORCH_CHECK(have_same_sizes(tensor->sym_sizes(), {input_.sym_size(1)}), op_, name,
                 " must have shape [", input_.sym_size(1), "], one value for each channel, but has ",
                 tensor->sym_sizes());

@@ -1,6 +1,7 @@
 #include "ops/checks.h"
 
 #include <algorithm>
+#include <cmath>
 #include <string>
 
 namespace opkiln::ops {
@@ -39,6 +40,11 @@ void check_index(Operator op, Label argument, const at::Tensor& tensor) {
   check_dtype(op, argument, tensor.scalar_type(), {at::kInt, at::kLong});
 }
 
+void check_not_negative(Operator op, const char* argument, double value) {
+  TORCH_CHECK(value >= 0 && std::isfinite(value), op, argument,
+              " must be finite and at least 0, but is ", value);
+}
+
 void check_rank(Operator op, Label argument, const at::Tensor& tensor, int64_t rank,
                 const char* layout) {
   TORCH_CHECK(tensor.dim() == rank, op, argument, " must be ", layout, ", but has shape ",
@@ -69,6 +75,12 @@ void check_same_shape(Operator op, Named argument, Named other) {
   const c10::SymIntArrayRef wanted = other.tensor.sym_sizes();
   TORCH_CHECK(have_same_sizes(sizes, wanted), op, argument.name, " must have the shape of ",
               other.name, " (", wanted, "), but has ", sizes);
+}
+
+void check_same_or_float32(Operator op, Named argument, Named other) {
+  if (other.tensor.element_size() > 2) return check_same_dtype(op, argument, other);
+  check_dtype(op, argument.name, argument.tensor.scalar_type(),
+              {other.tensor.scalar_type(), at::kFloat});
 }
 
 void check_alike(Operator op, Named argument, Named other) {

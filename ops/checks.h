@@ -34,6 +34,7 @@ void check_dtype(Operator op, Label argument, at::ScalarType dtype,
 void check_float(Operator op, Label argument, const at::Tensor& tensor);
 void check_float_or_double(Operator op, Label argument, at::ScalarType dtype);
 void check_index(Operator op, Label argument, const at::Tensor& tensor);
+void check_not_negative(Operator op, const char* argument, double value);
 
 void check_rank(Operator op, Label argument, const at::Tensor& tensor, int64_t rank,
                 const char* layout);
@@ -49,7 +50,9 @@ struct Named {
 void check_same_device(Operator op, Named argument, Named other);
 void check_same_dtype(Operator op, Named argument, Named other);
 void check_same_shape(Operator op, Named argument, Named other);
-// All three.
+// The dtype of `other`, or float32 if that has 16 bits.
+void check_same_or_float32(Operator op, Named argument, Named other);
+// The same device, dtype and shape.
 void check_alike(Operator op, Named argument, Named other);
 
 }  // namespace opkiln::ops

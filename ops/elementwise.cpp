@@ -139,4 +139,17 @@ Tensor gelu_double_backward(const Tensor& grad_output, const Tensor& input,
   return derivative(op, function, grad_output, {"input", input});
 }
 
+Tensor silu_mul(const Tensor& gate, const Tensor& up) {
+  const Operator op{"silu_mul"};
+  check_float_or_double(op, "gate", gate.scalar_type());
+  check_alike(op, {"up", up}, {"gate", gate});
+  const c10::SymIntArrayRef shape = gate.sym_sizes();
+  return map(Function::kSiluMultiply, gate, up, shape, memory_order(shape, gate, up),
+             gate.options());
+}
+
+Tensor silu_backward(const Tensor& grad_output, const Tensor& input) {
+  return derivative({"silu_backward"}, Function::kSiluBackward, grad_output, {"input", input});
+}
+
 }  // namespace opkiln::ops

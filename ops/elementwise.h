@@ -21,4 +21,7 @@ at::Tensor gelu_backward(const at::Tensor& grad_output, const at::Tensor& input,
 at::Tensor gelu_double_backward(const at::Tensor& grad_output, const at::Tensor& input,
                                 std::string_view approximate);
 
+at::Tensor silu_mul(const at::Tensor& gate, const at::Tensor& up);
+at::Tensor silu_backward(const at::Tensor& grad_output, const at::Tensor& input);
+
 }  // namespace opkiln::ops

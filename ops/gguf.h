@@ -17,6 +17,7 @@ at::Tensor dequant_gguf_q4k_batched(const at::Tensor& packed, const at::Tensor& 
 // In gguf_linear.cpp.
 at::Tensor gguf_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
                        const std::optional<at::Tensor>& bias);
+at::Tensor gguf_gated_linear(const at::Tensor& x, const at::Tensor& data, int64_t type);
 at::Tensor gguf_linear_backward(const at::Tensor& grad_output, const at::Tensor& data,
                                 int64_t type);
 

@@ -7,6 +7,7 @@
 #include <ATen/ops/zeros.h>
 
 #include "ops/backend.h"
+#include "ops/elementwise.h"
 #include "ops/gguf.h"
 #include "ops/gguf_weight.h"
 #include "ops/matmul.h"
@@ -102,6 +103,7 @@ bool has_kernel(const Tensor& x, const GgufWeight& weight) {
   return cpu_takes(product);
 }
 
+// An `out` of half the width gets the gated product, for which the weight must be readable.
 void multiply_packed(const Tensor& out, const Tensor& x, const GgufWeight& weight,
                      const Tensor& bias) {
   const bool has_aligned_rows =
@@ -109,8 +111,9 @@ void multiply_packed(const Tensor& out, const Tensor& x, const GgufWeight& weigh
       (reinterpret_cast<uintptr_t>(x.const_data_ptr()) | x.stride(0) * x.element_size()) % 16 == 0;
   const Tensor rows = has_aligned_rows ? x : aligned_dense(x);
   const Tensor dense_bias = bias.defined() ? bias.contiguous() : bias;
-  const int64_t step = weight.is_readable() ? out.size(1) : rows_per_part(x, 2 * x.size(1));
-  for (int64_t first = 0; first < out.size(1); first += step) {
+  const int64_t weight_rows = weight.data().size(0);
+  const int64_t step = weight.is_readable() ? weight_rows : rows_per_part(x, 2 * x.size(1));
+  for (int64_t first = 0; first < weight_rows; first += step) {
     const GgufWeight part = weight.rows(first, step).readable();
     const int64_t skipped = first * x.element_size();
     run_on(
@@ -124,7 +127,8 @@ void multiply_packed(const Tensor& out, const Tensor& x, const GgufWeight& weigh
                             ? static_cast<const std::byte*>(dense_bias.const_data_ptr()) + skipped
                             : nullptr,
                 .out = static_cast<std::byte*>(out.mutable_data_ptr()) + skipped,
-                .out_stride = out.size(1)});
+                .out_stride = out.size(1),
+                .is_gated = out.size(1) < weight_rows});
   }
 }
 
@@ -146,6 +150,14 @@ GgufWeight check_factors(Operator op, Named dense, const Tensor& data, int64_t t
   return {op, data, type};
 }
 
+GgufWeight check_linear(Operator op, const Tensor& x, const Tensor& data, int64_t type) {
+  GgufWeight weight = check_factors(op, {"x", x}, data, type);
+  TORCH_SYM_CHECK(x.sym_size(-1).sym_eq(weight.columns()), op, "x must end in the ",
+                  weight.columns(), " values of a ", weight.layout().name,
+                  " row of data, but has shape ", x.sym_sizes());
+  return weight;
+}
+
 Tensor empty_with_width(const Tensor& like, c10::SymInt width) {
   at::SymDimVector shape(like.sym_sizes().begin(), like.sym_sizes().end());
   shape.back() = std::move(width);
@@ -157,10 +169,7 @@ Tensor empty_with_width(const Tensor& like, c10::SymInt width) {
 Tensor gguf_linear(const Tensor& x, const Tensor& data, int64_t type,
                    const std::optional<Tensor>& bias) {
   const Operator op{"gguf_linear"};
-  const GgufWeight weight = check_factors(op, {"x", x}, data, type);
-  TORCH_SYM_CHECK(x.sym_size(-1).sym_eq(weight.columns()), op, "x must end in the ",
-                  weight.columns(), " values of a ", weight.layout().name,
-                  " row of data, but has shape ", x.sym_sizes());
+  const GgufWeight weight = check_linear(op, x, data, type);
   const Tensor added = bias.value_or(Tensor());
   if (added.defined()) {
     check_same_dtype(op, {"bias", added}, {"x", x});
@@ -180,6 +189,24 @@ Tensor gguf_linear(const Tensor& x, const Tensor& data, int64_t type,
                                                                 as_computed(added));
   if (is_widened) as_rows(out).copy_(results);
   return out;
+}
+
+Tensor gguf_gated_linear(const Tensor& x, const Tensor& data, int64_t type) {
+  const Operator op{"gguf_gated_linear"};
+  const GgufWeight weight = check_linear(op, x, data, type);
+  TORCH_SYM_CHECK((data.sym_size(0) % 2).sym_eq(0), op,
+                  "data must have the rows of gate and up in turn, but has ", data.sym_size(0),
+                  " rows");
+  if (x.is_meta()) return empty_with_width(x, data.sym_size(0) / 2);
+  if (x.is_cuda() && x.numel() > 0 && data.numel() > 0 && weight.is_readable()) {
+    if (const Tensor rows = as_rows(x); has_kernel(rows, weight)) {
+      Tensor out = empty_with_width(x, data.size(0) / 2);
+      multiply_packed(as_rows(out), rows, weight, {});
+      return out;
+    }
+  }
+  const Tensor both = gguf_linear(x, data, type, std::nullopt).unflatten(-1, {data.size(0) / 2, 2});
+  return ops::silu_mul(both.select(-1, 0), both.select(-1, 1));
 }
 
 Tensor gguf_linear_backward(const Tensor& grad_output, const Tensor& data, int64_t type) {

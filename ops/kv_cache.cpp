@@ -19,42 +19,24 @@ int64_t byte_stride(const Tensor& tensor, int64_t dim) {
   return tensor.size(dim) > 1 ? tensor.stride(dim) * tensor.element_size() : 0;
 }
 
-void check_sources(const Tensor& cache, const Tensor& k, const Tensor& v, const Tensor& slots) {
-  check_same_dtype(kWrite, {"v", v}, {"k", k});
-  check_same_device(kWrite, {"v", v}, {"k", k});
-  check_index(kWrite, "slots", slots);
-  check_same_device(kWrite, {"slots", slots}, {"k", k});
+void check_sources(Operator op, const Tensor& cache, const Tensor& k, const Tensor& v,
+                   const Tensor& slots) {
+  check_same_dtype(op, {"v", v}, {"k", k});
+  check_same_device(op, {"v", v}, {"k", k});
+  check_index(op, "slots", slots);
+  check_same_device(op, {"slots", slots}, {"k", k});
   at::SymDimVector shape(slots.sym_sizes().begin(), slots.sym_sizes().end());
   shape.append({cache.sym_size(2), cache.sym_size(3)});
-  TORCH_CHECK(have_same_sizes(k.sym_sizes(), shape), kWrite,
+  TORCH_CHECK(have_same_sizes(k.sym_sizes(), shape), op,
               "k must have the shape of slots followed by the cache's kv_heads and dim (",
               c10::SymIntArrayRef(shape), "), but has ", k.sym_sizes());
-  check_same_shape(kWrite, {"v", v}, {"k", k});
+  check_same_shape(op, {"v", v}, {"k", k});
 }
 
 void write(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k, const Tensor& v,
            const Tensor& slots) {
-  if (!has_work(k) || !has_work(k_cache)) return;
-  const auto readable = [&](const Tensor& source) {
-    const Tensor flat = source.reshape({slots.numel(), k.size(-2), k.size(-1)});
-    const bool is_safe =
-        flat.stride(2) == 1 && !share_memory(flat, k_cache) && !share_memory(flat, v_cache);
-    return is_safe ? flat : flat.clone(at::MemoryFormat::Contiguous);
-  };
-  const Tensor keys = readable(k);
-  const Tensor values = readable(v);
-  const Tensor flat_slots = slots.reshape(-1);
-  run_on(k.device(),
-         kernels::attention::CacheWrite{.k = vectors_of(keys),
-                                        .v = vectors_of(values),
-                                        .k_cache = cache_of(k_cache),
-                                        .v_cache = cache_of(v_cache),
-                                        .slots = indices_of(flat_slots),
-                                        .tokens = keys.size(0),
-                                        .heads = keys.size(1),
-                                        .head_bytes = keys.size(2) * keys.element_size(),
-                                        .pages = k_cache.size(0),
-                                        .page_size = k_cache.size(1)});
+  if (has_work(k) && has_work(k_cache))
+    run_on(k.device(), PreparedWrite(k_cache, v_cache, k, v, slots).params);
 }
 
 // The buffer as [2, pages, page_size, kv_heads, dim].
@@ -115,14 +97,42 @@ kernels::attention::Indices indices_of(const Tensor& tensor) {
   return {tensor.const_data_ptr(), tensor.stride(-1), tensor.scalar_type() == at::kLong};
 }
 
+void check_write(Operator op, const Tensor& k_cache, const Tensor& v_cache, const Tensor& k,
+                 const Tensor& v, const Tensor& slots) {
+  check_float(op, "k", k);
+  check_caches(op, k_cache, v_cache, {"k", k});
+  check_sources(op, k_cache, k, v, slots);
+  check_elements_distinct(op, {"k_cache", k_cache});
+  check_elements_distinct(op, {"v_cache", v_cache});
+  check_disjoint(op, {"v_cache", v_cache}, {"k_cache", k_cache});
+}
+
+Tensor readable_heads(const Tensor& source, std::initializer_list<Tensor> written) {
+  const Tensor flat = source.dim() == 2 ? source.unsqueeze(0) : source.flatten(0, -3);
+  const auto overlaps = [&](const Tensor& cache) { return share_memory(flat, cache); };
+  const bool is_safe = flat.stride(2) == 1 && std::ranges::none_of(written, overlaps);
+  return is_safe ? flat : flat.clone(at::MemoryFormat::Contiguous);
+}
+
+PreparedWrite::PreparedWrite(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k,
+                             const Tensor& v, const Tensor& slots)
+    : keys(readable_heads(k, {k_cache, v_cache})),
+      values(readable_heads(v, {k_cache, v_cache})),
+      flat_slots(slots.reshape(-1)),
+      params{.k = vectors_of(keys),
+             .v = vectors_of(values),
+             .k_cache = cache_of(k_cache),
+             .v_cache = cache_of(v_cache),
+             .slots = indices_of(flat_slots),
+             .tokens = keys.size(0),
+             .heads = keys.size(1),
+             .head_bytes = keys.size(2) * keys.element_size(),
+             .pages = k_cache.size(0),
+             .page_size = k_cache.size(1)} {}
+
 void kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k, const Tensor& v,
                     const Tensor& slots) {
-  check_float(kWrite, "k", k);
-  check_caches(kWrite, k_cache, v_cache, {"k", k});
-  check_sources(k_cache, k, v, slots);
-  check_elements_distinct(kWrite, {"k_cache", k_cache});
-  check_elements_distinct(kWrite, {"v_cache", v_cache});
-  check_disjoint(kWrite, {"v_cache", v_cache}, {"k_cache", k_cache});
+  check_write(kWrite, k_cache, v_cache, k, v, slots);
   mark_changed(k_cache);
   mark_changed(v_cache);
   write(k_cache, v_cache, k, v, slots);
@@ -134,7 +144,7 @@ void kv_cache_write_combined(const Tensor& kv_cache, const Tensor& k, const Tens
   const Tensor pair = in_standard_order(kv_cache, layout);
   check_cache(kWrite, {"kv_cache", kv_cache}, {"k", k});
   const Tensor k_cache = pair.select(0, 0);
-  check_sources(k_cache, k, v, slots);
+  check_sources(kWrite, k_cache, k, v, slots);
   check_elements_distinct(kWrite, {"kv_cache", kv_cache});
   mark_changed(kv_cache);
   write(k_cache, pair.select(0, 1), k, v, slots);

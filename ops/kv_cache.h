@@ -1,4 +1,4 @@
-// What attention and the cache write share: the checks on a cache, and the kernels' view of
+// What attention and the cache writes share: the checks on a cache, and the kernels' view of
 // tensors.
 #pragma once
 
@@ -14,5 +14,23 @@ kernels::attention::Cache cache_of(const at::Tensor& cache);
 kernels::attention::Vectors vectors_of(const at::Tensor& tensor);
 // Along the last dimension.
 kernels::attention::Indices indices_of(const at::Tensor& tensor);
+
+void check_write(Operator op, const at::Tensor& k_cache, const at::Tensor& v_cache,
+                 const at::Tensor& k, const at::Tensor& v, const at::Tensor& slots);
+
+// [..., heads, dim] as [tokens, heads, dim], copied unless it is dense in dim and apart from
+// `written`.
+at::Tensor readable_heads(const at::Tensor& source, std::initializer_list<at::Tensor> written = {});
+
+// A checked write, with the tensors that it points into.
+struct PreparedWrite {
+  PreparedWrite(const at::Tensor& k_cache, const at::Tensor& v_cache, const at::Tensor& k,
+                const at::Tensor& v, const at::Tensor& slots);
+
+  at::Tensor keys;
+  at::Tensor values;
+  at::Tensor flat_slots;
+  kernels::attention::CacheWrite params;
+};
 
 }  // namespace opkiln::ops

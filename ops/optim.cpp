@@ -2,7 +2,6 @@
 
 #include <ATen/ops/empty_like.h>
 
-#include <cmath>
 #include <map>
 #include <utility>
 #include <vector>
@@ -20,11 +19,6 @@ using kernels::optim::Number;
 using kernels::optim::Numbers;
 using kernels::optim::Settings;
 using kernels::optim::Slot;
-
-void check_not_negative(Operator op, const char* name, double value) {
-  TORCH_CHECK(value >= 0 && std::isfinite(value), op, name,
-              " must be finite and at least 0, but is ", value);
-}
 
 void check_one_element(Operator op, Named argument) {
   TORCH_SYM_CHECK(argument.tensor.sym_numel().sym_eq(1), op, argument.name,
@@ -54,8 +48,7 @@ class Updates {
     check_float_or_double(op_, named[0].name, params.scalar_type());
     check_same_device(op_, named[0], anchor_);
     check_alike(op_, named[1], named[0]);
-    if (params.element_size() > 2) check_same_dtype(op_, named[2], named[0]);
-    check_dtype(op_, named[2].name, m.scalar_type(), {params.scalar_type(), at::kFloat});
+    check_same_or_float32(op_, named[2], named[0]);
     check_same_device(op_, named[2], named[0]);
     check_same_shape(op_, named[2], named[0]);
     check_alike(op_, named[3], named[2]);

@@ -68,16 +68,13 @@ def assert_same_bits(actual, expected):
     assert torch.equal(actual.signbit() | actual.isnan(), expected.signbit() | expected.isnan())
 
 
-def assert_product(result, x, weight, bias=None):
-    """Checks x @ weight.T + bias, element by element, against float64.
+def product_and_bound(x, weight, bias=None):
+    """x @ weight.T + bias in float64, and how far each element of a result may be from it.
 
     Sums may be off by 8 float32 roundings of their terms, each taken as large as the largest weight
     near it: a code and its offset may cancel. In 16 bits, each weight may be rounded once, as in a
     dense layer, and so is the result.
     """
-    assert (result.dtype, result.shape) == (x.dtype, (*x.shape[:-1], len(weight)))
-    if result.numel() == 0:
-        return
     stored = torch.finfo(x.dtype)
     x, weight = x.detach().double(), weight.double()
     added = weight.new_zeros(()) if bias is None else bias.detach().double()
@@ -92,5 +89,13 @@ def assert_product(result, x, weight, bias=None):
         bound += (
             2 * stored.eps * (x.square() @ weight.abs().clamp(min=stored.tiny).square().T).sqrt()
         )
+    return exact, bound
+
+
+def assert_product(result, x, weight, bias=None):
+    assert (result.dtype, result.shape) == (x.dtype, (*x.shape[:-1], len(weight)))
+    if result.numel() == 0:
+        return
+    exact, bound = product_and_bound(x, weight, bias)
     error = (result.double() - exact).abs()
     assert (error <= bound).all(), f"up to {(error / bound).max():.3g} times the bound"

@@ -1,8 +1,11 @@
 """SmolLM2-135M-Instruct as llama.cpp's own quantizer writes it, made once and kept in build/.
 
-A few rows of each type are kept in .cache/, for a GPU machine that has no network.
+A few rows of each type, and a copy cut down to 3 layers and 4,096 tokens, are kept in .cache/,
+for a GPU machine that has no network.
 """
 
+import fcntl
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -11,50 +14,26 @@ import gguf
 import pytest
 import torch
 
+from tools.convert import DEMO_MODEL, convert_pretrained, finish
+
 ROOT = Path(__file__).resolve().parents[1]
-MODEL = ROOT / "build" / "SmolLM2-135M-Instruct-Q4_K_M.gguf"
+MODEL = ROOT / "build" / "models" / "SmolLM2-135M-Instruct-Q4_K_M.gguf"
 SLICES = ROOT / ".cache" / "gguf_slices.pt"
-
-
-def _write_float16(path):
-    """Only what the quantizer reads: there is no tokenizer, and Q and K keep their row order."""
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    config = model.config
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_vocab_size(config.vocab_size)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, tensor in model.requires_grad_(False).named_parameters():
-        stored = tensor.half() if tensor.dim() == 2 else tensor.float()
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), stored.numpy())
-    finish(writer)
-
-
-def finish(writer):
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+CUT = ROOT / ".cache" / "SmolLM2-cut.gguf"
 
 
 def real_model():
-    if not MODEL.exists():
-        if shutil.which("llama-quantize") is None:
-            pytest.skip("needs llama.cpp's llama-quantize on PATH")
-        source, partial = MODEL.with_suffix(".f16"), MODEL.with_suffix(".partial")
-        MODEL.parent.mkdir(exist_ok=True)
-        _write_float16(source)
-        subprocess.run(["llama-quantize", source, partial, "Q4_K_M"], check=True)
-        source.unlink()
-        partial.replace(MODEL)
+    MODEL.parent.mkdir(parents=True, exist_ok=True)
+    with open(__file__) as lock:  # Several workers may ask at once.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not MODEL.exists():
+            if shutil.which("llama-quantize") is None:
+                pytest.skip("needs llama.cpp's llama-quantize on PATH")
+            source, partial = MODEL.with_suffix(".f16"), MODEL.with_suffix(".partial")
+            convert_pretrained(DEMO_MODEL, source, gguf.GGMLQuantizationType.F16)
+            subprocess.run(["llama-quantize", source, partial, "Q4_K_M"], check=True)
+            source.unlink()
+            partial.replace(MODEL)
     return MODEL
 
 
@@ -71,3 +50,21 @@ def real_slices():
         torch.save(slices, partial)
         partial.replace(SLICES)
     return torch.load(SLICES)
+
+
+def cut_model():
+    if not CUT.exists():
+        reader = gguf.GGUFReader(real_model())
+        CUT.parent.mkdir(exist_ok=True)
+        partial = CUT.with_suffix(f".{os.getpid()}")
+        writer = gguf.GGUFWriter(partial, "llama")
+        for key, field in reader.fields.items():
+            if key.startswith("llama.") and key != "llama.block_count":
+                writer.add_key_value(key, field.contents(), field.types[0])
+        writer.add_block_count(3)
+        for tensor in reader.tensors:
+            if not tensor.name.startswith("blk.") or int(tensor.name.split(".")[1]) < 3:
+                writer.add_tensor(tensor.name, tensor.data[:4096], raw_dtype=tensor.tensor_type)
+        finish(writer)
+        partial.replace(CUT)
+    return CUT

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 import opkiln
 from py_tests.table import OPERATORS
-from py_tests.table.norm import PER_CHANNEL, arguments_for
+from py_tests.table.batch_norm import PER_CHANNEL, arguments_for
 from py_tests.table.row import Make, assert_same
 
 each_layout = pytest.mark.parametrize("channels_last", [False, True])

@@ -13,8 +13,8 @@ import opkiln
 from opkiln.gguf_file import GgufError, GgufFile
 from opkiln.nn import GgufEmbedding, GgufLinear
 from py_tests.gguf_reference import TYPES, Type, assert_product, random_weight, values_of
-from py_tests.real_gguf import finish
 from py_tests.table.row import assert_same
+from tools.convert import finish
 
 
 def model_of(embedding=Type.F16, linear=Type.Q4_K):

@@ -8,7 +8,7 @@ import torch
 import opkiln
 from py_tests.attention_reference import check_attention, paged_batch
 from py_tests.gguf_reference import Type, assert_product, random_weight, values_of
-from py_tests.table.norm import check_forward
+from py_tests.table.batch_norm import check_forward
 from py_tests.table.row import assert_same
 
 pytestmark = [pytest.mark.cuda, pytest.mark.xdist_group("huge")]

@@ -55,6 +55,14 @@ Tensor gelu_double_backward(const Tensor& grad_output, const Tensor& input,
                                          approximate);
 }
 
+Tensor silu_mul(const Tensor& gate, const Tensor& up) {
+  return call<ops::silu_mul>("opkiln::silu_mul", gate, up);
+}
+
+Tensor silu_backward(const Tensor& grad_output, const Tensor& input) {
+  return call<ops::silu_backward>("opkiln::silu_backward", grad_output, input);
+}
+
 namespace registration {
 namespace {
 
@@ -176,6 +184,21 @@ struct GeluBackward : Derivative<GeluBackward, gelu_backward> {
   }
 };
 
+struct SiluMul : Derivative<SiluMul, silu_mul> {
+  static Tensor forward(AutogradContext* context, const Tensor& gate, const Tensor& up) {
+    context->save_for_backward({gate, gate.requires_grad() ? up : Tensor()});
+    return compute(gate, up);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const variable_list saved = context->get_saved_variables();
+    return {context->needs_input_grad(0)
+                ? opkiln::silu_backward(opkiln::vector_mul(grads[0], saved[1]), saved[0])
+                : Tensor(),
+            context->needs_input_grad(1) ? opkiln::silu_mul(saved[0], grads[0]) : Tensor()};
+  }
+};
+
 }  // namespace
 
 void register_elementwise(torch::Library& library) {
@@ -201,6 +224,10 @@ void register_elementwise(torch::Library& library) {
       library,
       "gelu_double_backward(Tensor grad_output, Tensor input, str approximate='none') -> Tensor",
       torch::autograd::autogradNotImplementedFallback());
+
+  define<ops::silu_mul>(library, "silu_mul(Tensor gate, Tensor up) -> Tensor", SiluMul::kernel());
+  define<ops::silu_backward>(library, "silu_backward(Tensor grad_output, Tensor input) -> Tensor",
+                             torch::autograd::autogradNotImplementedFallback());
 }
 
 }  // namespace registration

@@ -2,6 +2,7 @@
 
 #include "ops/gguf.h"
 
+#include <opkiln/elementwise.h>
 #include <opkiln/gguf.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
@@ -21,6 +22,10 @@ Tensor gguf_dequantize(const Tensor& data, int64_t type, at::ScalarType dtype) {
 Tensor gguf_linear(const Tensor& x, const Tensor& data, int64_t type,
                    const std::optional<Tensor>& bias) {
   return call<ops::gguf_linear>("opkiln::gguf_linear", x, data, type, bias);
+}
+
+Tensor gguf_gated_linear(const Tensor& x, const Tensor& data, int64_t type) {
+  return call<ops::gguf_gated_linear>("opkiln::gguf_gated_linear", x, data, type);
 }
 
 Tensor gguf_linear_backward(const Tensor& grad_output, const Tensor& data, int64_t type) {
@@ -91,6 +96,24 @@ struct GgufLinearBackward : Derivative<GgufLinearBackward, gguf_linear_backward>
   }
 };
 
+// The derivative needs both products, which the fused kernels never store.
+Tensor record_gated_linear(const Tensor& x, const Tensor& data, int64_t type) {
+  const bool has_pairs = data.dim() == 2 && TORCH_GUARD_OR_TRUE((data.sym_size(0) % 2).sym_eq(0));
+  if (!has_pairs || !(involves_autograd(x) || involves_autograd(data))) {
+    const at::AutoDispatchBelowADInplaceOrView below_autograd;
+    return opkiln::gguf_gated_linear(x, data, type);
+  }
+  const auto both =
+      opkiln::gguf_linear(x, data, type).unflatten_symint(-1, {data.sym_size(0) / 2, 2}).unbind(-1);
+  return opkiln::silu_mul(both[0], both[1]);
+}
+
+template <c10::DeviceType kDevice>
+Tensor gated_in_lower_precision(const Tensor& x, const Tensor& data, int64_t type) {
+  const LowerPrecision cast(kDevice);
+  return opkiln::gguf_gated_linear(cast(x), data, type);
+}
+
 // Unquantized data may come as floats, and must not be cast.
 template <c10::DeviceType kDevice>
 Tensor linear_in_lower_precision(const Tensor& x, const Tensor& data, int64_t type,
@@ -124,6 +147,13 @@ void register_gguf(torch::Library& library) {
                                               &linear_in_lower_precision<at::kCPU>));
   library.impl("gguf_linear", torch::dispatch(c10::DispatchKey::AutocastCUDA,
                                               &linear_in_lower_precision<at::kCUDA>));
+  define<ops::gguf_gated_linear>(library,
+                                 "gguf_gated_linear(Tensor x, Tensor data, int type) -> Tensor",
+                                 torch::CppFunction(TORCH_FN(record_gated_linear)));
+  library.impl("gguf_gated_linear",
+               torch::dispatch(c10::DispatchKey::AutocastCPU, &gated_in_lower_precision<at::kCPU>));
+  library.impl("gguf_gated_linear", torch::dispatch(c10::DispatchKey::AutocastCUDA,
+                                                    &gated_in_lower_precision<at::kCUDA>));
   define<ops::gguf_linear_backward>(
       library, "gguf_linear_backward(Tensor grad_output, Tensor data, int type) -> Tensor",
       GgufLinearBackward::kernel());

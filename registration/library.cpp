@@ -38,6 +38,7 @@ TORCH_LIBRARY(opkiln, library) {
   register_norm(library);
   register_optim(library);
   register_pooling(library);
+  register_rope(library);
   register_sampling(library);
   register_softmax(library);
 }

@@ -16,6 +16,7 @@ void register_matmul(torch::Library& library);
 void register_norm(torch::Library& library);
 void register_optim(torch::Library& library);
 void register_pooling(torch::Library& library);
+void register_rope(torch::Library& library);
 void register_sampling(torch::Library& library);
 void register_softmax(torch::Library& library);
 

@@ -1,10 +1,13 @@
 // Schemas, derivatives and public functions of the normalizations.
 
+#include <ATen/OpMathType.h>
 #include <ATen/ops/zeros_like.h>
+#include <opkiln/elementwise.h>
 #include <opkiln/norm.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include "ops/batch_norm.h"
+#include "ops/rms_norm.h"
 #include "registration/autograd.h"
 #include "registration/library.h"
 
@@ -13,6 +16,22 @@ namespace opkiln {
 using at::Tensor;
 using ops::ThreeTensors;
 using registration::call;
+
+Tensor rms_norm(const Tensor& input, const std::optional<Tensor>& weight, double epsilon) {
+  return call<ops::rms_norm>("opkiln::rms_norm", input, weight, epsilon);
+}
+
+std::tuple<Tensor, Tensor> rms_norm_residual(const Tensor& input, const Tensor& residual,
+                                             const std::optional<Tensor>& weight, double epsilon) {
+  return call<ops::rms_norm_residual>("opkiln::rms_norm_residual", input, residual, weight,
+                                      epsilon);
+}
+
+Tensor rms_norm_backward(const Tensor& grad_output, const Tensor& input,
+                         const std::optional<Tensor>& weight, double epsilon) {
+  return call<ops::rms_norm_backward>("opkiln::rms_norm_backward", grad_output, input, weight,
+                                      epsilon);
+}
 
 Tensor batch_norm_forward(const Tensor& input, const Tensor& gamma, const Tensor& beta,
                           const Tensor& running_mean, const Tensor& running_var, double epsilon) {
@@ -43,6 +62,60 @@ ThreeTensors batch_norm_train_backward(const Tensor& grad_output, const Tensor& 
 
 namespace registration {
 namespace {
+
+std::optional<Tensor> if_defined(const Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+
+void save_rms_norm(AutogradContext* context, const Tensor& x, const std::optional<Tensor>& weight,
+                   double epsilon) {
+  context->save_for_backward({x, weight.value_or(Tensor())});
+  context->saved_data["epsilon"] = epsilon;
+}
+
+// The gradients of what was normalized and of the weight, which is tensor number `weight_place`.
+std::pair<Tensor, Tensor> rms_norm_gradients(AutogradContext* context, const Tensor& grad,
+                                             size_t weight_place) {
+  const variable_list saved = context->get_saved_variables();
+  const Tensor& x = saved[0];
+  const double epsilon = context->saved_data["epsilon"].toDouble();
+  Tensor grad_weight;
+  if (saved[1].defined() && context->needs_input_grad(weight_place)) {
+    const Tensor terms = opkiln::vector_mul(grad, opkiln::rms_norm(x, {}, epsilon));
+    grad_weight = terms.unsqueeze(0).flatten(0, -2).sum(0, /*keepdim=*/false,
+                                                        at::toOpMathType(x.scalar_type()));
+  }
+  return {opkiln::rms_norm_backward(grad, x, if_defined(saved[1]), epsilon), grad_weight};
+}
+
+struct RmsNorm : Derivative<RmsNorm, rms_norm> {
+  static Tensor forward(AutogradContext* context, const Tensor& input,
+                        const std::optional<Tensor>& weight, double epsilon) {
+    save_rms_norm(context, input, weight, epsilon);
+    return compute(input, weight, epsilon);
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const auto [grad_input, grad_weight] = rms_norm_gradients(context, grads[0], 1);
+    return {grad_input, grad_weight, Tensor()};
+  }
+};
+
+struct RmsNormResidual : Derivative<RmsNormResidual, rms_norm_residual> {
+  static variable_list forward(AutogradContext* context, const Tensor& input,
+                               const Tensor& residual, const std::optional<Tensor>& weight,
+                               double epsilon) {
+    const auto [out, sum] = compute(input, residual, weight, epsilon);
+    save_rms_norm(context, sum, weight, epsilon);
+    return {out, sum};
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& grads) {
+    const auto [through_norm, grad_weight] = rms_norm_gradients(context, grads[0], 2);
+    const Tensor grad_sum = opkiln::vector_add(through_norm, grads[1]);
+    return {grad_sum, grad_sum, grad_weight, Tensor()};
+  }
+};
 
 struct BatchNorm : Derivative<BatchNorm, batch_norm_forward> {
   static Tensor forward(AutogradContext* context, const Tensor& input, const Tensor& gamma,
@@ -81,12 +154,10 @@ struct BatchNormTrain : Derivative<BatchNormTrain, batch_norm_train> {
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const variable_list saved = context->get_saved_variables();
-    const auto given = [&](int i) {
-      return grads[i].defined() ? std::optional(grads[i]) : std::nullopt;
-    };
     const auto [grad_input, grad_gamma, grad_beta] = opkiln::batch_norm_train_backward(
         grads[0].defined() ? grads[0] : at::zeros_like(saved[0]), saved[0], saved[1], saved[2],
-        saved[3], context->saved_data["epsilon"].toDouble(), given(1), given(2));
+        saved[3], context->saved_data["epsilon"].toDouble(), if_defined(grads[1]),
+        if_defined(grads[2]));
     return {grad_input, grad_gamma, grad_beta, Tensor()};
   }
 };
@@ -95,6 +166,20 @@ struct BatchNormTrain : Derivative<BatchNormTrain, batch_norm_train> {
 
 void register_norm(torch::Library& library) {
   using torch::autograd::autogradNotImplementedFallback;
+  define<ops::rms_norm>(
+      library, "rms_norm(Tensor input, Tensor? weight=None, float epsilon=1e-06) -> Tensor",
+      RmsNorm::kernel());
+  define<ops::rms_norm_residual>(
+      library,
+      "rms_norm_residual(Tensor input, Tensor residual, Tensor? weight=None, "
+      "float epsilon=1e-06) -> (Tensor out, Tensor sum)",
+      RmsNormResidual::kernel());
+  define<ops::rms_norm_backward>(
+      library,
+      "rms_norm_backward(Tensor grad_output, Tensor input, Tensor? weight=None, "
+      "float epsilon=1e-06) -> Tensor",
+      autogradNotImplementedFallback());
+
   define<ops::batch_norm_forward>(
       library,
       "batch_norm_forward(Tensor input, Tensor gamma, Tensor beta, Tensor running_mean, "

@@ -13,6 +13,9 @@ target_link_libraries(tour PRIVATE opkiln::opkiln)
 add_executable(train_digits train_digits.cpp)
 target_link_libraries(train_digits PRIVATE opkiln::opkiln)
 
+add_executable(generate generate.cpp)
+target_link_libraries(generate PRIVATE opkiln::opkiln)
+
 # This one reaches the operators only through a TorchScript file.
 add_executable(run_script run_script.cpp)
 target_link_libraries(run_script PRIVATE opkiln::opkiln)

@@ -23,6 +23,8 @@ enum class Function : uint8_t {
   kTanhGelu,
   kTanhGeluBackward,
   kTanhGeluDoubleBackward,
+  kSiluMultiply,
+  kSiluBackward,
   kCount,
 };
 

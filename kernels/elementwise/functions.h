@@ -36,6 +36,8 @@ OPKILN_SHARED V evaluate(V a, [[maybe_unused]] V b) {
   if constexpr (kFunction == kTanhGelu) return F::tanh_gelu(a);
   if constexpr (kFunction == kTanhGeluBackward) return a * F::tanh_gelu_slope(b);
   if constexpr (kFunction == kTanhGeluDoubleBackward) return a * F::tanh_gelu_curvature(b);
+  if constexpr (kFunction == kSiluMultiply) return F::silu(a) * b;
+  if constexpr (kFunction == kSiluBackward) return a * F::silu_slope(b);
 }
 
 // Calls `body.operator()<function>()`.

@@ -37,6 +37,8 @@ __global__ void __launch_bounds__(kThreads)
     map_dense(T* out, const T* a, const T* b, int64_t count) {
   constexpr bool kHasB = kInputCount<kFunction> == 2;
   const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * Pack<T>::kSize;
+  cuda::release_next_kernel();
+  cuda::await_previous_kernel();
   if (first + Pack<T>::kSize <= count) {
     const Pack<T> as = cuda::load_pack(a + first);
     cuda::store_pack(out + first,
@@ -65,6 +67,8 @@ __global__ void __launch_bounds__(kThreads) map_strided(const __grid_constant__ 
   constexpr int kSize = Pack<T>::kSize;
   constexpr int kSecond = kInputCount<kFunction> - 1;
   const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kSize;
+  cuda::release_next_kernel();
+  cuda::await_previous_kernel();
   if (first >= params.count) return;
   T* out = static_cast<T*>(params.out);
 
@@ -96,7 +100,8 @@ void run_cuda(const Params& params, Stream stream) {
     const cuda::Launch shape{.action = "an elementwise kernel",
                              .stream = stream,
                              .blocks = ceil_div(params.count, per_block),
-                             .threads = kThreads};
+                             .threads = kThreads,
+                             .starts_early = current_gpu().hopper};
     dispatch_function(params.function, [&]<Function kFunction>() {
       if (!is_dense) return cuda::launch(map_strided<kFunction, T>, shape, params);
       cuda::launch(map_dense<kFunction, T>, shape, static_cast<T*>(params.out),

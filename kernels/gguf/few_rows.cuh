@@ -11,6 +11,7 @@
 #pragma once
 
 #include "kernels/cuda/ptx/roles.cuh"
+#include "kernels/gguf/gate.cuh"
 #include "kernels/gguf/span_product.cuh"
 #include "kernels/gguf/step_feed.cuh"
 
@@ -115,6 +116,7 @@ __device__ __forceinline__ void store_tiles(const Product& p, int warps, const A
   for (int job = threadIdx.x / cuda::kWarpSize; job < mine.tiles * kOctets; job += warps) {
     const int tile = job / kOctets;
     const int x_row = job % kOctets * 8 + lane % 4 * 2;
+    const unsigned lanes = __ballot_sync(cuda::kAllLanes, x_row < mine.x_rows);
     if (x_row >= mine.x_rows) continue;
     WarpSums::Four total = {};
 #pragma unroll 8
@@ -126,10 +128,15 @@ __device__ __forceinline__ void store_tiles(const Product& p, int warps, const A
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int64_t row = mine.first_row + tile * FewRowsPlan::kTileRows + lane / 4 + i / 2 * 8;
+      const float next = p.is_gated ? __shfl_xor_sync(lanes, total.values[i], 4) : 0;
       if (row >= p.weight.rows || x_row + i % 2 >= mine.x_rows) continue;
+      T* out = static_cast<T*>(p.out) + (mine.first_x_row + x_row + i % 2) * p.out_stride;
+      if (p.is_gated) {
+        if (row % 2 == 0) out[row / 2] = gated<T>(total.values[i], next);
+        continue;
+      }
       if (p.bias != nullptr) total.values[i] += float(static_cast<const T*>(p.bias)[row]);
-      static_cast<T*>(p.out)[(mine.first_x_row + x_row + i % 2) * p.out_stride + row] =
-          T(total.values[i]);
+      out[row] = T(total.values[i]);
     }
   }
 }

@@ -78,6 +78,8 @@ struct Product {
   const void* bias;  // dense, or null
   void* out;
   int64_t out_stride;
+  // CUDA alone, with no bias: out[i] = silu(product[2 * i]) * product[2 * i + 1].
+  bool is_gated = false;
   void* workspace = nullptr;
 };
 

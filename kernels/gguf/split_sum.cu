@@ -3,6 +3,7 @@
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/types.cuh"
+#include "kernels/gguf/gate.cuh"
 #include "kernels/gguf/launchers.h"
 
 namespace opkiln::kernels::gguf {
@@ -32,6 +33,12 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
   for (int i = 0; i < Sums::kSize; ++i) {
     if (first + i >= p.weight.rows) break;
+    if (p.is_gated) {
+      if (i % 2 == 0)
+        static_cast<T*>(p.out)[x_row * p.out_stride + (first + i) / 2] =
+            gated<T>(total.values[i], total.values[i | 1]);
+      continue;
+    }
     if (p.bias != nullptr) total.values[i] += float(static_cast<const T*>(p.bias)[first + i]);
     static_cast<T*>(p.out)[x_row * p.out_stride + first + i] = T(total.values[i]);
   }

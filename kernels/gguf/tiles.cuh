@@ -14,6 +14,7 @@
 #include "kernels/cuda/ptx/roles.cuh"
 #include "kernels/cuda/ring.cuh"
 #include "kernels/cuda/swizzle.cuh"
+#include "kernels/gguf/gate.cuh"
 #include "kernels/gguf/left_factor.cuh"
 #include "kernels/gguf/plan.h"
 #include "kernels/gguf/row_copy.cuh"
@@ -176,6 +177,11 @@ __device__ __forceinline__ void store_results(const Product& p, const TilePlan& 
     return;
   }
   if (row >= p.weight.rows) return;
+  if (p.is_gated) {
+    T* out = static_cast<T*>(p.out) + first_x_row * p.out_stride + row / 2;
+    return for_each_pair(
+        [&](int x_row, float gate, float up) { out[x_row * p.out_stride] = gated<T>(gate, up); });
+  }
   const bool has_both = row + 1 < p.weight.rows;
   const T* bias = static_cast<const T*>(p.bias);
   const float2 added =

@@ -26,6 +26,13 @@ struct Activations {
 
   OPKILN_SHARED static V sigmoid(V x) { return logistic(x).value; }
 
+  OPKILN_SHARED static V silu(V x) { return floored(x, kFarForSilu) * logistic(x).value; }
+
+  OPKILN_SHARED static V silu_slope(V x) {
+    const Logistic s = logistic(x);
+    return M::fma(clamped(x, kFarForSilu), s.slope, s.value);
+  }
+
   // x * Phi(x).
   OPKILN_SHARED static V gelu(V x) { return floored(x) * normal_cdf(x); }
 
@@ -60,6 +67,7 @@ struct Activations {
   static constexpr double kCubic = 0.044715 * kLinear;
   // Past this every tail has underflowed, in double too. Holding x here avoids Inf * 0.
   static constexpr double kFar = 40;
+  static constexpr double kFarForSilu = 800;
 
   struct Logistic {
     V value;
@@ -68,8 +76,12 @@ struct Activations {
 
   OPKILN_SHARED static V of(double constant) { return V(static_cast<Scalar>(constant)); }
 
-  OPKILN_SHARED static V floored(V x) { return M::if_less(x, of(-kFar), of(-kFar), x); }
-  OPKILN_SHARED static V clamped(V x) { return M::if_less(of(kFar), x, of(kFar), floored(x)); }
+  OPKILN_SHARED static V floored(V x, double far = kFar) {
+    return M::if_less(x, of(-far), of(-far), x);
+  }
+  OPKILN_SHARED static V clamped(V x, double far = kFar) {
+    return M::if_less(of(far), x, of(far), floored(x, far));
+  }
 
   OPKILN_SHARED static V cubic(V x) { return x * M::fma(of(kCubic), x * x, of(kLinear)); }
   OPKILN_SHARED static V cubic_slope(V x) { return M::fma(of(3 * kCubic), x * x, of(kLinear)); }

@@ -4,21 +4,32 @@ import pytest
 
 from py_tests.table import (
     attention,
+    batch_norm,
     elementwise,
     gguf,
     matmul,
-    norm,
     optim,
     pooling,
+    rms_norm,
+    rope,
     sampling,
     softmax,
 )
 
-OPERATORS = {
-    row.name: row
-    for family in (attention, elementwise, gguf, matmul, norm, optim, pooling, sampling, softmax)
-    for row in family.ROWS
-}
+_FAMILIES = (
+    attention,
+    batch_norm,
+    elementwise,
+    gguf,
+    matmul,
+    optim,
+    pooling,
+    rms_norm,
+    rope,
+    sampling,
+    softmax,
+)
+OPERATORS = {row.name: row for family in _FAMILIES for row in family.ROWS}
 
 
 def each_operator(keep=lambda row: True):

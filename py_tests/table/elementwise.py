@@ -29,6 +29,8 @@ REFERENCES = {
         grad_output, input, approximate=approximate
     ),
     "gelu_double_backward": gelu_curvature,
+    "silu_mul": lambda gate, up: functional.silu(gate) * up,
+    "silu_backward": lambda grad_output, input: aten.silu_backward(grad_output, input),
 }
 
 
@@ -81,12 +83,15 @@ def _row(name, *operands, derivatives=2):
 
     def invalid(make):
         first, last = operands[0], operands[-1]
+        checked = first if first == "gate" else last
         yield (
             {operand: make.integers(4, 6) for operand in operands},
-            f"{last} must be float16, bfloat16, float32 or float64, but is int64",
+            f"{checked} must be float16, bfloat16, float32 or float64, but is int64",
         )
         if name.startswith("vector"):
             yield {"b": make.normal(5)}, r"b must broadcast with a, .* \[5\] and \[4, 6\]"
+        if first == "gate":
+            yield {"up": make.normal(6)}, "up must have the shape of gate"
         if first == "grad_output":
             yield {first: make.normal(6)}, rf"grad_output must have the shape of {last} \(\[4, 6\]"
             yield {first: make.normal(4, 6).half()}, "grad_output must have the dtype of .*float16"
@@ -108,4 +113,6 @@ ROWS = [
     _row("gelu_forward", "input"),
     _row("gelu_backward", "grad_output", "input", derivatives=1),
     _row("gelu_double_backward", "grad_output", "input", derivatives=0),
+    _row("silu_mul", "gate", "up", derivatives=1),
+    _row("silu_backward", "grad_output", "input", derivatives=0),
 ]

@@ -1,8 +1,16 @@
 """The GGUF operators, with the gguf package as their reference."""
 
 import torch
+from torch.nn import functional
 
-from py_tests.gguf_reference import Type, assert_product, assert_same_bits, random_weight, values_of
+from py_tests.gguf_reference import (
+    Type,
+    assert_product,
+    assert_same_bits,
+    product_and_bound,
+    random_weight,
+    values_of,
+)
 from py_tests.table.row import FLOATS, Operator
 
 
@@ -96,6 +104,32 @@ def _linear_variants(make):
     yield {"x": make.normal(2, 35, 512), **_weight(make, 130, 512, Type.Q4_K)}
 
 
+def check_gated(result, x, data, type):
+    assert (result.dtype, result.shape) == (x.dtype, (*x.shape[:-1], len(data) // 2))
+    if result.numel() == 0:
+        return
+    products, errors = product_and_bound(x, values_of(data, type))
+    gate, up = products[..., 0::2], products[..., 1::2]
+    exact, stored = functional.silu(gate) * up, torch.finfo(x.dtype)
+    # SiLU's slope is at most 1.1.
+    bound = 1.1 * errors[..., 0::2] * (up.abs() + errors[..., 1::2])
+    bound += functional.silu(gate).abs() * errors[..., 1::2]
+    bound += (stored.eps / 2 + 4 * min(stored.eps, 2**-23)) * exact.abs().clamp(min=stored.tiny)
+    assert ((result.double() - exact).abs() <= bound).all()
+
+
+def _invalid_gated(make):
+    yield from _invalid_weight(make)
+    yield {"x": make.normal(4, 33)}, "x must end in the 32 values of a Q5_0 row"
+    yield _weight(make, 11, 32), "data must have the rows of gate and up in turn, but has 11 rows"
+
+
+def _gated_variants(make):
+    yield {"x": make.normal(3, 64), **_weight(make, 0, 64)}
+    yield {"x": make.normal(256), **_weight(make, 38, 256, Type.Q6_K)}
+    yield {"x": make.normal(2, 35, 512), **_weight(make, 130, 512, Type.Q4_K)}
+
+
 def _invalid_backward(make):
     yield from _invalid_weight(make)
     yield {"grad_output": make.normal(4, 5)}, r"grad_output must end in the 11 rows .*\[4, 5\]"
@@ -154,6 +188,17 @@ ROWS = [
         "gguf_embedding", _embedding, _check_embedding, _invalid_embedding, _embedding_variants
     ),
     Operator("gguf_linear", _linear, check_linear, _invalid_linear, _linear_variants, **PRODUCTS),
+    Operator(
+        "gguf_gated_linear",
+        lambda make, rows, columns: {
+            "x": make.normal(rows, _whole(columns)),
+            **_weight(make, 12, columns),
+        },
+        check_gated,
+        _invalid_gated,
+        _gated_variants,
+        **PRODUCTS | {"derivatives": 1},
+    ),
     Operator(
         "gguf_linear_backward",
         lambda make, rows, columns: {

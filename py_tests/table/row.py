@@ -77,13 +77,13 @@ class Operator:
     def run(self, arguments, function=None):
         """Calls the operator, or a stand-in, from the same random state every time.
 
-        An in-place operator gets copies to write to, and those are its result.
+        An in-place operator gets copies to write to, and those come first in its result.
         """
         if self.is_random:
             torch.manual_seed(1)
         copies = {name: tree_map_only(torch.Tensor, twin, arguments[name]) for name in self.written}
         result = (function or self.op)(**arguments | copies)
-        return tuple(copies.values()) or result
+        return (*copies.values(), *filter(torch.is_tensor, [result])) if copies else result
 
 
 def twin(tensor):

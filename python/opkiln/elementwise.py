@@ -1,4 +1,4 @@
-"""Elementwise operators. All can be differentiated twice."""
+"""Elementwise operators. All but SiLU can be differentiated twice."""
 
 import torch
 from torch import Tensor
@@ -47,3 +47,13 @@ def gelu_backward(grad_output: Tensor, input: Tensor, approximate: str = "none")
 def gelu_double_backward(grad_output: Tensor, input: Tensor, approximate: str = "none") -> Tensor:
     """grad_output times GELU's second derivative at input. It has no derivative of its own."""
     return torch.ops.opkiln.gelu_double_backward(grad_output, input, approximate)
+
+
+def silu_mul(gate: Tensor, up: Tensor) -> Tensor:
+    """gate * sigmoid(gate) * up, for tensors of one shape and dtype."""
+    return torch.ops.opkiln.silu_mul(gate, up)
+
+
+def silu_backward(grad_output: Tensor, input: Tensor) -> Tensor:
+    """grad_output times SiLU's derivative at input."""
+    return torch.ops.opkiln.silu_backward(grad_output, input)

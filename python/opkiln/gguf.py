@@ -19,6 +19,11 @@ def gguf_linear(x: Tensor, data: Tensor, type: int, bias: Tensor | None = None) 
     return torch.ops.opkiln.gguf_linear(x, data, type, bias)
 
 
+def gguf_gated_linear(x: Tensor, data: Tensor, type: int) -> Tensor:
+    """silu(x @ gate.T) * (x @ up.T), where the rows of `data` are those of gate and up in turn."""
+    return torch.ops.opkiln.gguf_gated_linear(x, data, type)
+
+
 def gguf_linear_backward(grad_output: Tensor, data: Tensor, type: int) -> Tensor:
     """grad_output @ W."""
     return torch.ops.opkiln.gguf_linear_backward(grad_output, data, type)

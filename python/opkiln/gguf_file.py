@@ -83,13 +83,20 @@ class GgufFile:
         field = self._reader.get_field(key)
         return default if field is None else field.contents()
 
-    def packed(self, name: str, device: Device = "cpu") -> PackedTensor:
-        """The tensor's bytes as uint8 [..., bytes_per_row], and its ggml type."""
+    def _tensor(self, name: str) -> gguf.ReaderTensor:
         if name not in self:
             parts = self.metadata("split.count", 1)
             hint = f" (it is one of {parts} parts of a model)" if parts > 1 else ""
             raise GgufError(f"{self.path} has no tensor {name!r}{hint}")
-        tensor = self._tensors[name]
+        return self._tensors[name]
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        """The tensor's shape in values, in torch's order."""
+        return tuple(reversed(self._tensor(name).shape.tolist()))
+
+    def packed(self, name: str, device: Device = "cpu") -> PackedTensor:
+        """The tensor's bytes as uint8 [..., bytes_per_row], and its ggml type."""
+        tensor = self._tensor(name)
         data, type = torch.from_numpy(tensor.data).view(torch.uint8), int(tensor.tensor_type)
         with self._blaming(name):
             gguf_dequantize(data.to("meta"), type, torch.float32)

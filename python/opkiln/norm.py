@@ -1,4 +1,4 @@
-"""Normalization.
+"""RMS norm and batch norm.
 
 Batch norm takes [batch, channels, ...], and one value for each channel in its other tensors. Those
 may be float32 beside 16-bit input.
@@ -6,6 +6,25 @@ may be float32 beside 16-bit input.
 
 import torch
 from torch import Tensor
+
+
+def rms_norm(input: Tensor, weight: Tensor | None = None, epsilon: float = 1e-6) -> Tensor:
+    """input / sqrt(mean(input^2) + epsilon) * weight, over the last dimension."""
+    return torch.ops.opkiln.rms_norm(input, weight, epsilon)
+
+
+def rms_norm_residual(
+    input: Tensor, residual: Tensor, weight: Tensor | None = None, epsilon: float = 1e-6
+) -> tuple[Tensor, Tensor]:
+    """The norm of input + residual, and that sum."""
+    return torch.ops.opkiln.rms_norm_residual(input, residual, weight, epsilon)
+
+
+def rms_norm_backward(
+    grad_output: Tensor, input: Tensor, weight: Tensor | None = None, epsilon: float = 1e-6
+) -> Tensor:
+    """The gradient of rms_norm's input."""
+    return torch.ops.opkiln.rms_norm_backward(grad_output, input, weight, epsilon)
 
 
 def batch_norm_forward(

@@ -15,7 +15,7 @@ class _PackedWeight(torch.nn.Module):
     weight_type: Tensor
 
     def __init__(self, data: Tensor, type: int) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)  # A subclass may derive from a dense layer too.
         self.ggml_type = int(type)
         # The operator checks the type and the bytes, and knows how many values they make.
         self.shape = list(gguf_dequantize(data.to("meta"), self.ggml_type, torch.float32).shape)

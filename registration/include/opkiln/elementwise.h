@@ -1,4 +1,4 @@
-// Elementwise operators. All can be differentiated twice.
+// Elementwise operators. All but SiLU can be differentiated twice.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -26,5 +26,9 @@ OPKILN_API at::Tensor gelu_backward(const at::Tensor& grad_output, const at::Ten
 // grad_output times GELU's second derivative at input.
 OPKILN_API at::Tensor gelu_double_backward(const at::Tensor& grad_output, const at::Tensor& input,
                                            std::string_view approximate = "none");
+
+// silu(gate) * up, for tensors of one shape and dtype.
+OPKILN_API at::Tensor silu_mul(const at::Tensor& gate, const at::Tensor& up);
+OPKILN_API at::Tensor silu_backward(const at::Tensor& grad_output, const at::Tensor& input);
 
 }  // namespace opkiln

@@ -15,6 +15,9 @@ OPKILN_API at::Tensor gguf_dequantize(const at::Tensor& data, int64_t type, at::
 OPKILN_API at::Tensor gguf_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
                                   const std::optional<at::Tensor>& bias = std::nullopt);
 
+// silu(x * gate^T) * (x * up^T), where the rows of `data` are those of gate and up in turn.
+OPKILN_API at::Tensor gguf_gated_linear(const at::Tensor& x, const at::Tensor& data, int64_t type);
+
 // grad_output * W.
 OPKILN_API at::Tensor gguf_linear_backward(const at::Tensor& grad_output, const at::Tensor& data,
                                            int64_t type);

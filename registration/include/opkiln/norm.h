@@ -1,5 +1,5 @@
-// Normalization. Batch norm takes [batch, channels, ...], and one value for each channel in its
-// other tensors. Those may be float32 beside 16-bit input.
+// RMS norm and batch norm. Batch norm takes [batch, channels, ...], and one value for each channel
+// in its other tensors. Those may be float32 beside 16-bit input.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -9,6 +9,18 @@
 #include <tuple>
 
 namespace opkiln {
+
+// Over the last dimension. `weight` may be float32 beside 16-bit input.
+OPKILN_API at::Tensor rms_norm(const at::Tensor& input,
+                               const std::optional<at::Tensor>& weight = {}, double epsilon = 1e-6);
+// The norm of input + residual, and that sum.
+OPKILN_API std::tuple<at::Tensor, at::Tensor> rms_norm_residual(
+    const at::Tensor& input, const at::Tensor& residual,
+    const std::optional<at::Tensor>& weight = {}, double epsilon = 1e-6);
+// The gradient of the input.
+OPKILN_API at::Tensor rms_norm_backward(const at::Tensor& grad_output, const at::Tensor& input,
+                                        const std::optional<at::Tensor>& weight = {},
+                                        double epsilon = 1e-6);
 
 OPKILN_API at::Tensor batch_norm_forward(const at::Tensor& input, const at::Tensor& gamma,
                                          const at::Tensor& beta, const at::Tensor& running_mean,

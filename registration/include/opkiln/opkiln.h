@@ -10,5 +10,6 @@
 #include <opkiln/norm.h>
 #include <opkiln/optim.h>
 #include <opkiln/pooling.h>
+#include <opkiln/rope.h>
 #include <opkiln/sampling.h>
 #include <opkiln/softmax.h>

@@ -8,8 +8,6 @@ from torch import Tensor
 
 from opkiln.attention import flash_attention_paged, kv_cache_write
 
-__all__ = ["flash_attn_varlen_func", "flash_attn_with_kvcache"]
-
 
 def _refuse(function: str, **options: object) -> None:
     for name, value in options.items():

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "kernels/cuda/arithmetic.cuh"
+
+namespace opkiln::kernels::gguf {
+
+// silu(gate) * up, the result of a gated product. One of 16 bits takes five instructions.
+template <class T>
+__device__ __forceinline__ T gated(float gate, float up) {
+  if constexpr (sizeof(T) == 4) return math::Activations<float>::silu(gate) * up;
+  return T(gate * ptx::reciprocal(1 + ptx::exp2_flushed(gate * -std::numbers::log2e_v<float>)) *
+           up);
+}
+
+}  // namespace opkiln::kernels::gguf

@@ -1,0 +1,81 @@
+// Entry points of RMS norm and its derivative.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "kernels/core/dtype.h"
+#include "kernels/core/portability.h"
+#include "kernels/cpu/tier.h"
+
+namespace opkiln::kernels::norm {
+
+// [outer, inner, width], dense in the last. Strides are in elements.
+struct Rows {
+  const void* data;
+  int64_t inner;  // 0 if there is no outer dimension
+  int64_t outer_stride;
+  int64_t inner_stride;
+
+  template <class T>
+  OPKILN_SHARED const T* at(int64_t row) const {
+    const int64_t outer = inner == 0 ? 0 : row / inner;
+    return static_cast<const T*>(data) + outer * outer_stride +
+           (row - outer * inner) * inner_stride;
+  }
+};
+
+enum class RmsMode : uint8_t {
+  kPlain,
+  kResidual,  // normalizes x + other, rounded, and stores that in `sum` too
+  kBackward,  // `other` is the incoming gradient
+};
+
+struct RmsParams {
+  DType dtype;
+  RmsMode mode;
+  int64_t rows;  // both are positive
+  int64_t width;
+  Rows x;
+  Rows other;
+  const void* weight;  // dense and 16-byte aligned, or null
+  bool has_float32_weight;
+  double epsilon;
+  void* out;  // both are dense and 16-byte aligned
+  void* sum;
+};
+
+// What a row's sums of x^2 and of g * weight * x come to. The result is x * weight * scale, and the
+// derivative is g * weight * scale + x * slope.
+template <class S>
+struct RmsFactors {
+  OPKILN_SHARED RmsFactors(S squares, S products, S inverse_width, S epsilon)
+      : scale(1 / std::sqrt(squares * inverse_width + epsilon)),
+        slope(-products * inverse_width * scale * scale * scale) {}
+
+  S scale;
+  S slope;
+};
+
+// Calls `body.operator()<T, Weight, mode>()` with a back end's types.
+template <class Floats, class Body>
+void dispatch_rms(const RmsParams& params, const Body& body) {
+  Floats::dispatch_with_float64(params.dtype, [&]<class T>() {
+    const auto with = [&]<class Weight>() {
+      using enum RmsMode;
+      if (params.mode == kPlain) return body.template operator()<T, Weight, kPlain>();
+      if (params.mode == kResidual) return body.template operator()<T, Weight, kResidual>();
+      body.template operator()<T, Weight, kBackward>();
+    };
+    params.has_float32_weight ? with.template operator()<Compute<T>>()
+                              : with.template operator()<T>();
+  });
+}
+
+void run_cpu(const RmsParams& params);
+template <cpu::Tier kTier>
+void run_tier(const RmsParams& params);
+
+void run_cuda(const RmsParams& params, Stream stream);
+
+}  // namespace opkiln::kernels::norm

@@ -1,0 +1,113 @@
+// Rotary embedding, with the cache write in the same launch.
+//
+// A block takes one token, or some of its heads. Its threads first work out one angle each, while
+// their values are on the way, and share them. A thread then has kLanes pairs of one head.
+
+#include "kernels/cuda/lanes.cuh"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/rope/rope.h"
+
+namespace opkiln::kernels::rope {
+namespace {
+
+constexpr int kThreads = 128;
+
+struct Layout {
+  Divisor blocks;  // for each token
+  Divisor shares;  // threads for each head
+};
+
+template <class T, int kLanes, bool kIsInterleaved>
+__global__ void __launch_bounds__(kThreads)
+    rotate_heads(const __grid_constant__ Params p, const __grid_constant__ Layout layout) {
+  using S = Compute<T>;
+  using Values = cuda::Lanes<T, kLanes>;
+  extern __shared__ __align__(16) uint8_t shared[];
+  auto* cosines = reinterpret_cast<S*>(shared);
+  S* sines = cosines + p.pairs;
+  cuda::release_next_kernel();
+
+  const attention::CacheWrite& write = p.write;
+  const int token = static_cast<int>(blockIdx.x) / layout.blocks;
+  const int thread = (blockIdx.x - token * layout.blocks) * kThreads + threadIdx.x;
+  const int head = thread / layout.shares;  // the queries, then the keys, then the values
+  const int pair = (thread - head * layout.shares) * kLanes;
+  const int key = head - p.heads;
+  const int value = key - static_cast<int>(write.heads);
+  const bool exists = value < write.heads;
+  const bool rotates = value < 0 && pair < p.pairs;
+  const bool is_split = rotates && !kIsInterleaved;
+  const int places[] = {is_split ? pair : 2 * pair, is_split ? pair + p.pairs : 2 * pair + kLanes};
+  const char* from = key < 0     ? p.q.at(token, head)
+                     : value < 0 ? write.k.at(token, key)
+                                 : write.v.at(token, value);
+
+  cuda::await_previous_kernel();
+  const int64_t position = p.positions[token];
+  const int64_t slot = key < 0 || !exists ? 0 : write.slots[token];
+  Values loaded[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    if (exists) loaded[i] = Values::load(reinterpret_cast<const T*>(from) + places[i]);
+  }
+  for (int i = threadIdx.x; i < p.pairs; i += kThreads) {
+    if constexpr (std::is_same_v<S, double>) {
+      sincospi(p.half_turns(position, i), sines + i, cosines + i);
+    } else {
+      sincospif(static_cast<float>(p.half_turns(position, i)), sines + i, cosines + i);
+    }
+  }
+  __syncthreads();
+  if (!exists || (key >= 0 && !write.has(slot))) return;
+
+  S values[2][kLanes];
+#pragma unroll
+  for (int i = 0; i < 2 * kLanes; ++i)
+    values[i / kLanes][i % kLanes] = loaded[i / kLanes][i % kLanes];
+  if (rotates) {
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      const int first = kIsInterleaved ? 2 * i : i;
+      const int second = kIsInterleaved ? first + 1 : first + kLanes;
+      rotate(values[first / kLanes][first % kLanes], values[second / kLanes][second % kLanes],
+             cosines[pair + i], sines[pair + i]);
+    }
+  }
+  T* to = static_cast<T*>(p.out) + (int64_t{token} * p.heads + head) * p.dim;
+  if (key >= 0) {
+    const attention::Cache& cache = value < 0 ? write.k_cache : write.v_cache;
+    to = reinterpret_cast<T*>(
+        cache.at(slot / write.page_size, slot % write.page_size, value < 0 ? key : value));
+  }
+#pragma unroll
+  for (int i = 0; i < 2; ++i) Values::store(to + places[i], values[i]);
+}
+
+template <class T, int kLanes>
+void launch_rotation(const Params& p, Stream stream) {
+  const int shares = p.dim / (2 * kLanes);
+  const int blocks = ceil_div<int64_t>((p.heads + 2 * p.write.heads) * shares, kThreads);
+  cuda::launch(p.is_interleaved ? rotate_heads<T, kLanes, true> : rotate_heads<T, kLanes, false>,
+               {.action = "rope",
+                .stream = stream,
+                .blocks = p.tokens * blocks,
+                .threads = kThreads,
+                .shared_bytes = static_cast<int>(2 * p.pairs * sizeof(Compute<T>)),
+                .starts_early = current_gpu().hopper},
+               p, Layout{blocks, shares});
+}
+
+}  // namespace
+
+void run_cuda(const Params& p, Stream stream) {
+  cuda::Floats::dispatch_with_float64(p.dtype, [&]<class T>() {
+    constexpr int kPack = cuda::Pack<T>::kSize;
+    const attention::CacheWrite& write = p.write;
+    const bool has_packs = p.dim % (2 * kPack) == 0 && p.pairs % kPack == 0 && p.q.is_aligned() &&
+                           write.k.is_aligned() && write.v.is_aligned() &&
+                           write.k_cache.is_aligned() && write.v_cache.is_aligned();
+    has_packs ? launch_rotation<T, kPack>(p, stream) : launch_rotation<T, 1>(p, stream);
+  });
+}
+
+}  // namespace opkiln::kernels::rope

@@ -1,0 +1,47 @@
+// Entry points of rotary position embedding.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <numbers>
+
+#include "kernels/attention/attention.h"
+
+namespace opkiln::kernels::rope {
+
+// Rotates each token's `heads` queries into `out`. Its keys are rotated too, if there are any, and
+// go to the cache with its values.
+struct Params {
+  DType dtype;
+  int64_t tokens;  // positive
+  int heads;
+  int dim;    // even and positive
+  int pairs;  // that rotate; the rest of a head is copied
+  bool is_interleaved;
+  const void* frequencies;  // dense
+  bool has_float64_frequencies;
+  attention::Indices positions;
+  attention::Vectors q;
+  void* out;                    // dense and 16-byte aligned
+  attention::CacheWrite write;  // whose `heads` may be 0
+
+  // The angle over pi, from -1 to 1. In float32, a position of 100,000 would leave it 2 digits.
+  OPKILN_SHARED double half_turns(int64_t position, int pair) const {
+    const double frequency = has_float64_frequencies ? static_cast<const double*>(frequencies)[pair]
+                                                     : static_cast<const float*>(frequencies)[pair];
+    const double turns = static_cast<double>(position) * (std::numbers::inv_pi / 2) * frequency;
+    return 2 * (turns - std::rint(turns));
+  }
+};
+
+template <class S>
+OPKILN_SHARED void rotate(S& first, S& second, S cosine, S sine) {
+  const S old = first;
+  first = old * cosine - second * sine;
+  second = second * cosine + old * sine;
+}
+
+void run_cpu(const Params& params);
+void run_cuda(const Params& params, Stream stream);
+
+}  // namespace opkiln::kernels::rope

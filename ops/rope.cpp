@@ -1,0 +1,101 @@
+#include "ops/rope.h"
+
+#include <ATen/ops/empty.h>
+
+#include "kernels/rope/rope.h"
+#include "ops/backend.h"
+#include "ops/kv_cache.h"
+#include "ops/mutation.h"
+
+namespace opkiln::ops {
+namespace {
+
+using at::Tensor;
+
+// A token's angles must fit in shared memory, and its elements be counted by an int.
+constexpr int64_t kMostDims = 4096;
+constexpr int64_t kMostHeads = 65536;
+
+void check_heads(Operator op, Named heads) {
+  const Tensor& x = heads.tensor;
+  // A guard on a symbolic size would narrow the range of an exported program.
+  TORCH_CHECK(x.sym_size(-1).maybe_as_int().value_or(0) <= kMostDims &&
+                  x.sym_size(-2).maybe_as_int().value_or(0) <= kMostHeads,
+              op, heads.name, " must have at most ", kMostHeads, " heads of at most ", kMostDims,
+              " values, but has shape ", x.sym_sizes());
+}
+
+void check_rotation(Operator op, Named heads, const Tensor& positions, const Tensor& frequencies) {
+  const Tensor& x = heads.tensor;
+  check_float_or_double(op, heads.name, x.scalar_type());
+  check_index(op, "positions", positions);
+  check_same_device(op, {"positions", positions}, heads);
+  TORCH_CHECK(
+      x.dim() >= 2 && have_same_sizes(x.sym_sizes().slice(0, x.dim() - 2), positions.sym_sizes()),
+      op, heads.name, " must have the shape of positions (", positions.sym_sizes(),
+      ") followed by heads and dim, but has ", x.sym_sizes());
+  check_heads(op, heads);
+  const c10::SymInt dim = x.sym_size(-1);
+  TORCH_SYM_CHECK((dim % 2).sym_eq(0), op, "the head size must be even, but is ", dim);
+  check_dtype(op, "frequencies", frequencies.scalar_type(), {at::kFloat, at::kDouble});
+  check_same_device(op, {"frequencies", frequencies}, heads);
+  check_rank(op, "frequencies", frequencies, 1, "[pairs]");
+  TORCH_SYM_CHECK((frequencies.sym_size(0) * 2).sym_le(dim), op, "frequencies must have at most ",
+                  dim / 2, " values, one for each pair of a head, but has ",
+                  frequencies.sym_size(0));
+}
+
+void rotate(const Tensor& out, const Tensor& heads, const Tensor& positions,
+            const Tensor& frequencies, bool interleaved,
+            const kernels::attention::CacheWrite& write = {}) {
+  const Tensor flat_positions = positions.reshape(-1);
+  const Tensor dense_frequencies = frequencies.contiguous();
+  run_on(out.device(),
+         kernels::rope::Params{.dtype = dtype_of(out),
+                               .tokens = heads.size(0),
+                               .heads = static_cast<int>(heads.size(1)),
+                               .dim = static_cast<int>(heads.size(2)),
+                               .pairs = static_cast<int>(frequencies.size(0)),
+                               .is_interleaved = interleaved,
+                               .frequencies = dense_frequencies.const_data_ptr(),
+                               .has_float64_frequencies = frequencies.scalar_type() == at::kDouble,
+                               .positions = indices_of(flat_positions),
+                               .q = vectors_of(heads),
+                               .out = out.mutable_data_ptr(),
+                               .write = write});
+}
+
+}  // namespace
+
+Tensor rope(const Tensor& input, const Tensor& positions, const Tensor& frequencies,
+            bool interleaved) {
+  check_rotation({"rope"}, {"input", input}, positions, frequencies);
+  Tensor out = at::empty_symint(input.sym_sizes(), input.options());
+  if (has_work(out)) rotate(out, readable_heads(input), positions, frequencies, interleaved);
+  return out;
+}
+
+Tensor rope_kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const Tensor& q,
+                           const Tensor& k, const Tensor& v, const Tensor& slots,
+                           const Tensor& positions, const Tensor& frequencies, bool interleaved) {
+  const Operator op{"rope_kv_cache_write"};
+  check_write(op, k_cache, v_cache, k, v, slots);
+  check_rotation(op, {"q", q}, positions, frequencies);
+  check_same_dtype(op, {"q", q}, {"k", k});
+  check_same_device(op, {"q", q}, {"k", k});
+  check_same_shape(op, {"positions", positions}, {"slots", slots});
+  check_heads(op, {"k", k});
+  TORCH_SYM_CHECK(q.sym_size(-1).sym_eq(k.sym_size(-1)), op, "q must have the head size of k (",
+                  k.sym_size(-1), "), but has ", q.sym_size(-1));
+  mark_changed(k_cache);
+  mark_changed(v_cache);
+
+  Tensor out = at::empty_symint(q.sym_sizes(), q.options());
+  if (has_work(out) || has_work(k)) {
+    rotate(out, readable_heads(q, {k_cache, v_cache}), positions, frequencies, interleaved,
+           PreparedWrite(k_cache, v_cache, k, v, slots).params);
+  }
+  return out;
+}
+
+}  // namespace opkiln::ops

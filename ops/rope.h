@@ -1,0 +1,14 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+namespace opkiln::ops {
+
+at::Tensor rope(const at::Tensor& input, const at::Tensor& positions, const at::Tensor& frequencies,
+                bool interleaved);
+at::Tensor rope_kv_cache_write(const at::Tensor& k_cache, const at::Tensor& v_cache,
+                               const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                               const at::Tensor& slots, const at::Tensor& positions,
+                               const at::Tensor& frequencies, bool interleaved);
+
+}  // namespace opkiln::ops

@@ -1,0 +1,82 @@
+"""RMS norm, RoPE and the gated product, on both sides of each switch between kernels."""
+
+import pytest
+import torch
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+import opkiln
+from py_tests.gguf_reference import TYPES, Type, random_weight
+from py_tests.table import OPERATORS
+from py_tests.table.gguf import check_gated
+from py_tests.table.rms_norm import check_norm
+from py_tests.table.rope import check_rope
+from py_tests.table.row import FLOATS, Make, assert_same
+
+
+@pytest.mark.sanitize
+@pytest.mark.racecheck
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", ["rms_norm", "rms_norm_residual", "rms_norm_backward"])
+def test_norm_of_each_width(name, dtype, device):
+    row = OPERATORS[name]
+    for width in (2, 8, 63, 64, 65, 512, 520, 576, 2049, 16384, 16392, 50000):
+        arguments = row.sample(Make(device, dtype), 3, width)
+        row.check(row.run(arguments), **arguments)
+
+
+def test_norm_of_float16_does_not_overflow_or_divide_by_zero(device):
+    x = torch.tensor([[60000.0], [0.0], [6e-8]], device=device).half().repeat(1, 4096)
+    result = opkiln.rms_norm(x)
+    check_norm(result, x)
+    assert result[:2, 0].tolist() == [1, 0]
+
+
+@pytest.mark.sanitize
+@pytest.mark.racecheck
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_keeps_its_accuracy_at_far_positions(interleaved, device):
+    x = Make(device).normal(4, 40, 128)
+    positions = torch.tensor([0, 131071, 10**6 + 1, 2**24 + 1], device=device)
+    frequencies = 5e5 ** -(torch.arange(64, device=device) / 64)
+    result = opkiln.rope(x, positions, frequencies, interleaved)
+    check_rope(result, x, positions, frequencies, interleaved)
+    assert_same(result[0], x[0])
+
+
+def test_split_pairs_are_those_of_transformers(device):
+    x, frequencies = Make(device).normal(2, 9, 3, 16), Make(device).uniform(8)
+    positions = torch.arange(9, device=device).expand(2, 9)
+    angles = (positions[..., None] * frequencies).repeat(1, 1, 2)
+    expected, _ = apply_rotary_pos_emb(x, x, angles.cos(), angles.sin(), unsqueeze_dim=2)
+    torch.testing.assert_close(opkiln.rope(x, positions, frequencies), expected)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_silu_reaches_its_limits(dtype, device):
+    gate = torch.tensor([-torch.inf, -6e4, 6e4, torch.inf, torch.nan], device=device, dtype=dtype)
+    ones = torch.ones_like(gate)
+    assert_same(opkiln.silu_mul(gate, ones), gate.relu())
+    assert_same(opkiln.silu_backward(ones, gate), gate.new_tensor([0, 0, 1, 1, torch.nan]))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("type", TYPES, ids=lambda type: type.name)
+def test_gated_product_of_every_type(type, dtype, device):
+    data = random_weight(type, 302, 768, device)
+    for rows in (1, 3, 16, 17, 200):
+        x = Make(device, dtype).normal(rows, 768)
+        check_gated(opkiln.gguf_gated_linear(x, data, type), x, data, type)
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("rows", "outputs", "columns"),
+    [(9, 4300, 512), (40, 258, 8192), (600, 4354, 256), (3100, 66, 256)],
+)
+def test_gated_product_on_each_route(rows, outputs, columns):
+    x, data = (
+        Make("cuda", torch.bfloat16).normal(rows, columns),
+        random_weight(Type.Q4_K, outputs, columns, "cuda"),
+    )
+    check_gated(opkiln.gguf_gated_linear(x, data, Type.Q4_K), x, data, Type.Q4_K)

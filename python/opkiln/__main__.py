@@ -1,0 +1,5 @@
+import sys
+
+from opkiln.cli import main
+
+sys.exit(main())

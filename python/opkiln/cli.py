@@ -1,0 +1,143 @@
+"""Runs and exports Llama, Qwen2 and Qwen3 GGUF files, with their weights kept packed."""
+
+import argparse
+import sys
+import time
+from typing import Any
+
+import torch
+
+import opkiln
+from opkiln import llm
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="opkiln", description=__doc__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add_command(name: str, run: Any) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        command.set_defaults(run=run)
+        command.add_argument("model", metavar="MODEL.gguf")
+        command.add_argument(
+            "--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)"
+        )
+        command.add_argument(
+            "--dtype",
+            choices=("bfloat16", "float16", "float32"),
+            help="of activations and the cache (default: bfloat16 on a GPU, float32 on the CPU)",
+        )
+        return command
+
+    generate = add_command("generate", _generate)
+    generate.add_argument(
+        "--prompt", required=True, help="a message, or with --raw a text to go on from"
+    )
+    generate.add_argument("--raw", action="store_true", help="leave out the model's chat template")
+    for flag, default, meaning in (
+        ("--tokens", 256, "the most to generate"),
+        ("--temperature", 0.8, "0 is greedy"),
+        ("--top-k", 50, "0 is off"),
+        ("--top-p", 0.95, "1 is off"),
+        ("--min-p", 0.0, "0 is off"),
+    ):
+        generate.add_argument(
+            flag, type=type(default), default=default, help=f"{meaning} (default: {default})"
+        )
+    generate.add_argument("--seed", type=int, help="repeats a run")
+    generate.add_argument("--tokenizer", help="a hub name or a folder, in place of the file's own")
+    generate.add_argument("--ids", action="store_true", help="also report the tokens' numbers")
+    add_command("export", _export).add_argument("package", metavar="OUT.pt2")
+    return parser
+
+
+def _report(*words: object) -> None:
+    print(*words, file=sys.stderr, flush=True)
+
+
+def _load(options: argparse.Namespace) -> llm.Decoder:
+    gpus = torch.cuda.device_count() if opkiln.BUILD.architectures else 0
+    devices = ["cpu", *["cuda"][:gpus], *(f"cuda:{index}" for index in range(gpus))]
+    device = options.device or ("cuda" if gpus else "cpu")
+    if device not in devices:
+        raise ValueError(
+            f"there is no device {device!r} that opkiln can use; there is {', '.join(devices)}"
+        )
+    _report(f"Reading {options.model}")
+    dtype = options.dtype and getattr(torch, options.dtype)
+    return llm.Decoder(options.model, device, dtype, shows_progress=True)
+
+
+def _tokenizer(options: argparse.Namespace) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        if options.tokenizer is not None:
+            return AutoTokenizer.from_pretrained(options.tokenizer)
+        return llm.load_tokenizer(options.model)
+    except (OSError, ValueError, KeyError) as error:
+        source = options.tokenizer or f"{options.model} (--tokenizer can name another)"
+        raise ValueError(f"no tokenizer can be made from {source}: {error}") from error
+
+
+def _generate(options: argparse.Namespace) -> None:
+    """Stream text from a model, and report its speed."""
+    if any("\ud800" <= letter <= "\udfff" for letter in options.prompt):
+        raise ValueError("the prompt is not valid text in this terminal's encoding")
+    decoder = _load(options)
+    _report("Loading the tokenizer")
+    tokenizer = _tokenizer(options)
+    from transformers import TextStreamer
+
+    is_chat = tokenizer.chat_template is not None and not options.raw
+    prompt = (
+        llm.encode_chat(tokenizer, options.prompt) if is_chat else tokenizer.encode(options.prompt)
+    )
+    settings = {
+        name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")
+    }
+    request = llm.Request(prompt, options.tokens, stop=llm.stop_tokens(tokenizer), **settings)
+    steps = llm.stream(decoder, [request])
+
+    streamer = TextStreamer(tokenizer, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+    if not is_chat:
+        streamer.put(torch.tensor(prompt))
+    tokens, times = [], [time.perf_counter()]
+    for step in steps:
+        times.append(time.perf_counter())
+        tokens.append(step[0])
+        if step[0] not in request.stop:
+            streamer.put(torch.tensor([step[0]]))
+    streamer.end()
+
+    if options.ids:
+        _report("prompt:", *prompt)
+        _report("tokens:", *tokens)
+    rate = f", {(len(tokens) - 1) / (times[-1] - times[1]):.1f} tokens/s" if len(tokens) > 1 else ""
+    _report(
+        f"{len(prompt)} tokens read in {times[1] - times[0]:.2f} s;"
+        f" {len(tokens)} generated on {decoder.device}{rate}"
+    )
+
+
+def _export(options: argparse.Namespace) -> None:
+    """Compile a model with AOTInductor, for a C++ program."""
+    decoder = _load(options)
+    _report("Compiling, which takes a minute or more")
+    llm.export(decoder, options.package)
+    _report(f"Wrote {options.package}, for {decoder.device.type}")
+
+
+def main() -> int:
+    options = _parser().parse_args()
+    try:
+        options.run(options)
+    except BrokenPipeError:  # as after `| head`
+        sys.stdout = None
+        return 141
+    except (OSError, ValueError, torch.OutOfMemoryError) as error:
+        _report(f"opkiln: {str(error).splitlines()[0]}")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,184 @@
+"""Generation for one batch of requests: chunked prefill, then one step for all at a time."""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from opkiln.llm.decoder import PAGE_SIZE, Batch, Decoder
+from opkiln.sampling import sample_seeded, sample_tokens_seeded
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt and how to go on from it. The settings are those of `opkiln.sample`."""
+
+    prompt: Sequence[int]
+    max_tokens: int = 256
+    """Generation also ends where the model's context does."""
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    """Without one, it is drawn from torch's generator."""
+    stop: Collection[int] = ()
+    """Tokens that end the request. The one that does is its last."""
+
+
+def stream(
+    decoder: Decoder, requests: Sequence[Request], chunk: int = 2048
+) -> Iterator[dict[int, int]]:
+    """Yields each step's new tokens, by the place of each request that has not ended.
+
+    Prompts are read `chunk` tokens at a time, which bounds the memory for activations.
+    """
+    if chunk < 1:
+        raise ValueError(f"chunk must be at least 1, but is {chunk}")
+    for place, request in enumerate(requests):
+        _check(decoder, request, "the prompt" if len(requests) == 1 else f"prompt {place}")
+    return _stream(decoder, requests, chunk)
+
+
+def generate(decoder: Decoder, requests: Sequence[Request], chunk: int = 2048) -> list[list[int]]:
+    """The new tokens of each request."""
+    results: list[list[int]] = [[] for _ in requests]
+    for step in stream(decoder, requests, chunk):
+        for place, token in step.items():
+            results[place].append(token)
+    return results
+
+
+def _check(decoder: Decoder, request: Request, name: str) -> None:
+    context, vocabulary = decoder.shape.context, decoder.shape.vocabulary
+    if not 0 < len(request.prompt) < context:
+        raise ValueError(
+            f"{name} has {len(request.prompt):,} tokens, but must have from 1 to {context - 1:,}"
+            " to fit the model's context"
+        )
+    if not 0 <= min(request.prompt) <= max(request.prompt) < vocabulary:
+        raise ValueError(f"{name} has a token outside the model's vocabulary of {vocabulary:,}")
+    if request.max_tokens < 1:
+        raise ValueError(f"max_tokens must be at least 1, but is {request.max_tokens}")
+    for setting in ("temperature", "top_p", "min_p"):
+        if math.isnan(getattr(request, setting)):
+            raise ValueError(f"{setting} must be a number, but is nan")
+
+
+@torch.inference_mode()
+def _stream(decoder: Decoder, requests: Sequence[Request], chunk: int) -> Iterator[dict[int, int]]:
+    if not requests:
+        return
+    run = _Run(decoder, requests)
+    left = dict(enumerate(run.counts))
+    for tokens in run.steps(chunk):
+        yield {place: tokens[place] for place in left}
+        left = {
+            place: count - 1
+            for place, count in left.items()
+            if count > 1 and tokens[place] not in requests[place].stop
+        }
+        if not left:
+            return
+
+
+class _Run:
+    """A batch's state, all on the device, so that a step needs nothing from the host."""
+
+    def __init__(self, decoder: Decoder, requests: Sequence[Request]) -> None:
+        self.decoder, self.requests = decoder, requests
+        self.lengths = torch.tensor([len(request.prompt) for request in requests])
+        self.counts = [min(r.max_tokens, decoder.shape.context - len(r.prompt)) for r in requests]
+
+        # Each request gets its pages at the start. One that ends early idles at its last position.
+        ends = self.lengths + torch.tensor(self.counts) - 1
+        pages = (ends + PAGE_SIZE - 1) // PAGE_SIZE
+        self.first_pages = pages.cumsum(0) - pages
+        self.caches = decoder.new_caches(int(pages.sum()))
+        self.page_table = self._move(self.first_pages[:, None] + torch.arange(int(pages.max())))
+        self.last_positions = self._move(ends - 1)
+        self.positions = torch.zeros_like(self.last_positions)  # of `tokens`
+        self.tokens = torch.zeros_like(self.last_positions)
+
+        drawn = torch.randint(2**63 - 1, (len(requests),)).tolist()
+        seeds = [
+            (d if r.seed is None else r.seed) % 2**63 for r, d in zip(requests, drawn, strict=True)
+        ]
+        self.seeds = self._move(torch.tensor(seeds))
+        vocabulary = decoder.shape.vocabulary
+        top_k = self._move(torch.tensor([min(max(r.top_k, 0), vocabulary) for r in requests]))
+        temperature, top_p, min_p = (
+            self._move(torch.tensor([getattr(r, name) for r in requests], dtype=torch.float32))
+            for name in ("temperature", "top_p", "min_p")
+        )
+        self.settings = (temperature, top_k, top_p, min_p)
+
+    def _move(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.decoder.device)
+
+    def steps(self, chunk: int) -> Iterator[list[int]]:
+        count = max(self.counts)
+        is_graphed = self.tokens.is_cuda and count > 1
+        advance = self._capture() if is_graphed else self._advance
+        self._prefill(chunk)
+        for step in range(count):
+            tokens = self.tokens.to("cpu", non_blocking=is_graphed)
+            if is_graphed:  # The GPU starts on the next step while the host waits for this one.
+                copied = torch.cuda.current_stream(self.decoder.device).record_event()
+                if step + 1 < count:
+                    advance()
+                copied.synchronize()
+            yield tokens.tolist()
+            if not is_graphed and step + 1 < count:
+                advance()
+
+    def _prefill(self, chunk: int) -> None:
+        """Reads the prompts, laid end to end, and draws the first token of each."""
+        tokens = torch.tensor([token for request in self.requests for token in request.prompt])
+        ends = self.lengths.cumsum(0)
+        owners = torch.repeat_interleave(self.lengths)
+        positions = torch.arange(len(tokens)) - (ends - self.lengths)[owners]
+        slots = self.first_pages[owners] * PAGE_SIZE + positions
+        last_states = []
+        for begin in range(0, len(tokens), chunk):
+            part = slice(begin, begin + chunk)
+            some = slice(int(owners[begin]), int(owners[part][-1]) + 1)
+            bounds = torch.cat([torch.tensor([0]), (ends[some] - begin).clamp(max=chunk)])
+            batch = Batch(
+                self._move(positions[part]),
+                self._move(slots[part]),
+                self.page_table[some],
+                self._move(positions[part][bounds[1:] - 1] + 1),
+                self._move(bounds),
+            )
+            finished = self._move(ends[(ends > begin) & (ends <= part.stop)] - begin - 1)
+            last_states.append(
+                self.decoder.states(self._move(tokens[part]), batch, self.caches)[finished]
+            )
+
+        logits = self.decoder.head(torch.cat(last_states))
+        self.positions.copy_(self.lengths - 1)
+        first, logprobs = sample_seeded(logits, self.seeds, self.positions, *self.settings)
+        if logprobs.isnan().any():
+            raise ValueError(f"the model's logits are not finite in {self.decoder.dtype}")
+        self._accept(first)
+
+    def _advance(self) -> None:
+        logits = self.decoder(self.tokens[:, None], self.positions, self.page_table, self.caches)
+        self._accept(sample_tokens_seeded(logits, self.seeds, self.positions, *self.settings))
+
+    def _accept(self, tokens: Tensor) -> None:
+        self.tokens.copy_(tokens)
+        torch.minimum(self.positions + 1, self.last_positions, out=self.positions)
+
+    def _capture(self) -> Callable[[], None]:
+        self._advance()  # cuBLAS cannot start up in a capture. The prefill overwrites this step.
+        graph = torch.cuda.CUDAGraph()
+        with (
+            torch.cuda.device(self.decoder.device),
+            torch.cuda.graph(graph, stream=torch.cuda.Stream()),
+        ):
+            self._advance()
+        return graph.replay

@@ -1,0 +1,21 @@
+// Rotary position embedding of [..., heads, dim], where `positions` has the leading dimensions.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <opkiln/export.h>
+
+namespace opkiln {
+
+// Pair i of each head turns by position * frequencies[i]. It is the elements (2i, 2i + 1) if
+// `interleaved`, and else (i, i + frequencies.size(0)).
+OPKILN_API at::Tensor rope(const at::Tensor& input, const at::Tensor& positions,
+                           const at::Tensor& frequencies, bool interleaved = false);
+
+// Returns rope(q), and stores rope(k) and v as kv_cache_write does. For inference.
+OPKILN_API at::Tensor rope_kv_cache_write(const at::Tensor& k_cache, const at::Tensor& v_cache,
+                                          const at::Tensor& q, const at::Tensor& k,
+                                          const at::Tensor& v, const at::Tensor& slots,
+                                          const at::Tensor& positions,
+                                          const at::Tensor& frequencies, bool interleaved = false);
+
+}  // namespace opkiln
