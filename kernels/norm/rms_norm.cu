@@ -1,13 +1,14 @@
-// RMS norm. A row goes to some lanes of a warp, or to a block. Each thread keeps its first groups
-// of values in registers, so a row of up to 32 KB is read once. What is beyond is read again.
+// RMS norm. A row goes to some lanes of a warp, or to a block. A thread keeps its last 16 bytes in
+// registers, so a row of up to 8 KB is read once. What is beyond is read again.
 //
-// In a decode step this kernel's time is all latency, so every load that it needs is started before
-// the first sum, the weight's too.
+// In a decode step this kernel's time is all latency, so its code is short, and its weight comes to
+// L2 while the previous kernel ends. Later it would wait behind the next product's prefetch.
 
 #include <bit>
 
 #include "kernels/cuda/lanes.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx/async_copy.cuh"
 #include "kernels/norm/rms_norm.h"
 
 namespace opkiln::kernels::norm {
@@ -15,113 +16,99 @@ namespace {
 
 using cuda::kWarpSize;
 
-constexpr int kHeld = 2;
-constexpr int kMostThreads = 1024;
+constexpr int kMostThreads = 512;
 
 template <class S>
 struct Layout {
-  int team;  // threads for a row: a power of two up to 32, or the whole block
+  int team_log2;  // of the threads for a row: up to 32, or the whole block
   S inverse_width;
   S epsilon;
 };
 
 template <int kCount, class S>
-__device__ __forceinline__ void add_over_team(S (&sums)[2], int team) {
+__device__ __forceinline__ void add_over_team(S (&sums)[kCount], int team) {
   __shared__ S of_warps[kCount][kWarpSize];
-  const auto add_over_lanes = [&](int lanes) {
+  const auto add_over_lanes = [&] {
 #pragma unroll
     for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        if (distance < lanes) sums[i] += __shfl_xor_sync(cuda::kAllLanes, sums[i], distance);
+      for (S& sum : sums) {
+        const S other = __shfl_xor_sync(cuda::kAllLanes, sum, distance);
+        sum += distance < team ? other : 0;
       }
     }
   };
-  add_over_lanes(team);
+  add_over_lanes();
   if (team <= kWarpSize) return;
   const int lane = threadIdx.x % kWarpSize;
   for (int i = 0; i < kCount && lane == 0; ++i) of_warps[i][threadIdx.x / kWarpSize] = sums[i];
   __syncthreads();
   for (int i = 0; i < kCount; ++i) sums[i] = lane < team / kWarpSize ? of_warps[i][lane] : 0;
-  add_over_lanes(team / kWarpSize);
-  for (int i = 0; i < kCount; ++i) sums[i] = __shfl_sync(cuda::kAllLanes, sums[i], 0);
+  add_over_lanes();
 }
 
 template <class T, class Weight, RmsMode kMode, int kLanes>
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads,
+                                  kMode == RmsMode::kBackward || sizeof(T) == 8 ? 2 : 3)
     rms_norm(const __grid_constant__ RmsParams p, const Layout<Compute<T>> layout) {
   using S = Compute<T>;
   using Values = cuda::Lanes<T, kLanes>;
-  struct Group {
-    Values x, other;
-    cuda::Lanes<Weight, kLanes> weight;
-  };
   constexpr bool kIsBackward = kMode == RmsMode::kBackward;
   cuda::release_next_kernel();
-  const int64_t row = int64_t{blockIdx.x} * (blockDim.x / layout.team) + threadIdx.x / layout.team;
+  const int team = 1 << layout.team_log2;
+  const int64_t row = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) >> layout.team_log2;
   const int64_t end = row < p.rows ? p.width : 0;
-  const int first = threadIdx.x % layout.team * kLanes;
-  const int step = layout.team * kLanes;
   const T* x = p.x.at<T>(row);
   const T* other = p.other.at<T>(row);
   const auto* weight = static_cast<const Weight*>(p.weight);
+  int64_t at = (threadIdx.x & (team - 1)) * kLanes;
+  if (weight != nullptr && row == 0 && at < end) ptx::prefetch_line(weight + at);
 
-  const auto load = [&](Group& group, int64_t at) {
-    group.x = Values::load(x + at);
-    if (kMode != RmsMode::kPlain) group.other = Values::load(other + at);
-    if (weight != nullptr) group.weight = group.weight.load(weight + at);
-  };
-  const auto input = [](const Group& group, int lane) {
-    return kMode == RmsMode::kResidual ? S(T(group.x[lane] + group.other[lane])) : group.x[lane];
-  };
-  const auto weighted = [&](const Group& group, int lane) {
-    const S value = kIsBackward ? group.other[lane] : input(group, lane);
-    return weight == nullptr ? value : value * group.weight[lane];
-  };
-  Group held[kHeld];
-  const auto each = [&](const auto& body) {
+  S inputs[kLanes], weighted[kLanes];
+  const auto fetch = [&] {
+    const Values first = Values::load(x + at);
+    const Values second = kMode == RmsMode::kPlain ? first : Values::load(other + at);
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      if (first + i * step < end) body(held[i], first + i * step);
+    for (S& value : weighted) value = 1;
+    if (weight != nullptr) {
+      const auto weights = cuda::Lanes<Weight, kLanes>::load(weight + at);
+#pragma unroll
+      for (int i = 0; i < kLanes; ++i) weighted[i] = weights[i];
     }
-#pragma unroll 1
-    for (int64_t at = first + kHeld * step; at < end; at += step) {
-      Group group;
-      load(group, at);
-      body(group, at);
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i) {
+      inputs[i] = kMode == RmsMode::kResidual ? S(T(first[i] + second[i])) : first[i];
+      weighted[i] *= kIsBackward ? second[i] : inputs[i];
     }
   };
 
   cuda::await_previous_kernel();
+  S sums[kIsBackward ? 2 : 1] = {};
+#pragma unroll 1
+  for (; at < end; at += team * kLanes) {
+    fetch();
+    S own[2] = {};
 #pragma unroll
-  for (int i = 0; i < kHeld; ++i) {
-    if (first + i * step < end) load(held[i], first + i * step);
-  }
-  S sums[2] = {};
-  each([&](const Group& group, int64_t at) {
-    S values[kLanes], own[2] = {};
-#pragma unroll
-    for (int lane = 0; lane < kLanes; ++lane) {
-      values[lane] = input(group, lane);
-      own[0] += values[lane] * values[lane];
-      if (kIsBackward) own[1] += values[lane] * weighted(group, lane);
-    }
+    for (int i = 0; i < kLanes; ++i)
+      own[0] += inputs[i] * inputs[i], own[1] += inputs[i] * weighted[i];
     sums[0] += own[0];
-    sums[1] += own[1];
-    if (kMode == RmsMode::kResidual) Values::store(static_cast<T*>(p.sum) + row * end + at, values);
-  });
-  add_over_team<kIsBackward ? 2 : 1>(sums, layout.team);
+    if constexpr (kIsBackward) sums[1] += own[1];
+    if (kMode == RmsMode::kResidual) Values::store(static_cast<T*>(p.sum) + row * end + at, inputs);
+  }
+  add_over_team(sums, team);
 
-  const RmsFactors<S> factors(sums[0], sums[1], layout.inverse_width, layout.epsilon);
-  each([&](const Group& group, int64_t at) {
-    S values[kLanes];
+  const RmsFactors<S> factors(sums[0], sums[kIsBackward], layout.inverse_width, layout.epsilon);
+  at -= team * kLanes;
+#pragma unroll 1
+  while (at >= 0) {
 #pragma unroll
-    for (int lane = 0; lane < kLanes; ++lane) {
-      values[lane] = weighted(group, lane) * factors.scale;
-      if (kIsBackward) values[lane] += group.x[lane] * factors.slope;
+    for (int i = 0; i < kLanes; ++i) {
+      weighted[i] *= factors.scale;
+      if (kIsBackward) weighted[i] += inputs[i] * factors.slope;
     }
-    Values::store(static_cast<T*>(p.out) + row * end + at, values);
-  });
+    Values::store(static_cast<T*>(p.out) + row * end + at, weighted);
+    if ((at -= team * kLanes) >= 0) fetch();
+  }
 }
 
 }  // namespace
@@ -136,15 +123,17 @@ void run_cuda(const RmsParams& params, Stream stream) {
     };
     const int lanes = has_packs(params.x) && has_packs(params.other) ? kPack : 1;
     const int team = lesser<uint64_t>(
-        std::bit_ceil<uint64_t>(ceil_div<int64_t>(params.width, kHeld * lanes)), kMostThreads);
+        std::bit_ceil<uint64_t>(ceil_div<int64_t>(params.width, lanes)), kMostThreads);
     const int threads = team > kWarpSize ? team : 4 * kWarpSize;
-    cuda::launch(lanes == 1 ? rms_norm<T, Weight, kMode, 1> : rms_norm<T, Weight, kMode, kPack>,
-                 {.action = "RMS norm",
-                  .stream = stream,
-                  .blocks = ceil_div<int64_t>(params.rows, threads / team),
-                  .threads = threads,
-                  .starts_early = current_gpu().hopper},
-                 params, Layout<S>{team, S(1.0 / params.width), S(params.epsilon)});
+    cuda::launch(
+        lanes == 1 ? rms_norm<T, Weight, kMode, 1> : rms_norm<T, Weight, kMode, kPack>,
+        {.action = "RMS norm",
+         .stream = stream,
+         .blocks = ceil_div<int64_t>(params.rows, threads / team),
+         .threads = threads,
+         .starts_early = current_gpu().hopper},
+        params,
+        Layout<S>{std::countr_zero(unsigned(team)), S(1.0 / params.width), S(params.epsilon)});
   });
 }
 

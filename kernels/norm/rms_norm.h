@@ -50,8 +50,16 @@ struct RmsParams {
 template <class S>
 struct RmsFactors {
   OPKILN_SHARED RmsFactors(S squares, S products, S inverse_width, S epsilon)
-      : scale(1 / std::sqrt(squares * inverse_width + epsilon)),
+      : scale(inverse_root(squares * inverse_width + epsilon)),
         slope(-products * inverse_width * scale * scale * scale) {}
+
+  OPKILN_SHARED static S inverse_root(S value) {
+#ifdef __CUDA_ARCH__
+    return rsqrt(value);
+#else
+    return 1 / std::sqrt(value);
+#endif
+  }
 
   S scale;
   S slope;

@@ -18,6 +18,7 @@ __global__ void __launch_bounds__(kClusterThreads, 3)
     cuda::release_next_kernel();
     handover = static_cast<Handover<Weights>*>(params.workspace) + cuda::ClusterTeam::index();
   }
+  cuda::await_previous_kernel();
   sample_row<T, Weights, cuda::ClusterTeam, kClusterThreads>(params, plan, first_row, handover);
 }
 
@@ -54,13 +55,14 @@ __global__ void __launch_bounds__(kConcludingThreads, 3)
   if (threadIdx.x == 0) outcome.store(params, first_row + blockIdx.x);
 }
 
-cuda::Launch shape_for(const Plan& plan, int64_t rows, Stream stream) {
+cuda::Launch shape_for(const Plan& plan, int64_t rows, Stream stream, bool starts_early) {
   return {.action = "sampling",
           .stream = stream,
           .blocks = rows * plan.team_size,
           .threads = kClusterThreads,
           .shared_bytes = plan.shared_bytes,
-          .cluster_size = plan.team_size};
+          .cluster_size = plan.team_size,
+          .starts_early = starts_early};
 }
 
 }  // namespace
@@ -69,8 +71,8 @@ void launch_clusters(const Params& params, const Plan& plan, int64_t first_row, 
                      Stream stream) {
   cuda::Floats::dispatch(params.dtype, [&]<class T>() {
     dispatch_weights(params.from_probs, params.temperature.data != nullptr, [&]<class Weights>() {
-      cuda::launch(sample_by_cluster<T, Weights>, shape_for(plan, rows, stream), params, plan,
-                   first_row);
+      cuda::launch(sample_by_cluster<T, Weights>,
+                   shape_for(plan, rows, stream, /*starts_early=*/true), params, plan, first_row);
       if (!plan.hands_over) return;
       cuda::launch(conclude_rows<Weights>,
                    {.action = "sampling",
@@ -89,8 +91,9 @@ int largest_cluster(const Gpu& gpu) {
   thread_local int size = 0;
   if (const int device = cuda::current_device(); device != known_device) {
     const Plan plan{.team_size = kMaxClusterSize, .shared_bytes = gpu.shared_bytes};
-    const bool runs = cuda::resident_clusters(sample_by_cluster<float, LogitWeights>,
-                                              shape_for(plan, 1, nullptr)) > 0;
+    const bool runs =
+        cuda::resident_clusters(sample_by_cluster<float, LogitWeights>,
+                                shape_for(plan, 1, nullptr, /*starts_early=*/false)) > 0;
     size = runs ? kMaxClusterSize : 8;  // 8 is guaranteed
     known_device = device;
   }

@@ -98,9 +98,11 @@ class _Run:
         self.first_pages = pages.cumsum(0) - pages
         self.caches = decoder.new_caches(int(pages.sum()))
         self.page_table = self._move(self.first_pages[:, None] + torch.arange(int(pages.max())))
-        self.last_positions = self._move(ends - 1)
-        self.positions = torch.zeros_like(self.last_positions)  # of `tokens`
-        self.tokens = torch.zeros_like(self.last_positions)
+        # The position, slot and sequence length of each row of `tokens`, which all advance as one.
+        self.origins = torch.stack([0 * pages, self.first_pages * PAGE_SIZE, 0 * pages + 1])
+        self.places = self._move(self.origins.clone())
+        self.last_places = self._move(self.origins + ends - 1)
+        self.tokens = self._move(torch.zeros_like(pages))
 
         drawn = torch.randint(2**63 - 1, (len(requests),)).tolist()
         seeds = [
@@ -159,19 +161,23 @@ class _Run:
             )
 
         logits = self.decoder.head(torch.cat(last_states))
-        self.positions.copy_(self.lengths - 1)
-        first, logprobs = sample_seeded(logits, self.seeds, self.positions, *self.settings)
+        self.places.copy_(self.origins + self.lengths - 1)
+        first, logprobs = sample_seeded(logits, self.seeds, self.places[0], *self.settings)
         if logprobs.isnan().any():
             raise ValueError(f"the model's logits are not finite in {self.decoder.dtype}")
         self._accept(first)
 
     def _advance(self) -> None:
-        logits = self.decoder(self.tokens[:, None], self.positions, self.page_table, self.caches)
-        self._accept(sample_tokens_seeded(logits, self.seeds, self.positions, *self.settings))
+        positions, slots, lengths = self.places
+        batch = Batch(positions[:, None], slots[:, None], self.page_table, lengths)
+        logits = self.decoder.head(
+            self.decoder.states(self.tokens[:, None], batch, self.caches)[:, 0]
+        )
+        self._accept(sample_tokens_seeded(logits, self.seeds, self.places[0], *self.settings))
 
     def _accept(self, tokens: Tensor) -> None:
         self.tokens.copy_(tokens)
-        torch.minimum(self.positions + 1, self.last_positions, out=self.positions)
+        torch.minimum(self.places + 1, self.last_places, out=self.places)
 
     def _capture(self) -> Callable[[], None]:
         self._advance()  # cuBLAS cannot start up in a capture. The prefill overwrites this step.
