@@ -8,7 +8,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._pytree import tree_leaves
 
 import opkiln
-from py_tests.table import each_operator
+from py_tests.table import OPERATORS, each_operator
 from py_tests.table.row import Make, assert_same, first_of, floats_of, tensors_of
 
 
@@ -82,6 +82,26 @@ def test_exported_program_survives_saving_and_other_sizes(row, device):
         assert_same(
             row.run(arguments, lambda m=loaded, **given: m(tensors_of(given))), row.run(arguments)
         )
+
+
+def test_aotinductor_runs_every_operator(tmp_path):
+    rows = [row for row in OPERATORS.values() if not row.is_random]
+    samples = [row.sample(Make("cpu"), 3, 50) for row in rows]
+    for name in ("gguf_dequantize", "gguf_embedding"):
+        for dtype in (torch.float16, torch.bfloat16, torch.float32):
+            rows.append(OPERATORS[name])
+            samples.append(rows[-1].sample(Make("cpu"), 3, 50) | {"dtype": dtype})
+
+    class Module(torch.nn.Module):
+        def forward(self, inputs):
+            calls = zip(rows, samples, inputs, strict=True)
+            return [row.run(sample | tensors) for row, sample, tensors in calls]
+
+    inputs = [tensors_of(sample) for sample in samples]
+    package = torch._inductor.aoti_compile_and_package(
+        torch.export.export(Module(), (inputs,)), package_path=str(tmp_path / "all.pt2")
+    )
+    assert_same(torch._inductor.aoti_load_package(package)(inputs), Module()(inputs))
 
 
 @each_operator()

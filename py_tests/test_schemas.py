@@ -20,6 +20,7 @@ def released():
 
 def test_every_operator_has_a_row_and_a_python_function():
     names = {".".join(filter(None, key)).removeprefix("opkiln::") for key in registered()}
+    names.remove("_gguf_expand")  # what gguf_dequantize and gguf_embedding are made of
     assert names == set(OPERATORS)
     assert {name.replace(".", "_") for name in names} <= set(opkiln.__all__)
 

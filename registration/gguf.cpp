@@ -122,16 +122,35 @@ Tensor linear_in_lower_precision(const Tensor& x, const Tensor& data, int64_t ty
   return opkiln::gguf_linear(cast(x), data, type, cast(bias));
 }
 
+// AOTInductor hands an operator the wrong ScalarType, so the two that take one are composites over
+// this one, which takes its number.
+Tensor expand(const std::optional<Tensor>& ids, const Tensor& data, int64_t type, int64_t number) {
+  TORCH_CHECK(number >= 0 && number < static_cast<int64_t>(at::ScalarType::Undefined),
+              "opkiln::_gguf_expand: no dtype has the number ", number);
+  const auto dtype = static_cast<at::ScalarType>(number);
+  return ids ? ops::gguf_embedding(*ids, data, type, dtype)
+             : ops::gguf_dequantize(data, type, dtype);
+}
+
+Tensor expand_all(const Tensor& data, int64_t type, at::ScalarType dtype) {
+  return call<expand>("opkiln::_gguf_expand", std::nullopt, data, type,
+                      static_cast<int64_t>(dtype));
+}
+
+Tensor expand_rows(const Tensor& ids, const Tensor& data, int64_t type, at::ScalarType dtype) {
+  return call<expand>("opkiln::_gguf_expand", ids, data, type, static_cast<int64_t>(dtype));
+}
+
 }  // namespace
 
 void register_gguf(torch::Library& library) {
   using torch::autograd::autogradNotImplementedFallback;
-  define<ops::gguf_dequantize>(library,
-                               "gguf_dequantize(Tensor data, int type, ScalarType dtype) -> Tensor",
-                               autogradNotImplementedFallback());
-  define<ops::gguf_embedding>(
-      library, "gguf_embedding(Tensor ids, Tensor data, int type, ScalarType dtype) -> Tensor",
-      autogradNotImplementedFallback());
+  define<expand>(library, "_gguf_expand(Tensor? ids, Tensor data, int type, int dtype) -> Tensor",
+                 autogradNotImplementedFallback());
+  library.def("gguf_dequantize(Tensor data, int type, ScalarType dtype) -> Tensor",
+              TORCH_FN(expand_all), {at::Tag::pt2_compliant_tag});
+  library.def("gguf_embedding(Tensor ids, Tensor data, int type, ScalarType dtype) -> Tensor",
+              TORCH_FN(expand_rows), {at::Tag::pt2_compliant_tag});
   define<ops::dequant_gguf_q4k>(
       library, "dequant_gguf_q4k(Tensor packed, Tensor scales, Tensor mins) -> Tensor",
       autogradNotImplementedFallback());
