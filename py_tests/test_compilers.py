@@ -33,7 +33,7 @@ def test_opcheck(row, device):
     make = Make(device)
     for arguments in (row.sample(make, 4, 33), *list(row.variants(make))[-1:]):
         names = [argument.name for argument in row.op._schema.arguments]
-        ordered = with_gradients(row, arguments)
+        ordered = dict(with_gradients(row, arguments))
         leading = [ordered.pop(name) for name in names[:1]]
         torch.library.opcheck(row.op, tuple(leading), ordered)
 
@@ -50,10 +50,11 @@ def test_compiles_once_for_all_sizes(row, device):
         row.check(result, **arguments)
         if row.derivatives > 0:
             inputs = list(floats_of(arguments).values())
-            assert_same(
-                torch.autograd.grad(first_of(result).sum(), inputs),
-                torch.autograd.grad(first_of(row.op(**arguments)).sum(), inputs),
-            )
+            ours = torch.autograd.grad(first_of(result).sum(), inputs)
+            eager = torch.autograd.grad(first_of(row.op(**arguments)).sum(), inputs)
+            for name, a, b in zip(floats_of(arguments), ours, eager, strict=True):
+                slack = 2e-6 * b.abs().max().item() if name in row.summed_by_torch else 0
+                torch.testing.assert_close(a, b, rtol=0, atol=slack, equal_nan=True)
     assert counts in ({1}, {2})
 
 
@@ -80,7 +81,8 @@ def test_exported_program_survives_saving_and_other_sizes(row, device):
         torch.export.save(exported, file)
         loaded = torch.export.load(file).module()
         assert_same(
-            row.run(arguments, lambda m=loaded, **given: m(tensors_of(given))), row.run(arguments)
+            row.run(arguments, lambda run=loaded, **given: run(tensors_of(given))),
+            row.run(arguments),
         )
 
 

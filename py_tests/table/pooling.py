@@ -70,12 +70,12 @@ def _row(name, arguments, check, derivatives):
         if derivatives:
             yield {first: make.normal(1).expand(1, 1, 2**16, 2**15)}, r"fewer than 2\^31 places"
         else:
-            yield {"indices": make.integers(4, 6, 3, 4)}, "indices must be int32, but is int64"
+            yield {"indices": make.integers(4, 6, 6, 4)}, "indices must be int32, but is int64"
             yield {"height": 9}, r"grad_output must have the pooled shape \[4, 6, 5, 4\]"
 
     return Operator(
         name,
-        lambda make, *sizes: arguments(make, (*sizes, 5, 8), (3, 3, 2, 2, 1, 1)),
+        lambda make, *sizes: arguments(make, (*sizes, 11, 8), (3, 3, 2, 2, 1, 1)),
         check,
         invalid,
         variants,

@@ -55,7 +55,15 @@ def _row(name, operands, check, derivatives):
 
     dtypes = (*FLOATS, torch.float64)
     return Operator(
-        name, sample, check, invalid, variants, dtypes, derivatives, ignores_layout=False
+        name,
+        sample,
+        check,
+        invalid,
+        variants,
+        dtypes,
+        derivatives,
+        ignores_layout=False,
+        summed_by_torch=("weight",),
     )
 
 
