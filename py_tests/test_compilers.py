@@ -53,7 +53,7 @@ def test_compiles_once_for_all_sizes(row, device):
             ours = torch.autograd.grad(first_of(result).sum(), inputs)
             eager = torch.autograd.grad(first_of(row.op(**arguments)).sum(), inputs)
             for name, a, b in zip(floats_of(arguments), ours, eager, strict=True):
-                slack = 2e-6 * b.abs().max().item() if name in row.summed_by_torch else 0
+                slack = 2e-6 * b.abs().max().item() if name in row.finished_by_torch else 0
                 torch.testing.assert_close(a, b, rtol=0, atol=slack, equal_nan=True)
     assert counts in ({1}, {2})
 

@@ -17,29 +17,45 @@
 
 namespace opkiln::kernels::gguf {
 
-// A lane's four results for each tile, octet of x rows and warp. Only lanes whose rows of x exist
+// A lane's four results for each tile, warp and octet of x rows. Only lanes whose rows of x exist
 // have a place, which leaves more room for the ring.
 class WarpSums {
  public:
   using Four = cuda::Pack<float>;
 
   __device__ WarpSums(uint8_t* shared, const FewRowsPlan& plan)
-      : mine_(reinterpret_cast<Four*>(shared) + place()),
-        warps_(plan.warps()),
-        places_(plan.summing_lanes) {}
+      : all_(reinterpret_cast<Four*>(shared)), warps_(plan.warps()), places_(plan.summing_lanes) {}
 
-  __device__ bool has(int octet) const { return octet * cuda::kWarpSize + place() < places_; }
+  __device__ bool has(int octet) const { return own_place(octet) < places_; }
   __device__ Four& at(int tile, int warp, int octet) const {
-    return mine_[(tile * warps_ + warp) * places_ + octet * cuda::kWarpSize];
+    return all_[(tile * warps_ + warp) * places_ + own_place(octet)];
+  }
+
+  // Of one row of a tile with a pair of rows of x, over all warps.
+  template <int kMostWarps>
+  __device__ __forceinline__ float2 total(int tile, int row, int pair) const {
+    const auto* part =
+        reinterpret_cast<const float2*>(all_ + tile * warps_ * places_ + place(row % 8, pair)) +
+        row / 8;
+    float2 sum = {};
+#pragma unroll
+    for (int warp = 0; warp < kMostWarps; ++warp) {
+      const float2 more = warp < warps_ ? part[2 * warp * places_] : float2{};
+      sum = {sum.x + more.x, sum.y + more.y};
+    }
+    return sum;
   }
 
  private:
   // Eight places for each pair of x rows, rotated to avoid bank conflicts.
-  __device__ static int place() {
-    return threadIdx.x % 4 * 8 + (threadIdx.x / 4 + threadIdx.x * 2) % 8;
+  __device__ static int place(unsigned row, unsigned pair) {
+    return pair * 8 + (row + pair * 2) % 8;
+  }
+  __device__ static int own_place(int octet) {
+    return place(threadIdx.x / 4, threadIdx.x % 4) + octet * cuda::kWarpSize;
   }
 
-  Four* mine_;
+  Four* all_;
   int warps_;
   int places_;
 };
@@ -107,42 +123,44 @@ __device__ __forceinline__ void multiply_steps(const Product& p, const FewRowsPl
   }
 }
 
-// Each warp adds up and stores whole tiles.
-template <class T, int kOctets>
+// The next kernel waits for this, so it is spread thinly: a thread takes one row of the weight and
+// two of x.
+template <class T, int kMostWarps>
 __device__ __forceinline__ void store_tiles(const Product& p, int warps, const Assignment& mine,
                                             WarpSums sums) {
-  const int lane = threadIdx.x % cuda::kWarpSize;
+  constexpr unsigned kTileRows = FewRowsPlan::kTileRows;
+  const int pairs_log2 = 32 - __clz((mine.x_rows - 1) / 2);
+  const unsigned half_warp = 0xffffu << (threadIdx.x & kTileRows);
 #pragma unroll 1
-  for (int job = threadIdx.x / cuda::kWarpSize; job < mine.tiles * kOctets; job += warps) {
-    const int tile = job / kOctets;
-    const int x_row = job % kOctets * 8 + lane % 4 * 2;
-    const unsigned lanes = __ballot_sync(cuda::kAllLanes, x_row < mine.x_rows);
-    if (x_row >= mine.x_rows) continue;
-    WarpSums::Four total = {};
-#pragma unroll 8
-    for (int warp = 0; warp < warps; ++warp) {
-      const WarpSums::Four part = sums.at(tile, warp, job % kOctets);
-#pragma unroll
-      for (int i = 0; i < 4; ++i) total.values[i] += part.values[i];
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int64_t row = mine.first_row + tile * FewRowsPlan::kTileRows + lane / 4 + i / 2 * 8;
-      const float next = p.is_gated ? __shfl_xor_sync(lanes, total.values[i], 4) : 0;
-      if (row >= p.weight.rows || x_row + i % 2 >= mine.x_rows) continue;
-      T* out = static_cast<T*>(p.out) + (mine.first_x_row + x_row + i % 2) * p.out_stride;
-      if (p.is_gated) {
-        if (row % 2 == 0) out[row / 2] = gated<T>(total.values[i], next);
-        continue;
-      }
-      if (p.bias != nullptr) total.values[i] += float(static_cast<const T*>(p.bias)[row]);
-      out[row] = T(total.values[i]);
+  for (int job = threadIdx.x / kTileRows; job < mine.tiles << pairs_log2; job += 2 * warps) {
+    const int tile = job >> pairs_log2;
+    const int pair = job - (tile << pairs_log2);
+    if (2 * pair >= mine.x_rows) continue;
+    const int row = static_cast<int>(mine.first_row) + tile * kTileRows + threadIdx.x % kTileRows;
+    const bool exists = row < p.weight.rows;
+    const float bias = p.bias != nullptr && exists ? float(static_cast<const T*>(p.bias)[row]) : 0;
+    const float2 total = sums.total<kMostWarps>(tile, threadIdx.x % kTileRows, pair);
+
+    T* out = static_cast<T*>(p.out) + (mine.first_x_row + 2 * pair) * p.out_stride;
+    const bool has_second = 2 * pair + 1 < mine.x_rows;
+    if (p.is_gated) {
+      // The gate's lane takes the first row of x, and its neighbour the second.
+      const bool is_up = row % 2 != 0;
+      const float other = __shfl_xor_sync(half_warp, is_up ? total.x : total.y, 1);
+      const T value = gated<T>(is_up ? other : total.x, is_up ? total.y : other);
+      if (exists && (has_second || !is_up)) out[(is_up ? p.out_stride : 0) + row / 2] = value;
+    } else if (exists) {
+      out[row] = T(total.x + bias);
+      if (has_second) out[p.out_stride + row] = T(total.y + bias);
     }
   }
 }
 
+template <class T, int kOctets>
+inline constexpr int kMostWarps = FewRowsPlan::most_warps(sizeof(T), kOctets);
+
 template <class Format, class T, int kOctets>
-__global__ void __launch_bounds__(FewRowsPlan::most_warps(sizeof(T), kOctets) * cuda::kWarpSize +
+__global__ void __launch_bounds__(kMostWarps<T, kOctets>* cuda::kWarpSize +
                                       FewRowsPlan::kPieceCopiers,
                                   1)
     multiply_few_rows(const Product p, const __grid_constant__ FewRowsPlan plan) {
@@ -173,7 +191,7 @@ __global__ void __launch_bounds__(FewRowsPlan::most_warps(sizeof(T), kOctets) * 
   const WarpSums sums(ring.end(), plan);
   multiply_steps<Format, T, kOctets>(p, plan, mine, ring, sums);
   ptx::sync_threads(plan.warps() * cuda::kWarpSize);
-  store_tiles<T, kOctets>(p, plan.warps(), mine, sums);
+  store_tiles<T, kMostWarps<T, kOctets>>(p, plan.warps(), mine, sums);
 }
 
 template <class Format, class T>

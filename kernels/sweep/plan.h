@@ -20,6 +20,7 @@ inline constexpr int kRunSummaries = kMaxRunThreads / 32 + 1;
 
 // A slot is an aligned 16-byte pack that a run touches. A line's slots are numbered run by run.
 struct RunsPlan {
+  Lines lines;  // as given, or with each run as a line of its own
   int64_t run_slots;
   int64_t chunks;   // blocks for each line
   int chunk_slots;  // which the chunk's threads keep in shared memory

@@ -101,7 +101,7 @@ __global__ void __launch_bounds__(kMaxRunThreads)
   constexpr int kSize = cuda::Pack<T>::kSize;
   extern __shared__ uint4 held[];
   const Operands& operands = params.operands;
-  const Lines& lines = operands.lines;
+  const Lines& lines = plan.lines;
 
   // The last launch goes backward, to find what the first read last still in L2.
   const unsigned block = phase == Phase::kLast ? gridDim.x - 1 - blockIdx.x : blockIdx.x;
@@ -110,7 +110,8 @@ __global__ void __launch_bounds__(kMaxRunThreads)
   const int lane = threadIdx.x - group * plan.width;
   const unsigned chunk = block % static_cast<unsigned>(plan.chunks);
   const int64_t line = int64_t{block / static_cast<unsigned>(plan.chunks)} * groups + group;
-  const int64_t safe_line = lesser(line, lines.middle - 1);
+  const int64_t safe_line =
+      kRule.summarizes ? lesser(line, lines.middle - 1) : line % operands.lines.middle;
   const Slots<T> slots(lines, plan, line, chunk, lane);
   T* const xs = reinterpret_cast<T*>(held + group * plan.chunk_slots * kRule.inputs);
   T* const gs = xs + (kRule.inputs - 1) * plan.chunk_slots * kSize;
@@ -118,10 +119,14 @@ __global__ void __launch_bounds__(kMaxRunThreads)
 
   cuda::await_previous_kernel();
   cuda::release_next_kernel();
+  const int64_t elements = lines.outer * lines.middle * lines.inner;
   slots.each([&](int slot, int64_t offset, int /*begin*/, int end) {
-    const auto copy = [&](T* to, const void* from) {
-      ptx::copy_up_to_16_bytes(to + slot * kSize, static_cast<const T*>(from) + offset,
-                               end * sizeof(T));
+    const auto copy = [&](T* chunk_start, const void* tensor) {
+      T* to = chunk_start + slot * kSize;
+      const T* from = static_cast<const T*>(tensor) + offset;
+      if (offset + kSize <= elements) return ptx::copy_up_to_16_bytes(to, from, 16);
+#pragma unroll 1
+      for (int i = 0; i < end; ++i) to[i] = from[i];  // The tensor ends within this pack.
     };
     copy(xs, operands.x);
     if constexpr (Rule::kTraits.inputs == 2) copy(gs, operands.g);

@@ -119,6 +119,7 @@ def _row(name, check):
         (*FLOATS, torch.float64),
         derivatives=0 if name.endswith("backward") else 1,
         ignores_layout=False,
+        finished_by_torch=("running_mean", "running_var"),
     )
 
 

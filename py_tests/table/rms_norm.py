@@ -63,7 +63,7 @@ def _row(name, operands, check, derivatives):
         dtypes,
         derivatives,
         ignores_layout=False,
-        summed_by_torch=("weight",),
+        finished_by_torch=("weight",),
     )
 
 

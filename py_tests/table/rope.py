@@ -96,7 +96,7 @@ ROWS = [
         _rope_variants,
         (*FLOATS, torch.float64),
         derivatives=2,
-        summed_by_torch=("frequencies",),
+        finished_by_torch=("frequencies",),
         ignores_layout=False,
     ),
     Operator(

@@ -49,8 +49,8 @@ class Operator:
     ignores_layout: bool = True
     # For operands that take only some of test_contract's layouts, the names of those.
     layouts: dict = field(default_factory=dict)
-    # Operands whose gradient ends in torch's sum, which Inductor adds up in another order.
-    summed_by_torch: tuple = ()
+    # Operands whose gradient ends in torch's own operators, which Inductor rounds differently.
+    finished_by_torch: tuple = ()
 
     @property
     def base_name(self):
