@@ -12,6 +12,7 @@
 
 #include "kernels/cuda/ptx/roles.cuh"
 #include "kernels/gguf/gate.cuh"
+#include "kernels/gguf/pair_product.cuh"
 #include "kernels/gguf/span_product.cuh"
 #include "kernels/gguf/step_feed.cuh"
 
@@ -29,6 +30,12 @@ class WarpSums {
   __device__ bool has(int octet) const { return own_place(octet) < places_; }
   __device__ Four& at(int tile, int warp, int octet) const {
     return all_[(tile * warps_ + warp) * places_ + own_place(octet)];
+  }
+
+  // For PairProduct, whose lanes have one value each.
+  __device__ float& single(int tile, int warp) const {
+    return all_[(tile * warps_ + warp) * places_ + place(threadIdx.x / 4, 0)]
+        .values[threadIdx.x % 4];
   }
 
   // Of one row of a tile with a pair of rows of x, over all warps.
@@ -60,11 +67,13 @@ class WarpSums {
   int places_;
 };
 
-template <class Format, class T, int kOctets>
+template <class Format, class T, int kXRows>
 __device__ __forceinline__ void multiply_steps(const Product& p, const FewRowsPlan& plan,
                                                const Assignment& mine, StepRing ring,
                                                WarpSums sums) {
-  using Spans = SpanProduct<Format, T, kOctets>;
+  using Spans =
+      std::conditional_t<kXRows == 2, PairProduct<Format, T>, SpanProduct<Format, T, kXRows>>;
+  constexpr int kOctets = Spans::kOctets;
   const int warp = threadIdx.x / cuda::kWarpSize;
   const int span = warp % plan.spans;
   int steps_to_skip = warp / plan.spans;
@@ -76,6 +85,8 @@ __device__ __forceinline__ void multiply_steps(const Product& p, const FewRowsPl
       if (sums.has(octet)) sums.at(tile, warp, octet) = {};
     }
   }
+
+  __syncwarp();
 
   // Rows 8 and 16 apart have the same shift, because the stride is even.
   uint32_t source =
@@ -90,7 +101,7 @@ __device__ __forceinline__ void multiply_steps(const Product& p, const FewRowsPl
       const uint8_t* stage = ring.await_full() + span * kSpan * sizeof(T);
 #pragma unroll
       for (int octet = 0; octet < kOctets; ++octet) {
-        const unsigned row = 8 * octet + quad - first;
+        const unsigned row = Spans::x_row(octet) - first;
         if (has_span && row < lesser(plan.x_rows_per_step, mine.x_rows - first))
           spans.load(octet, stage + row * plan.x_pitch);
       }
@@ -106,16 +117,21 @@ __device__ __forceinline__ void multiply_steps(const Product& p, const FewRowsPl
       const bool is_my_turn = steps_to_skip == 0;
       steps_to_skip = (is_my_turn ? plan.teams : steps_to_skip) - 1;
       if (is_my_turn && has_span) {
-        float results[kOctets][4];
-        spans.multiply(upper, upper.skip(8 * plan.pitch), results);
+        const typename Spans::Row lower = upper.skip(8 * plan.pitch);
+        if constexpr (kXRows == 2) {
+          sums.single(tile, warp) += spans.multiply(upper, lower) * Spans::kUnit;
+        } else {
+          float results[kOctets][4];
+          spans.multiply(upper, lower, results);
 #pragma unroll
-        for (int octet = 0; octet < kOctets; ++octet) {
-          if (!sums.has(octet)) continue;
-          WarpSums::Four total = sums.at(tile, warp, octet);
+          for (int octet = 0; octet < kOctets; ++octet) {
+            if (!sums.has(octet)) continue;
+            WarpSums::Four total = sums.at(tile, warp, octet);
 #pragma unroll
-          for (int i = 0; i < 4; ++i)
-            total.values[i] = fmaf(results[octet][i], Spans::kUnit, total.values[i]);
-          sums.at(tile, warp, octet) = total;
+            for (int i = 0; i < 4; ++i)
+              total.values[i] = fmaf(results[octet][i], Spans::kUnit, total.values[i]);
+            sums.at(tile, warp, octet) = total;
+          }
         }
       }
       ring.release();
@@ -156,11 +172,11 @@ __device__ __forceinline__ void store_tiles(const Product& p, int warps, const A
   }
 }
 
-template <class T, int kOctets>
-inline constexpr int kMostWarps = FewRowsPlan::most_warps(sizeof(T), kOctets);
+template <class T, int kXRows>
+inline constexpr int kMostWarps = FewRowsPlan::most_warps(sizeof(T), ceil_div(kXRows, 8));
 
-template <class Format, class T, int kOctets>
-__global__ void __launch_bounds__(kMostWarps<T, kOctets>* cuda::kWarpSize +
+template <class Format, class T, int kXRows>
+__global__ void __launch_bounds__(kMostWarps<T, kXRows>* cuda::kWarpSize +
                                       FewRowsPlan::kPieceCopiers,
                                   1)
     multiply_few_rows(const Product p, const __grid_constant__ FewRowsPlan plan) {
@@ -171,11 +187,11 @@ __global__ void __launch_bounds__(kMostWarps<T, kOctets>* cuda::kWarpSize +
 
   // The passes of one block are neighbours, so all but the first find the weight in L2.
   const int block = blockIdx.x / plan.passes;
-  const int first_x_row = blockIdx.x % plan.passes * 8 * kOctets;
+  const int first_x_row = blockIdx.x % plan.passes * kXRows;
   const Assignment mine{
       (int64_t{block} * plan.tiles + lesser(block, plan.longer_blocks)) * FewRowsPlan::kTileRows,
       plan.tiles + (block < plan.longer_blocks), first_x_row,
-      lesser<int>(8 * kOctets, p.rows - first_x_row)};
+      lesser<int>(kXRows, p.rows - first_x_row)};
 
   if (ptx::uniform_warp_index() >= plan.warps()) {
 #if __CUDA_ARCH__ >= 900
@@ -189,17 +205,20 @@ __global__ void __launch_bounds__(kMostWarps<T, kOctets>* cuda::kWarpSize +
   }
 
   const WarpSums sums(ring.end(), plan);
-  multiply_steps<Format, T, kOctets>(p, plan, mine, ring, sums);
+  multiply_steps<Format, T, kXRows>(p, plan, mine, ring, sums);
   ptx::sync_threads(plan.warps() * cuda::kWarpSize);
-  store_tiles<T, kMostWarps<T, kOctets>>(p, plan.warps(), mine, sums);
+  store_tiles<T, kMostWarps<T, kXRows>>(p, plan.warps(), mine, sums);
 }
 
 template <class Format, class T>
 void launch_few_rows(const Product& product, const FewRowsPlan& plan, const Gpu& gpu,
                      Stream stream) {
-  constexpr int kMostOctets = sizeof(T) == 2 ? 2 : 1;
-  cuda::launch(plan.octets == 1 ? multiply_few_rows<Format, T, 1>
-                                : multiply_few_rows<Format, T, kMostOctets>,
+  auto* kernel = multiply_few_rows<Format, T, 8>;
+  if constexpr (sizeof(T) == 2) {
+    if (product.rows <= 2) kernel = multiply_few_rows<Format, T, 2>;
+    if (plan.octets == 2) kernel = multiply_few_rows<Format, T, 16>;
+  }
+  cuda::launch(kernel,
                {.action = "gguf_linear",
                 .stream = stream,
                 .blocks = int64_t{plan.blocks} * plan.passes,

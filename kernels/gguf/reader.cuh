@@ -34,6 +34,15 @@ struct Reader {
   __device__ static float real(uint32_t word) { return word; }
   __device__ static float signed_real(uint32_t word) { return static_cast<int32_t>(word); }
 
+  __device__ static float real_byte(uint32_t word, int which) {
+    return static_cast<uint8_t>(__byte_perm(word, 0, 0x4440 + which));
+  }
+
+  __device__ uint32_t pair(int at) const { return load<uint16_t>(at); }
+  __device__ uint32_t two_pairs(int first, int second) const {
+    return pair(first) + pair(second) * 0x10000u;
+  }
+
   __device__ uint32_t word(int at) const {
     if constexpr (kAlignment<Format> >= 4) return load<uint32_t>(at);
     return two_pairs(at, at + 2);
@@ -46,7 +55,7 @@ struct Reader {
 
   // The products put a copy of each wanted bit at the bottom of its byte, with no carry between.
   __device__ uint32_t bits(int at) const {
-    const uint32_t all = load<uint16_t>(at);
+    const uint32_t all = pair(at);
     if constexpr (kShare == Share::kAdjacent) {
       return (all >> 4 * quarter & 15) * 0x00204081u & 0x01010101u;
     }
@@ -67,10 +76,6 @@ struct Reader {
     const auto* aligned =
         static_cast<const uint8_t*>(__builtin_assume_aligned(start, kAlignment<Format>));
     return *reinterpret_cast<const Field*>(aligned + at);
-  }
-
-  __device__ uint32_t two_pairs(int first, int second) const {
-    return load<uint16_t>(first) + load<uint16_t>(second) * 0x10000u;
   }
 };
 

@@ -15,10 +15,15 @@ struct SharedFactors {
   // For codes that come with `bias` added, rather than with the format's zero taken away.
   template <class Row>
   __device__ __forceinline__ SharedFactors(Row row, float bias) {
+    if constexpr (kOwn == 2 && requires { Format::factor_pair(row, 0, own); }) {
+      Format::factor_pair(row, row.quarter, own);
+    } else {
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) own[i] = factors_in<Format>(row, row.quarter * kOwn + i);
+    }
+    if (bias == 0) return;
 #pragma unroll
     for (int i = 0; i < kOwn; ++i) {
-      own[i] = factors_in<Format>(row, row.quarter * kOwn + i);
-      if (bias == 0) continue;
       own[i].offset =
           Format::kHasOffset ? fmaf(-bias, own[i].scale, own[i].offset) : -bias * own[i].scale;
     }

@@ -8,53 +8,22 @@
 #pragma once
 
 #include "kernels/cuda/ptx/mma.cuh"
+#include "kernels/gguf/code_pairs.cuh"
 #include "kernels/gguf/plan.h"
 #include "kernels/gguf/span_factors.cuh"
 #include "kernels/math/bits.h"
 
 namespace opkiln::kernels::gguf {
 
-// How codes become 16-bit values for activations of type T, with no conversion instruction. Such a
-// value is (code - zero + kBias) / kUnit.
-template <class Format, class T>
-struct CodePairs {
-  // A byte alone is a float16 denormal. In bfloat16 it goes into the significand of 128.
-  static constexpr bool kIsHalf = std::is_same_v<T, __half>;
-  static constexpr uint32_t kBase = kIsHalf ? 0 : 0x43004300;
-  // A bias saves a subtraction, and costs some of the 24 bits of the sums. float32 needs them all.
-  static constexpr bool kIsBiased = kIsHalf || (sizeof(T) == 2 && Format::kCodeBits < 8);
-  static constexpr float kBias = kIsBiased ? Format::kZero + (kIsHalf ? 0 : 128) : 0;
-  static constexpr float kUnit = kIsHalf ? 0x1p24f : 1;
-
-  __device__ static uint32_t pair(uint32_t codes, int which) {
-    const auto place = [which](uint32_t bytes) {
-      return __byte_perm(bytes, kBase, which == 0 ? 0x5150 : 0x5352);
-    };
-    if constexpr (kIsBiased) {
-      return place(codes);
-    } else if constexpr (Format::kCodeBits < 8) {
-      return subtract(place(codes), kBase + Format::kZero * 0x10001);
-    } else {
-      // There is room for seven bits. The eighth decides whether 128 or 256 is taken away.
-      static_assert(Format::kZero == 128);
-      return subtract(place(codes & 0x7f7f7f7f), place(~codes & 0x80808080));
-    }
-  }
-
- private:
-  __device__ static uint32_t subtract(uint32_t a, uint32_t b) {
-    const __nv_bfloat162 difference =
-        __hsub2(reinterpret_cast<__nv_bfloat162&>(a), reinterpret_cast<__nv_bfloat162&>(b));
-    return reinterpret_cast<const uint32_t&>(difference);
-  }
-};
-
-template <class Format, class T, int kOctets>
+template <class Format, class T, int kXRows>
 class SpanProduct {
  public:
+  static constexpr int kOctets = kXRows / 8;
   using Row = Reader<Format, Share::kAdjacent>;
   // The results are too small by this factor.
   static constexpr float kUnit = CodePairs<Format, T>::kUnit;
+
+  __device__ static int x_row(int octet) { return 8 * octet + threadIdx.x % cuda::kWarpSize / 4; }
 
   // Takes the span of this lane's row of x. A lane with no such row leaves it out: what it holds
   // reaches only that row's results.
@@ -75,7 +44,7 @@ class SpanProduct {
 #pragma unroll
         for (auto& pieces : x_[octet]) split(pieces);
       }
-      if constexpr (kHasOffsets) sum_groups(octet);
+      if constexpr (Codes::kHasOffsets) sum_groups(octet);
     }
   }
 
@@ -87,7 +56,7 @@ class SpanProduct {
     for (int octet = 0; octet < kOctets; ++octet) {
 #pragma unroll
       for (float& result : results[octet]) result = 0;
-      if constexpr (kHasOffsets)
+      if constexpr (Codes::kHasOffsets)
         add_offsets(factors[0].own, factors[1].own, x_sums_[octet], results[octet]);
     }
 #pragma unroll
@@ -95,10 +64,8 @@ class SpanProduct {
       float d[kOctets][4] = {};
 #pragma unroll
       for (int run = group * kGroupRuns; run < (group + 1) * kGroupRuns; ++run) {
-        const uint32_t codes[2] = {codes_in<Format>(upper, run), codes_in<Format>(lower, run)};
         uint32_t a[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) a[i] = Codes::pair(codes[i % 2], i / 2);
+        Codes::unpack(upper, lower, run, a);
 #pragma unroll
         for (int octet = 0; octet < kOctets; ++octet) {
 #pragma unroll
@@ -121,7 +88,6 @@ class SpanProduct {
   static constexpr int kRuns = kSpan / kRun;
   static constexpr int kGroupRuns = Format::kGroup / kRun;
   static constexpr int kOwn = SharedFactors<Format, kSpan>::kOwn;
-  static constexpr bool kHasOffsets = Format::kHasOffset || Codes::kBias != 0;
 
   // A float as the sum of two that have the 11 bits of TF32.
   struct Halves {

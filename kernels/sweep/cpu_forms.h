@@ -96,7 +96,9 @@ class CpuRuns : CpuForm<Rule, Params> {
   using Total = typename Base::Summary;
   using Factors = typename Base::VectorFactors;
 
-  explicit CpuRuns(const Params& params) : Base(params) {}
+  explicit CpuRuns(const Params& params) : Base(params) {
+    if (goes_run_by_run(lines_, params.operands.dtype, Rule::kTraits)) lines_ = lines_.run_by_run();
+  }
 
   int64_t groups() const { return lines_.count(); }
   int64_t pieces() const { return ceil_div(lines_.length(), kPiece); }
@@ -128,6 +130,7 @@ class CpuRuns : CpuForm<Rule, Params> {
   }
 
   __attribute__((flatten)) Factors finish(int64_t line, Total total, bool records) const {
+    if constexpr (!Rule::kTraits.summarizes) line %= params_.operands.lines.middle;
     if (records) total = fold<kLanes / 2>(total, std::make_index_sequence<kLanes>());
     const auto summary = Base::lane_of(total, 0);
     if (records) Rule::record(params_, line, summary);

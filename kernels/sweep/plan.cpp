@@ -16,8 +16,6 @@ constexpr int kBlockBytes = 32768;
 // The two where nothing is merged, or a few lines must fill the card.
 constexpr int kSmallThreadBytes = 64;
 constexpr int kSmallBlockBytes = 8192;
-// A shorter run does not repay working out factors for it alone.
-constexpr int kLeastRunBytes = 1024;
 
 int compute_bytes(DType dtype) { return std::max(size_of(dtype), 4); }
 
@@ -26,10 +24,7 @@ int64_t next_power_of_two(int64_t value) { return std::bit_ceil(static_cast<uint
 }  // namespace
 
 RunsPlan plan_runs(const Lines& given, DType dtype, const Traits& rule, const Gpu& gpu) {
-  // With nothing to summarize, blocks can go through memory in order, which suits DRAM.
-  const bool goes_in_order = !rule.summarizes && given.inner * size_of(dtype) >= kLeastRunBytes;
-  const Lines lines =
-      goes_in_order ? Lines{given.form, 1, given.outer * given.middle, given.inner} : given;
+  const Lines lines = goes_run_by_run(given, dtype, rule) ? given.run_by_run() : given;
   const int64_t pack = kPackBytes / size_of(dtype);
   const int64_t slot_bytes = kPackBytes * rule.inputs;
   const int summary_bytes = kRunSummaries * rule.summary_size * compute_bytes(dtype);

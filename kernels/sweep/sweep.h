@@ -42,6 +42,9 @@ struct Lines {
                       : Lines{Form::kRuns, outer, middle, inner};
   }
 
+  // With each run as a line of its own, which is line % middle of these.
+  Lines run_by_run() const { return {Form::kRuns, 1, outer * middle, inner}; }
+
   OPKILN_SHARED int64_t count() const { return form == Form::kRuns ? middle : outer * inner; }
   OPKILN_SHARED int64_t length() const { return form == Form::kRuns ? outer * inner : middle; }
 };
@@ -69,6 +72,13 @@ struct Traits {
   bool summarizes = true;
   bool factors_need_summary = true;  // if not, one pass does everything
 };
+
+// With nothing to summarize, a sweep of runs can go through memory in order. A short run would not
+// repay working out factors for it alone.
+inline bool goes_run_by_run(const Lines& lines, DType dtype, const Traits& rule) {
+  return !rule.summarizes && lines.form == Lines::Form::kRuns &&
+         lines.inner * size_of(dtype) >= 1024;
+}
 
 // The sizes, and what most rules need not change.
 template <class T, Traits kGiven>

@@ -19,6 +19,9 @@
 //
 // A reader of several rows at once has vectors for single fields too, so they are declared `auto`.
 //
+// A format may also have factor_pair(block, pair, two), if unpacking groups 2 * pair and 2 * pair +
+// 1 together saves a CUDA thread instructions. Only kernels/gguf/reader.cuh has what it reads with.
+//
 // In every format the product with the scale is exact in float32. Only the addition rounds, so a
 // fused multiply-add gives the same bits as separate steps.
 #pragma once

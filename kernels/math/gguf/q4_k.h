@@ -29,6 +29,18 @@ struct Q4_K {
     };
     return {block.half(0) * multiple(0), -block.half(2) * multiple(1)};
   }
+
+  template <class Block>
+  OPKILN_SHARED static void factor_pair(Block block, unsigned pair, Factors* two) {
+    const int at = 4 + pair % 2 * 2;
+    const uint32_t own = block.two_pairs(at, at + 4);
+    const uint32_t nibbles = block.pair(at + 8);
+    const uint32_t later = field<4>(nibbles | nibbles << 12, 0) | field<2>(own, 6) << 4;
+    const uint32_t four = pair < 2 ? field<6>(own, 0) : later;
+    for (int i = 0; i < 2; ++i)
+      two[i] = {block.half(0) * block.real_byte(four, i),
+                -block.half(2) * block.real_byte(four, 2 + i)};
+  }
 };
 
 }  // namespace opkiln::kernels::math::gguf

@@ -22,6 +22,11 @@ struct Q5_K {
   OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned group) {
     return Q4_K::factors(block, group);
   }
+
+  template <class Block>
+  OPKILN_SHARED static void factor_pair(Block block, unsigned pair, Factors* two) {
+    Q4_K::factor_pair(block, pair, two);
+  }
 };
 
 }  // namespace opkiln::kernels::math::gguf
