@@ -72,8 +72,9 @@ FewRowsPlan plan_few_rows(const Product& product, const Gpu& gpu) {
   // large, or where two teams would be done after a few steps.
   const int most_warps = gpu.hopper ? FewRowsPlan::most_warps(element_bytes, plan.octets) : 8;
   const bool is_brief = share > 1 && row_spans > 8 && share * row_spans <= 48;
-  const int phases =
-      ceil_div(row_spans, x_rows <= 2 && span_bytes < 200 && !is_brief ? most_warps : 8);
+  const bool is_wide =
+      x_rows <= 2 && !is_brief && span_bytes < (row_spans <= most_warps ? 256 : 200);
+  const int phases = ceil_div(row_spans, is_wide ? most_warps : 8);
   plan.spans = ceil_div(row_spans, phases);
   plan.pitch = pitch_for(plan.spans * span_bytes, layout.alignment);
   plan.x_pitch = (plan.spans * kSpan + 16) * element_bytes;  // the padding avoids bank conflicts
@@ -82,6 +83,7 @@ FewRowsPlan plan_few_rows(const Product& product, const Gpu& gpu) {
   plan.copies_in_bulk =
       gpu.hopper && plan.pitch >= kLeastBulkBytes && allows_bulk_copies(weight, layout);
 
+  plan.steps_prefetched = phases == 1 && plan.spans > 8 ? 4 : 2;
   plan.teams = lesser<int64_t>(most_warps / plan.spans, share);
   const int tile_bytes = plan.warps() * plan.summing_lanes * kSumBytes;
 

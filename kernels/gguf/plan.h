@@ -21,7 +21,6 @@ OPKILN_SHARED constexpr int pitch_for(int bytes, int alignment) {
 struct FewRowsPlan {
   static constexpr int kTileRows = 16;       // of the weight
   static constexpr int kPieceCopiers = 128;  // threads, where there are no bulk copies
-  static constexpr int kStepsPrefetched = 2;
   static constexpr int kMostStages = 12;
   static constexpr int kBarrierBytes = 16 * kMostStages;
 
@@ -39,6 +38,7 @@ struct FewRowsPlan {
   int longer_blocks;  // the first so many have one more
   int stages;
   int steps_in_flight;
+  int steps_prefetched;  // to L2, while the previous kernel ends
   int pitch;
   int x_pitch;
   int x_rows_per_step;

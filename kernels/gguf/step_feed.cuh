@@ -148,8 +148,7 @@ __device__ __forceinline__ void feed_steps(const Product& p, const FewRowsPlan& 
 
   if constexpr (kInBulk) {
 #pragma unroll 1
-    for (int i = 0; i < FewRowsPlan::kStepsPrefetched && i / mine.tiles * phase_columns < columns;
-         ++i) {
+    for (int i = 0; i < plan.steps_prefetched && i / mine.tiles * phase_columns < columns; ++i) {
       for_each_widened_row<kAlignment>(
           weight_step(i / mine.tiles * phase_columns, i % mine.tiles),
           [](int, const uint8_t* first, int bytes) { ptx::bulk_prefetch(first, bytes); });

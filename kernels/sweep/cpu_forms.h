@@ -25,6 +25,8 @@ class CpuForm {
   // Vectors that are summarized together, which spreads the cost of a merge.
   static constexpr int kBatch = 8;
   static constexpr int64_t kAhead = 2048 / sizeof(T);
+  // With two wide inputs there is so little arithmetic that prefetches only get in the loads' way.
+  static constexpr bool kPrefetches = Rule::kTraits.inputs == 1 || sizeof(T) == 2;
 
   explicit CpuForm(const Params& params)
       : params_(params),
@@ -41,7 +43,7 @@ class CpuForm {
     for (int i = 0; i < kCount; ++i) {
       // Along a run, or down the columns. The compiler's order of loads misleads the hardware.
       const int64_t ahead = offset + i * step + (step == kLanes ? kAhead : kCount * step);
-      if (step != kLanes || i * kLanes * sizeof(T) % 64 == 0) {
+      if (kPrefetches && (step != kLanes || i * kLanes * sizeof(T) % 64 == 0)) {
         __builtin_prefetch(x_ + ahead);
         if constexpr (Rule::kTraits.inputs == 2) __builtin_prefetch(g_ + ahead);
       }
@@ -110,13 +112,16 @@ class CpuRuns : CpuForm<Rule, Params> {
   __attribute__((flatten)) Total summarize(int64_t line, int64_t piece) const {
     const V center(Rule::center(params_, line));
     Total total = empty();
+    bool is_first = true;  // Sparing one merge counts in a short line.
     each_run(line, piece, [&](int64_t offset, int64_t count) {
       const auto take = [&]<int kCount>() {
         for (; count >= kCount * kLanes; count -= kCount * kLanes, offset += kCount * kLanes) {
-          total = merge(total, this->template summary_at<kCount>(offset, kLanes, center, kLanes));
+          const Total more = this->template summary_at<kCount>(offset, kLanes, center, kLanes);
+          total = std::exchange(is_first, false) ? more : merge(total, more);
         }
       };
       take.template operator()<kBatch>();
+      take.template operator()<4>();
       take.template operator()<2>();
       take.template operator()<1>();
       if (count == 0) return;
@@ -124,7 +129,7 @@ class CpuRuns : CpuForm<Rule, Params> {
       for (int i = 0; i < Rule::kTraits.summary_size; ++i) {
         rest.at[i] = V::set(empty().at[i], rest.at[i], count);
       }
-      total = merge(total, rest);
+      total = std::exchange(is_first, false) ? rest : merge(total, rest);
     });
     return total;
   }
@@ -230,7 +235,8 @@ class CpuColumns : CpuForm<Rule, Params> {
         if (i < tile.width) add(i, tile.width - i);
       }
     };
-    take.template operator()<kBatch>();
+    // A derivative's merge is cheap, and its two inputs are read quickest in memory order.
+    if constexpr (Rule::kTraits.inputs == 1) take.template operator()<kBatch>();
     take.template operator()<1>();
     return total;
   }
