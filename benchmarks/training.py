@@ -65,7 +65,9 @@ def _softmax_cases(make: MakeInPlace, is_backward: bool) -> Iterator[Case]:
         if is_backward
         else (64, 1024, 4096, 32768, 50257, 131072, 2 ** (power - 2))
     )
-    shapes = {f"width {width:,}": ((2**power // width, width), -1) for width in widths}
+    shapes: dict[str, tuple[tuple[int, ...], int]] = {
+        f"width {width:,}": ((2**power // width, width), -1) for width in widths
+    }
     shapes["1,024 along the middle"] = ((2**power // 2**18, 1024, 256), 1)
     for label, (shape, dim) in shapes.items():
         yield Case(

@@ -63,7 +63,7 @@ def test_silu_reaches_its_limits(dtype, device):
 @pytest.mark.parametrize("type", TYPES, ids=lambda type: type.name)
 def test_gated_product_of_every_type(type, dtype, device):
     data = random_weight(type, 302, 768, device)
-    for rows in (1, 3, 16, 17, 200):
+    for rows in (1, 2, 3, 16, 17, 200):
         x = Make(device, dtype).normal(rows, 768)
         check_gated(opkiln.gguf_gated_linear(x, data, type), x, data, type)
 

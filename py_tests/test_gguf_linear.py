@@ -80,7 +80,7 @@ def test_any_shape(device, choices):
 @pytest.mark.parametrize("type", [Type.Q4_K, Type.Q6_K], ids=lambda type: type.name)
 def test_rings_wrap_around(type):
     data = random_weight(type, 24, 17 * 1024, "cuda")
-    for rows in (3, 40):
+    for rows in (2, 3, 40):
         check(type, data, rows, torch.bfloat16)
 
 
@@ -89,7 +89,7 @@ def test_rings_wrap_around(type):
 def test_error_is_within_twice_a_dense_layers(type, dtype, device):
     data = random_weight(type, 512, 4096).to(device)
     weight = values_of(data, type)
-    each_kernel = (8, 64) if device == "cuda" else (1, 8, 64)
+    each_kernel = (1, 8, 64)
     for rows, draw in itertools.product(each_kernel, (torch.randn, torch.rand)):
         x = draw(rows, 4096, device=device).to(dtype)
         exact = x.double() @ weight.double().T

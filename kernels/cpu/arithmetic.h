@@ -28,8 +28,10 @@ struct Arithmetic<at::vec::Vectorized<S>> {
       const V n = shifted - V(kShift);
       const V r = fma(n, V(-1.42860677e-6f), fma(n, V(-0x1.62e4p-1f), x));
       V sum(0.00829031463f);  // A minimax fit of exp(r), within 1e-7.
-      for (const float term : {0.0418979293f, 0.166676362f, 0.499991495f, 0.999999707f, 1.0f}) sum = fma(sum, r, V(term));
-      return sum * at::vec::cast<float>(at::vec::cast<int32_t>(shifted) << at::vec::Vectorized<int32_t>(23));
+      for (const float term : {0.0418979293f, 0.166676362f, 0.499991495f, 0.999999707f, 1.0f})
+        sum = fma(sum, r, V(term));
+      return sum * at::vec::cast<float>(at::vec::cast<int32_t>(shifted)
+                                        << at::vec::Vectorized<int32_t>(23));
     } else {
       return exp(x);
     }

@@ -75,8 +75,8 @@ void dispatch_rms(const RmsParams& params, const Body& body) {
       if (params.mode == kResidual) return body.template operator()<T, Weight, kResidual>();
       body.template operator()<T, Weight, kBackward>();
     };
-    params.has_float32_weight ? with.template operator()<Compute<T>>()
-                              : with.template operator()<T>();
+    if (params.has_float32_weight) return with.template operator()<Compute<T>>();
+    with.template operator()<T>();
   });
 }
 

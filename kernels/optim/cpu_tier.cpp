@@ -26,15 +26,15 @@ __attribute__((flatten)) void update_piece(const Params& params, Constants<Compu
   const auto store = [&]<class Stored>(void* to, V values, Noise::Array array, int64_t i,
                                        int count) {
     if constexpr (kIsStochastic && std::is_same_v<Stored, c10::BFloat16>) {
-        float lanes[kLanes];
-        values.store(lanes);
-        for (int first = 0; first < kLanes; first += Noise::kSize) {
-          const Noise noise(params.settings.seed, update.step(), slot.stream, array, i + first);
-          for (int lane = first; lane < lesser(first + Noise::kSize, kLanes); ++lane) {
-            lanes[lane] = noise.round(lanes[lane], static_cast<int>((i + lane) % Noise::kSize));
-          }
+      float lanes[kLanes];
+      values.store(lanes);
+      for (int first = 0; first < kLanes; first += Noise::kSize) {
+        const Noise noise(params.settings.seed, update.step(), slot.stream, array, i + first);
+        for (int lane = first; lane < lesser(first + Noise::kSize, kLanes); ++lane) {
+          lanes[lane] = noise.round(lanes[lane], static_cast<int>((i + lane) % Noise::kSize));
         }
-        values = V::loadu(lanes);
+      }
+      values = V::loadu(lanes);
     }
     cpu::store(static_cast<Stored*>(to) + i, values, count);
   };

@@ -31,7 +31,7 @@ struct RunsPlan {
   bool is_whole;  // with several chunks, they are a cluster
 };
 
-RunsPlan plan_runs(const Lines& lines, DType dtype, const Traits& rule, const Gpu& gpu);
+RunsPlan plan_runs(const Lines& given, DType dtype, const Traits& rule, const Gpu& gpu);
 
 inline constexpr int kColumnThreads = 256;
 // Rows that a thread loads at once. More would cost registers, and so resident threads.

@@ -33,7 +33,7 @@ _NORMS = {
 }
 
 
-class PackedLinear(GgufLinear, torch.nn.Linear):
+class PackedLinear(GgufLinear, torch.nn.Linear):  # type: ignore[misc]
     """A GgufLinear that counts as a torch.nn.Linear, which is how PEFT finds layers to adapt."""
 
 

@@ -41,7 +41,7 @@ class Projections(torch.nn.Module):
             layers, lambda one: (one.ggml_type, one.bias is not None)
         ):
             same = list(run)
-            biases = [one.bias for one in same if one.bias is not None]
+            biases: list[Tensor] = [one.bias for one in same if one.bias is not None]
             data = torch.cat([one.weight for one in same])
             self.products.append(GgufLinear(data, type, torch.cat(biases) if has_bias else None))
             self.widths.append([one.out_features for one in same])
