@@ -89,7 +89,8 @@ def test_rings_wrap_around(type):
 def test_error_is_within_twice_a_dense_layers(type, dtype, device):
     data = random_weight(type, 512, 4096).to(device)
     weight = values_of(data, type)
-    each_kernel = (1, 8, 64)
+    # On CUDA, one row of float32 takes the kernel of eight. docs/gguf.md compares it with cuBLAS.
+    each_kernel = (8, 64) if (device, dtype) == ("cuda", torch.float32) else (1, 8, 64)
     for rows, draw in itertools.product(each_kernel, (torch.randn, torch.rand)):
         x = draw(rows, 4096, device=device).to(dtype)
         exact = x.double() @ weight.double().T
