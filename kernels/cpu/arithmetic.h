@@ -16,8 +16,8 @@ struct Arithmetic<at::vec::Vectorized<S>> {
   using V = at::vec::Vectorized<S>;
 
   static V abs(V x) { return x.abs(); }
-  // The inline form is the quicker one. It flushes denormal results, and would lose a NaN.
-  static V exp(V x) { return V::blendv(x.exp_u20(), x, x.isnan()); }
+  // No formula raises e to a positive power.
+  static V exp(V x) { return decay<false>(x); }
   template <bool kMayBeRough>
   static V decay(V x) {
     if constexpr (std::is_same_v<S, float>) {
@@ -33,7 +33,7 @@ struct Arithmetic<at::vec::Vectorized<S>> {
       return sum * at::vec::cast<float>(at::vec::cast<int32_t>(shifted)
                                         << at::vec::Vectorized<int32_t>(23));
     } else {
-      return exp(x);
+      return x.exp();
     }
   }
   static V max(V a, V b) { return at::vec::clamp_min(a, b); }
