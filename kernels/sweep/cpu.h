@@ -26,7 +26,7 @@ void sweep_groups(const Form& form) {
   const int64_t pieces = form.pieces();
   // Finishing a group is a long chain of dependent steps, so several short ones do it side by side.
   constexpr int64_t kMostTogether = 8;
-  const int64_t together = std::clamp<int64_t>(2048 / form.piece_size(), 1, kMostTogether);
+  const int64_t together = std::clamp<int64_t>(1024 / form.piece_size(), 1, kMostTogether);
   cpu::parallel_for(form.groups(), pieces * form.piece_size(), [&](int64_t begin, int64_t end) {
     typename Form::Total totals[kMostTogether];
     typename Form::Factors factors[kMostTogether];
