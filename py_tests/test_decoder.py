@@ -112,10 +112,11 @@ def test_logits_that_are_not_finite_are_reported(decoder):
         llm.generate(decoder, [llm.Request([1, 2])])
 
 
-def rewritten(path, architecture="llama", settings=(), tensors=()):
+def rewritten(path, architecture="llama", settings=(), tensors=(), parts=0):
     """A copy of a Llama's file with changes. None takes an entry out."""
     reader, copy = gguf.GGUFReader(path), path.with_name("changed.gguf")
     writer = gguf.GGUFWriter(copy, architecture)
+    writer.add_uint16("split.count", parts)  # A merged file keeps the key, as 0.
     own = {k[6:]: field.contents() for k, field in reader.fields.items() if k.startswith("llama.")}
     for key, value in (own | dict(settings)).items():
         if value is not None:
@@ -134,6 +135,7 @@ def rewritten(path, architecture="llama", settings=(), tensors=()):
     ("changes", "message"),
     [
         ({"architecture": "gemma3"}, "has architecture 'gemma3'; opkiln runs llama, qwen2, qwen3"),
+        ({"parts": 3}, "is one of 3 parts of a model"),
         ({"settings": {"expert_count": 8}}, "is a mixture of experts"),
         ({"settings": {"block_count": None}}, "has no positive number for llama.block_count"),
         ({"settings": {"block_count": 2**30}}, "has no tensor 'blk.2.attn_norm.weight'"),

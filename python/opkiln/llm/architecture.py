@@ -11,6 +11,11 @@ SUPPORTED = ("llama", "qwen2", "qwen3")
 
 class Architecture:
     def __init__(self, file: GgufFile) -> None:
+        if (parts := file.metadata("split.count", 1)) > 1:
+            raise GgufError(
+                f"{file.path} is one of {parts} parts of a model;"
+                " join them with llama-gguf-split --merge"
+            )
         self.name: str = file.metadata("general.architecture")
         if self.name not in SUPPORTED:
             raise GgufError(
