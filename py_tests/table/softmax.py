@@ -11,9 +11,12 @@ def check_forward(result, input, dim=-1):
     if input.numel() == 0:
         return
     x = input.double()
-    exact = x.softmax(dim)
+    shifted = x - x.amax(dim, keepdim=True)
+    exact = shifted.exp() / shifted.exp().sum(
+        dim, keepdim=True
+    )  # ATen's softmax has a rougher sum.
     # The exponent is rounded before exp magnifies it. Results below the normal range may be 0.
-    exponent = (x - x.amax(dim, keepdim=True)).abs().nan_to_num(posinf=0)
+    exponent = shifted.abs().nan_to_num(posinf=0)
     computed = torch.finfo(torch.promote_types(input.dtype, torch.float32))
     assert_rounded(result, exact, exact * (8 + exponent) + computed.tiny / computed.eps)
 
