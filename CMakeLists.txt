@@ -2,8 +2,9 @@ cmake_minimum_required(VERSION 3.25)
 project(opkiln VERSION 0.1.0 LANGUAGES CXX)
 
 set(OPKILN_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO, ON or OFF")
-set(OPKILN_CUDA_ARCHITECTURES "" CACHE STRING "Such as 80;86;90a. Empty: this machine's cards, or 80;90a")
+set(OPKILN_CUDA_ARCHITECTURES "" CACHE STRING "Such as 80;86;90a, or release. Empty: this machine's cards, or 80;90a")
 option(OPKILN_DEVELOPER "Build the C++ tests and examples, and treat warnings as errors" OFF)
+option(OPKILN_SANITIZE "Check host code with ASan and UBSan" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -34,6 +35,12 @@ target_compile_options(opkiln_settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi;-ffp-contract=off>"
   "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${OPKILN_DEVELOPER}>>:-Werror>"
   "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+if(OPKILN_SANITIZE)
+  # vptr would need type information that torch does not export.
+  set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize=vptr -fno-sanitize-recover=all)
+  target_compile_options(opkiln_settings INTERFACE "$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1>")
+  target_link_options(opkiln_settings INTERFACE ${sanitizers})
+endif()
 
 add_subdirectory(kernels)
 
@@ -45,7 +52,9 @@ add_library(opkiln SHARED
   ops/kv_cache.cpp
   ops/elementwise.cpp
   ops/gguf.cpp
+  ops/gguf_dense.cpp
   ops/gguf_linear.cpp
+  ops/gguf_product.cpp
   ops/gguf_weight.cpp
   ops/matmul.cpp
   ops/batch_norm.cpp
@@ -72,7 +81,8 @@ target_link_libraries(opkiln PRIVATE opkiln_settings opkiln_kernels PUBLIC opkil
 target_link_options(opkiln PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 target_precompile_headers(opkiln PRIVATE <ATen/core/Tensor.h>)
 if(OPKILN_WITH_CUDA)
-  target_link_libraries(opkiln PRIVATE ${OPKILN_TORCH_ROOT}/lib/libc10_cuda.so CUDA::cudart_static)
+  target_link_libraries(opkiln PRIVATE
+    ${OPKILN_TORCH_ROOT}/lib/libc10_cuda.so ${OPKILN_TORCH_ROOT}/lib/libtorch_cuda.so CUDA::cudart_static)
 endif()
 
 include(cmake/Install.cmake)

@@ -10,16 +10,20 @@ import torch
 
 from benchmarks import (
     attention,
+    cliffs,
     decoder,
     elementwise,
     gguf,
+    growth,
+    host,
     matmul,
     report,
     sampling,
     timing,
     training,
 )
-from benchmarks.provenance import RESULTS, cuda_path, has_gpu, provenance
+from benchmarks.provenance import RESULTS, has_gpu, provenance
+from opkiln._info import cuda_path
 
 OPERATORS = {
     "sampling": sampling.cases,
@@ -29,7 +33,9 @@ OPERATORS = {
     "matmul": matmul.cases,
     "training": training.cases,
 }
-FAMILIES = ("decoder", *OPERATORS)
+# These time themselves.
+OTHERS = {"decoder": decoder, "host": host, "cliffs": cliffs, "growth": growth}
+FAMILIES = (*OPERATORS, *OTHERS)
 
 
 def time_operators(family: str, device: str) -> Iterator[report.Row]:
@@ -42,9 +48,9 @@ def time_operators(family: str, device: str) -> Iterator[report.Row]:
 def run_family(family: str, device: str, results: Path) -> None:
     path = cuda_path() if device == "cuda" else "cpu"
     torch.manual_seed(0)
-    is_model = family == "decoder"
+    other = OTHERS.get(family)
     rows = []
-    for row in decoder.rows(device) if is_model else time_operators(family, device):
+    for row in other.rows(device) if other else time_operators(family, device):
         rows.append(dataclasses.asdict(row))
         print(
             f"{row.table}: {row.label}:",
@@ -52,7 +58,9 @@ def run_family(family: str, device: str, results: Path) -> None:
             flush=True,
         )
 
-    method = decoder.METHOD if is_model else timing.METHOD[device]
+    if not rows:
+        return
+    method = other.METHOD if other else timing.METHOD[device]
     record = provenance(device) | {"method": method, "cases": rows}
     results.mkdir(parents=True, exist_ok=True)
     (results / f"{family}.{path}.json").write_text(json.dumps(record, indent=1) + "\n")

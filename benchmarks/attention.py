@@ -1,4 +1,4 @@
-"""Paged attention beside torch's attention on dense, unpaged keys."""
+"""Paged attention beside FlashInfer, and beside torch's attention on dense, unpaged keys."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from benchmarks import flashinfer_peer
 from benchmarks.case import Case, bytes_of, copies_for
 from benchmarks.report import GRID
 
@@ -78,7 +79,7 @@ class Batch:
             label,
             "flash_attention_paged",
             inputs,
-            peers or {},
+            (peers or {}) | (flashinfer_peer.attention(**inputs[0]) if stated else {}),
             bytes_of(*(inputs[0][name] for name in ("q", "q", "k_cache", "v_cache"))),
             self.flops() if max(self.queries) > 16 else 0,
             {"FlashInfer": round(stated, 1)} if stated else {},

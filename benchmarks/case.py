@@ -27,7 +27,9 @@ class Case:
     bytes: int = 0
     flops: int = 0
     stated: dict[str, float] = field(default_factory=dict)
-    """Microseconds on an H100 of peers that are not run here."""
+    """Microseconds on an H100 of peers that may not be installed."""
+    timers: dict[str, Callable[[], float]] = field(default_factory=dict)
+    """Of peers that a CUDA graph cannot hold. Each returns microseconds per call."""
 
     def contenders(self) -> dict[str, Callable[..., object]]:
         return {"opkiln": OPERATORS[self.operator].op, **self.peers}

@@ -1,9 +1,6 @@
-"""A whole model: a generated 8B file on a GPU, and SmolLM2 beside llama.cpp on the CPU."""
+"""A whole model: a generated 8B file on a GPU and SmolLM2 on the CPU, beside llama.cpp."""
 
-import json
-import shutil
 import statistics
-import subprocess
 import tempfile
 import time
 from collections.abc import Iterator
@@ -11,6 +8,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import llama_cpp_peer
 from benchmarks.report import Row
 from benchmarks.synthetic import write_model
 from opkiln import llm
@@ -39,24 +37,23 @@ def microseconds(decoder: llm.Decoder, requests: list[llm.Request]) -> float:
     return round(statistics.median(rounds[1:]) * 1e6, 1)
 
 
-def _gpu_rows() -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "model.gguf"
-        write_model(path, "cuda")
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-        decoder, file_bytes = llm.Decoder(path, "cuda"), path.stat().st_size
+def _gpu_rows(path: Path) -> Iterator[Row]:
+    write_model(path, "cuda")
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    decoder = llm.Decoder(path, "cuda")
     page_bytes = sum(cache.nbytes for cache in decoder.new_caches(pages=1))
 
     def row(label: str, batch: int, length: int, count: int, tokens: int, stated: int) -> Row:
-        ours = microseconds(decoder, requests_for(decoder, batch, length, count))
+        times = {"opkiln": microseconds(decoder, requests_for(decoder, batch, length, count))}
         cache_bytes = batch * -(-(length + count - 1) // PAGE_SIZE) * page_bytes
-        beyond = torch.cuda.max_memory_reserved() - file_bytes - cache_bytes
+        beyond = torch.cuda.max_memory_reserved() - path.stat().st_size - cache_bytes
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
+        times |= llama_cpp_peer.model(path, batch, length, count - 1, ROUNDS)
         table = "Llama 3 8B's shape, Q4_K_M: tokens per second"
         return Row(
-            table, label, beyond, 0, {"opkiln": ours}, {"llama.cpp": tokens * 1e6 / stated}, tokens
+            table, label, beyond, 0, times, {llama_cpp_peer.STATED: tokens * 1e6 / stated}, tokens
         )
 
     for batch, stated in STATED_DECODE.items():
@@ -65,28 +62,21 @@ def _gpu_rows() -> Iterator[Row]:
 
 
 def _cpu_rows() -> Iterator[Row]:
-    if shutil.which("llama-bench") is None:
+    if not llama_cpp_peer.PROGRAM:
         print("The decoder is timed on the CPU only with llama.cpp's programs on PATH.")
         return
     from py_tests.real_gguf import real_model
 
     decoder = llm.Decoder(real_model())
-    for label, length, count, tokens, options in (
-        ("decode, batch 1", CONTEXT, 1 + STEPS, 1, f"-p 0 -d {CONTEXT} -n {STEPS}"),
-        (f"prompt of {CONTEXT}", CONTEXT, 1, CONTEXT, f"-p {CONTEXT} -n 0"),
+    for label, count, tokens in (
+        ("decode, batch 1", 1 + STEPS, 1),
+        (f"prompt of {CONTEXT}", 1, CONTEXT),
     ):
-        options += f" -r {ROUNDS} -t {torch.get_num_threads()} -o json"
-        output = subprocess.check_output(
-            ["llama-bench", "-m", real_model(), *options.split()], stderr=subprocess.DEVNULL
-        )
-        times = {
-            "opkiln": microseconds(decoder, requests_for(decoder, 1, length, count)),
-            "llama.cpp": round(
-                tokens * 1e6 / statistics.median(json.loads(output)[0]["samples_ts"]), 1
-            ),
-        }
+        times = {"opkiln": microseconds(decoder, requests_for(decoder, 1, CONTEXT, count))}
+        times |= llama_cpp_peer.model(real_model(), 1, CONTEXT, count - 1, ROUNDS)
         yield Row("SmolLM2-135M, Q4_K_M: tokens per second", label, 0, 0, times, {}, tokens)
 
 
 def rows(device: str) -> Iterator[Row]:
-    return _gpu_rows() if device == "cuda" else _cpu_rows()
+    with tempfile.TemporaryDirectory() as folder:
+        yield from _gpu_rows(Path(folder) / "model.gguf") if device == "cuda" else _cpu_rows()

@@ -1,4 +1,4 @@
-"""Packed weights beside the same weight held dense, and beside llama.cpp's stated times."""
+"""Packed weights beside the same weight held dense, and beside llama.cpp."""
 
 import dataclasses
 import itertools
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import opkiln
+from benchmarks import llama_cpp_peer
 from benchmarks.case import Case, copies_for, name_of
 from benchmarks.report import GRID
 from py_tests.gguf_reference import QUANTIZED, TYPES, Type, random_weight
@@ -71,9 +72,10 @@ class Weights:
         dense = self._dense(dtype)
         peers = {"dense": lambda x, data, type: x @ next(dense).T}
         size = self.packed[0].nbytes + rows * sum(self.shape) * dtype.itemsize
-        quoted = {"llama.cpp": stated} if stated else {}
+        quoted = {llama_cpp_peer.STATED: stated} if stated else {}
+        timers = llama_cpp_peer.product(x, self.packed, self.type) if stated else {}
         return Case(
-            table, label, "gguf_linear", self._inputs(x=x), dict(peers), size, stated=quoted
+            table, label, "gguf_linear", self._inputs(x=x), dict(peers), size, 0, quoted, timers
         )
 
     def backward(self, table: str, rows: int) -> Case:
@@ -100,7 +102,7 @@ class Weights:
             dense = self._dense(dtype)
             peers["copying the result"] = lambda data, type, dtype: next(dense).clone()
         size = self.packed[0].nbytes + self.shape[0] * self.shape[1] * dtype.itemsize
-        quoted = {"llama.cpp": stated} if stated else {}
+        quoted = {llama_cpp_peer.STATED: stated} if stated else {}
         return Case(
             table,
             self.type.name,

@@ -1,25 +1,19 @@
 """Where and on what a result was measured."""
 
 import datetime
-import os
 import re
 from pathlib import Path
 
 import torch
 
 import opkiln
+from opkiln._info import cuda_path, gpu_count
 
 RESULTS = Path(__file__).resolve().parent / "results"
 
 
 def has_gpu() -> bool:
-    return bool(opkiln.BUILD.architectures) and torch.cuda.is_available()
-
-
-def cuda_path() -> str:
-    """Which kernels this process runs: "hopper" or "portable"."""
-    has_hopper = "90a" in opkiln.BUILD.architectures and torch.cuda.get_device_capability()[0] == 9
-    return "hopper" if has_hopper and os.environ.get("OPKILN_PORTABLE") != "1" else "portable"
+    return gpu_count() > 0 and cuda_path() is not None
 
 
 def provenance(device: str) -> dict[str, object]:

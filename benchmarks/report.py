@@ -12,6 +12,10 @@ DOCS = RESULTS.parents[1] / "docs"
 PAGE = DOCS / "performance.md"
 # A table whose name starts so is shown as a grid. Its cases are labelled "line: column".
 GRID = "Grid of "
+# The peer of a row that cliffs.py or growth.py made.
+PREDICTED = "predicted"
+FAMILIES = ("decoder", "sampling", "attention", "gguf", "matmul", "training", "elementwise", "host")
+PATHS = {"hopper": "Hopper", "portable": "portable", "cpu": "CPU"}
 # The text between these comments is generated.
 SECTION = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -26,6 +30,10 @@ class Row:
     stated: dict[str, float]
     tokens: int = 0
     """Of a whole model's step. `bytes` is then the memory beyond the file and the cache."""
+
+    def peers(self) -> dict[str, float]:
+        times = {name: time for name, time in self.microseconds.items() if name != "opkiln"}
+        return times | {f"{n} (stated)": time for n, time in self.stated.items() if n not in times}
 
 
 @dataclass(frozen=True)
@@ -49,8 +57,7 @@ def _time(microseconds: float) -> str:
 
 def _cells(row: Row, portable: Row | None) -> dict[str, str]:
     ours = row.microseconds["opkiln"]
-    peers = {name: time for name, time in row.microseconds.items() if name != "opkiln"}
-    peers |= {f"{name} (stated)": time for name, time in row.stated.items()}
+    peers = row.peers()
 
     def show(microseconds: float) -> str:
         return f"{row.tokens * 1e6 / microseconds:,.0f}" if row.tokens else _time(microseconds)
@@ -66,7 +73,7 @@ def _cells(row: Row, portable: Row | None) -> dict[str, str]:
         )
     if row.flops:
         return cells | {"TFLOP/s": f"{row.flops / ours / 1e6:.1f}"}
-    return cells | {"GB/s": f"{row.bytes / ours / 1e3:,.0f}"}
+    return cells | ({"GB/s": f"{row.bytes / ours / 1e3:,.0f}"} if row.bytes else {})
 
 
 def _grid(rows: list[Row], others: dict[tuple[str, str], Row]) -> list[dict[str, str]]:
@@ -80,6 +87,11 @@ def _grid(rows: list[Row], others: dict[tuple[str, str], Row]) -> list[dict[str,
     return list(lines.values())
 
 
+def _markdown(cells: list[dict[str, str]], rule: str = "|--:") -> list[str]:
+    head = ["", f"| {' | '.join(cells[0])} |", "|---" + rule * (len(cells[0]) - 1) + "|"]
+    return head + [f"| {' | '.join(row.values())} |" for row in cells]
+
+
 def _tables(title: str, run: Run, portable: Run | None = None) -> list[str]:
     others = {(row.table, row.label): row for row in portable.rows} if portable else {}
     lines = ["", f"### {title}", "", run.caption]
@@ -89,9 +101,7 @@ def _tables(title: str, run: Run, portable: Run | None = None) -> list[str]:
             table += ": opkiln / portable (dense)" if others else ": opkiln (dense)"
         else:
             cells = [_cells(row, others.get((table, row.label))) for row in rows]
-        lines += ["", f"**{table}**", "", f"| {' | '.join(cells[0])} |"]
-        lines += ["|---" + "|--:" * (len(cells[0]) - 1) + "|"]
-        lines += [f"| {' | '.join(row.values())} |" for row in cells]
+        lines += ["", f"**{table}**", *_markdown(cells)]
     return lines
 
 
@@ -101,16 +111,58 @@ def _float32_sweep(name: str, run: Run) -> list[str]:
         for row in run.rows
         if row.table.startswith("float32")
     }
-    losses = [f"{label} ({speedup:.2f}x)" for label, speedup in speedups.items() if speedup < 0.995]
     mean = statistics.geometric_mean(speedups.values())
-    summary = (
+    return [
+        "",
         f"On the {name} path, the geometric mean over {len(speedups)} float32 shapes is {mean:.2f}x"
-        f" cuBLAS, and the worst is {min(speedups.values()):.2f}x. cuBLAS is ahead on {len(losses)}"
-    )
-    return ["", summary + (f": {'; '.join(losses)}." if name == "Hopper" else ".")]
+        f" cuBLAS, and the worst is {min(speedups.values()):.2f}x.",
+    ]
+
+
+def _worst_cases(family: str) -> list[str]:
+    """Of each table, by how far it is above its prediction."""
+
+    def excess(row: Row) -> float:
+        return row.microseconds["opkiln"] / row.microseconds[PREDICTED]
+
+    runs = {name: run for path, name in PATHS.items() if (run := load(family, path))}
+    cells = []
+    for name, run in runs.items():
+        for table, group in groupby(run.rows, lambda row: row.table):
+            rows = list(group)
+            worst = max(rows, key=excess)
+            cells.append(
+                {
+                    "Operators": f"{table}, {name}",
+                    "Series": str(len(rows)),
+                    "Over 1.5x": str(sum(excess(row) > 1.5 for row in rows)),
+                    "Worst": f"{excess(worst):.2f}x",
+                    "Where": worst.label,
+                }
+            )
+    return ["", runs["Hopper"].caption, *_markdown(cells, "|---")] if runs else []
+
+
+def _losses() -> list[str]:
+    lines = []
+    for path, name in PATHS.items():
+        behind: dict[tuple[str, str], list[str]] = {}
+        for row in (row for family in FAMILIES if (run := load(family, path)) for row in run.rows):
+            peers = row.peers()
+            for peer in (peer for peer in peers if peers[peer] < 0.98 * row.microseconds["opkiln"]):
+                ratio = peers[peer] / row.microseconds["opkiln"]
+                behind.setdefault((row.table, peer), []).append(f"{row.label} ({ratio:.2f})")
+        cells = [
+            {"Table": table, "Peer": peer, "Cases": "; ".join(cases)}
+            for (table, peer), cases in behind.items()
+        ]
+        lines += ["", f"### {name}", *_markdown(cells, "|---")]
+    return lines
 
 
 def _section(family: str) -> str:
+    if family in ("losses", "cliffs", "growth"):
+        return "\n".join([*(_losses() if family == "losses" else _worst_cases(family)), "", ""])
     hopper, portable, cpu = (load(family, path) for path in ("hopper", "portable", "cpu"))
     lines = []
     for name, run in (("Hopper", hopper), ("portable", portable)):
@@ -134,12 +186,13 @@ def _draw_sampling(run: Run) -> None:
     from matplotlib.figure import Figure
 
     quoted = [row for row in run.rows if row.stated]
+    peer = next(name for name in quoted[0].peers() if name.startswith("FlashInfer"))
     tables = [(table, list(rows)) for table, rows in groupby(quoted, lambda row: row.table)]
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     for axes, (table, rows) in zip(figure.subplots(1, len(tables)), tables, strict=True):
         for shift, name, colour, times in (
             (-0.2, "opkiln", "#c2410c", [row.microseconds["opkiln"] for row in rows]),
-            (0.2, "FlashInfer (stated)", "#94a3b8", [row.stated["FlashInfer"] for row in rows]),
+            (0.2, peer, "#94a3b8", [row.peers()[peer] for row in rows]),
         ):
             places = [index + shift for index in range(len(rows))]
             bars = axes.barh(places, times, 0.4, label=name, color=colour)

@@ -1,10 +1,11 @@
-"""The sampler beside torch's usual recipes and FlashInfer's stated times."""
+"""The sampler beside torch's usual recipes and FlashInfer."""
 
 from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from benchmarks import flashinfer_peer
 from benchmarks.case import Case, copies_for, name_of
 from py_tests.real_logits import real_logits
 
@@ -86,6 +87,8 @@ def cases(device: str) -> Iterator[Case]:
             quoted = {"FlashInfer": float(stated[index])} if stated and device == "cuda" else {}
             label = f"{name}, batch {batch}"
             peers: dict[str, Callable[..., object]] = {"torch": torch_recipe}
+            if quoted:
+                peers |= flashinfer_peer.sampler(operator)
             yield Case(table, label, operator, inputs, peers, batch * row_bytes, stated=quoted)
 
     shapes = {"Zipf": zipf_logits, "flat": flat_logits}

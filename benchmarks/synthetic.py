@@ -58,6 +58,7 @@ def _values(type: Type, shape: tuple[int, ...], device: str) -> Tensor:
 def write_model(path: Path, device: str, config: SimpleNamespace = LLAMA_3_8B) -> None:
     """One tensor at a time, drawn on `device`."""
     writer = start(path, config)
+    writer.add_tokenizer_model("no_vocab")  # for llama.cpp
     for name, type, shape in _tensors(config):
         values, size = gguf.GGML_QUANT_SIZES[type]
         count = torch.Size(shape).numel() // values * size

@@ -66,6 +66,7 @@ def measure(case: Case, device: str) -> dict[str, float]:
     """Returns microseconds per call for each contender."""
     timer = _cuda_timer if device == "cuda" else _cpu_timer
     timers = {name: timer(function, case.inputs) for name, function in case.contenders().items()}
+    timers |= case.timers
     # The first calls with large results can take several times as long, in page faults.
     warm_up = ROUNDS if device == "cpu" else 0
     rounds = [{name: run() for name, run in timers.items()} for _ in range(warm_up + ROUNDS)]

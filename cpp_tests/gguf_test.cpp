@@ -36,11 +36,16 @@ void expect_sound(const FewRowsPlan& plan, const Product& product, const Gpu& gp
   ASSERT_GE(plan.x_rows_per_step, 1);
   ASSERT_GE(plan.tiles, 1);
   ASSERT_GE(plan.warps(), 1);
-  ASSERT_LE(plan.warps(), FewRowsPlan::most_warps(size_of(product.dtype), plan.octets));
+  ASSERT_LE(plan.warps(),
+            FewRowsPlan::most_warps(size_of(product.dtype), plan.octets, plan.copies_in_bulk));
+  ASSERT_LE(plan.threads(), FewRowsPlan::most_threads(size_of(product.dtype), plan.octets));
   ASSERT_EQ(int64_t{plan.tiles} * plan.blocks + plan.longer_blocks,
             ceil_div<int64_t>(product.weight.rows, 16));
   ASSERT_GE(plan.passes * plan.octets * 8, product.rows);
-  ASSERT_TRUE(gpu.hopper || !plan.copies_in_bulk);
+  ASSERT_TRUE(gpu.hopper || (!plan.copies_in_bulk && plan.splits == 1));
+  ASSERT_GE(plan.tiles_at_once, 1);
+  ASSERT_GE(int64_t{plan.splits} * plan.split_columns, product.weight.columns);
+  ASSERT_LT(int64_t{plan.splits - 1} * plan.split_columns, product.weight.columns);
 }
 
 void expect_sound(const TilePlan& plan, const Product& product) {
@@ -67,6 +72,20 @@ TEST(GgufPlan, EveryPlanCoversItsProductAndFitsItsCard) {
     if (route == Route::kTiles) expect_sound(plan_tiles(product, gpu), product);
     ASSERT_FALSE(HasFatalFailure()) << layout.name << ", " << product.rows << " x "
                                     << product.weight.rows << " x " << product.weight.columns;
+  }
+}
+
+TEST(GgufPlan, TwoProductsShareOneWave) {
+  for (const Gpu& gpu : kCards) {
+    for (const int rows : {1, 8, 16}) {
+      const ProductPair pair{product_of(layout_of(12), DType::kBFloat16, rows, 160, 4096),
+                             product_of(layout_of(14), DType::kBFloat16, rows, 32, 4096)};
+      const auto [first, second] = plan_pair(pair, gpu);
+      expect_sound(first, pair.first, gpu);
+      expect_sound(second, pair.second, gpu);
+      EXPECT_EQ(first.splits, second.splits);
+      EXPECT_LE((first.blocks + second.blocks) * first.splits, gpu.multiprocessors);
+    }
   }
 }
 

@@ -55,6 +55,7 @@ set(cuda_sources
   softmax/softmax.cu)
 # Compiled for sm_90a alone.
 set(hopper_sources
+  attention/decode_sm90.cu
   attention/prefill_sm90.cu
   gguf/tiles_sm90.cu
   matmul/packing_sm90.cu

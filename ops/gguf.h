@@ -18,6 +18,13 @@ at::Tensor dequant_gguf_q4k_batched(const at::Tensor& packed, const at::Tensor& 
 at::Tensor gguf_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
                        const std::optional<at::Tensor>& bias);
 at::Tensor gguf_gated_linear(const at::Tensor& x, const at::Tensor& data, int64_t type);
+at::Tensor gguf_normed_linear(const at::Tensor& x, const at::Tensor& norm_weight, double epsilon,
+                              at::TensorList data, at::IntArrayRef types, at::TensorList biases,
+                              bool gated);
+// Its checks alone.
+void check_normed_linear(const at::Tensor& x, const at::Tensor& norm_weight, double epsilon,
+                         at::TensorList data, at::IntArrayRef types, at::TensorList biases,
+                         bool gated);
 at::Tensor gguf_linear_backward(const at::Tensor& grad_output, const at::Tensor& data,
                                 int64_t type);
 

@@ -29,13 +29,7 @@ std::tuple<Tensor, Tensor> normalize(Operator op, RmsMode mode, const Tensor& in
   TORCH_CHECK(input.dim() > 0, op, "input must be [..., features], but has shape []");
   check_alike(op, other, {"input", input});
   Tensor weight = given_weight.value_or(Tensor());
-  if (weight.defined()) {
-    check_same_device(op, {"weight", weight}, {"input", input});
-    check_same_or_float32(op, {"weight", weight}, {"input", input});
-    TORCH_CHECK(have_same_sizes(weight.sym_sizes(), {input.sym_size(-1)}), op,
-                "weight must have shape [", input.sym_size(-1), "], but has ", weight.sym_sizes());
-  }
-  check_not_negative(op, "epsilon", epsilon);
+  check_norm_settings(op, {"input", input}, {"weight", weight}, epsilon);
 
   Tensor out = at::empty_symint(input.sym_sizes(), input.options());
   Tensor sum =
@@ -63,6 +57,17 @@ std::tuple<Tensor, Tensor> normalize(Operator op, RmsMode mode, const Tensor& in
 }
 
 }  // namespace
+
+void check_norm_settings(Operator op, Named input, Named weight, double epsilon) {
+  if (weight.tensor.defined()) {
+    check_same_device(op, weight, input);
+    check_same_or_float32(op, weight, input);
+    const c10::SymInt width = input.tensor.sym_size(-1);
+    TORCH_CHECK(have_same_sizes(weight.tensor.sym_sizes(), {width}), op, weight.name,
+                " must have shape [", width, "], but has ", weight.tensor.sym_sizes());
+  }
+  check_not_negative(op, "epsilon", epsilon);
+}
 
 Tensor rms_norm(const Tensor& input, const std::optional<Tensor>& weight, double epsilon) {
   return std::get<0>(

@@ -5,7 +5,12 @@
 #include <optional>
 #include <tuple>
 
+#include "ops/checks.h"
+
 namespace opkiln::ops {
+
+// The weight may be undefined.
+void check_norm_settings(Operator op, Named input, Named weight, double epsilon);
 
 at::Tensor rms_norm(const at::Tensor& input, const std::optional<at::Tensor>& weight,
                     double epsilon);

@@ -1,12 +1,15 @@
 #include "ops/sampling.h"
 
+#include <ATen/TensorSubclassLikeUtils.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/randint.h>
 
-#include <limits>
-
 #include "kernels/sampling/sampling.h"
 #include "ops/backend.h"
+
+#if OPKILN_WITH_CUDA
+#include <ATen/cuda/CUDAGeneratorImpl.h>
+#endif
 
 namespace opkiln::ops {
 namespace {
@@ -80,6 +83,21 @@ void run(sampling::Params params, const Tensor& given_scores, const Filters& fil
   run_on(scores.device(), params);
 }
 
+// `params` comes with the source of its seeds.
+std::tuple<Tensor, Tensor> draw_checked(sampling::Params params, const Tensor& scores,
+                                        const Filters& filters, bool with_logprobs) {
+  const c10::SymInt batch = scores.sym_size(0);
+  Tensor tokens = at::empty_symint(batch, scores.options().dtype(at::kLong));
+  Tensor logprobs =
+      with_logprobs ? at::empty_symint(batch, scores.options().dtype(at::kFloat)) : Tensor();
+  if (has_work(tokens)) {
+    params.tokens = tokens.mutable_data_ptr<int64_t>();
+    params.logprobs = with_logprobs ? logprobs.mutable_data_ptr<float>() : nullptr;
+    run(params, scores, filters);
+  }
+  return {tokens, logprobs};
+}
+
 std::tuple<Tensor, Tensor> draw(Operator op, const Tensor& scores, const Tensor& seed,
                                 const MaybeTensor& offset, const Filters& filters, bool from_probs,
                                 bool with_logprobs) {
@@ -92,38 +110,71 @@ std::tuple<Tensor, Tensor> draw(Operator op, const Tensor& scores, const Tensor&
                   "seed must have shape [", batch, "], one for each row, but has shape ",
                   seed.sym_sizes());
   check_integer_setting(op, "offset", offset, rows);
+  if (scores.is_meta()) return draw_checked({}, scores, filters, with_logprobs);
+  return draw_checked(
+      {.from_probs = from_probs, .seed = integers_of(seed), .offset = integers_of(offset)}, scores,
+      filters, with_logprobs);
+}
 
-  Tensor tokens = at::empty_symint(batch, scores.options().dtype(at::kLong));
-  Tensor logprobs =
-      with_logprobs ? at::empty_symint(batch, scores.options().dtype(at::kFloat)) : Tensor();
-  if (has_work(tokens)) {
-    run({.from_probs = from_probs,
-         .seed = integers_of(seed),
-         .offset = integers_of(offset),
-         .tokens = tokens.mutable_data_ptr<int64_t>(),
-         .logprobs = with_logprobs ? logprobs.mutable_data_ptr<float>() : nullptr},
-        scores, filters);
-  }
-  return {tokens, logprobs};
+bool is_given(const MaybeGenerator& generator) {
+  return generator.has_value() && generator->defined();
+}
+
+void check_random(Operator op, Named scores, const Filters& filters,
+                  const MaybeGenerator& generator) {
+  check_rows(op, scores, filters);
+  if (!is_given(generator) || scores.tensor.is_meta()) return;
+  TORCH_CHECK(generator->device().type() == scores.tensor.device().type(), op,
+              "generator must be on the device of ", scores.name, " (", scores.tensor.device(),
+              "), but is on ", generator->device());
+}
+
+sampling::GeneratorState advance([[maybe_unused]] const MaybeGenerator& generator,
+                                 [[maybe_unused]] at::Device device) {
+#if OPKILN_WITH_CUDA
+  const c10::cuda::CUDAGuard guard(device);
+  auto* source = at::get_generator_or_default<at::CUDAGeneratorImpl>(
+      generator, at::globalContext().defaultGenerator(device));
+  const std::scoped_lock lock(source->mutex_);
+  const at::PhiloxCudaState state = source->philox_cuda_state(sampling::GeneratorState::kWordsUsed);
+  if (!state.captured_) return {.key = state.seed_.val, .words = state.offset_.val};
+  return {.words = state.offset_intragraph_,
+          .replay_key = {state.seed_.ptr},
+          .replay_words = {state.offset_.ptr}};
+#else
+  return {};
+#endif
 }
 
 }  // namespace
 
 Tensor draw_seeds(Operator op, Named scores, const Filters& filters,
-                  const std::optional<at::Generator>& generator) {
-  check_rows(op, scores, filters);
-  constexpr int64_t kSeedCount = int64_t{1} << 62;
+                  const MaybeGenerator& generator) {
+  check_random(op, scores, filters, generator);
   const c10::SymInt batch = scores.tensor.sym_size(0);
   const at::TensorOptions options = scores.tensor.options().dtype(at::kLong);
   // torch.compile can fuse only the overload that has no generator.
-  if (!generator.has_value() || !generator->defined())
-    return at::randint_symint(kSeedCount, batch, options);
+  return is_given(generator) ? at::randint_symint(sampling::kSeedCount, batch, generator, options)
+                             : at::randint_symint(sampling::kSeedCount, batch, options);
+}
 
-  TORCH_CHECK(
-      scores.tensor.is_meta() || generator->device().type() == scores.tensor.device().type(), op,
-      "generator must be on the device of ", scores.name, " (", scores.tensor.device(),
-      "), but is on ", generator->device());
-  return at::randint_symint(kSeedCount, batch, generator, options);
+bool can_draw_directly(const Tensor& scores, const Filters& filters) {
+  const auto is_plain = [](const MaybeTensor& tensor) {
+    return !is_given(tensor) || !(at::isTensorSubclassLike(*tensor) || tensor->is_neg());
+  };
+  return OPKILN_WITH_CUDA && scores.is_cuda() && is_plain(scores) &&
+         is_plain(filters.temperature) && is_plain(filters.top_k) && is_plain(filters.top_p) &&
+         is_plain(filters.min_p) && scores.dim() == 2 && scores.size(0) > 0 &&
+         scores.size(0) <= sampling::GeneratorState::kMostRows;
+}
+
+std::tuple<Tensor, Tensor> draw_directly(Operator op, Named scores, const Filters& filters,
+                                         const MaybeGenerator& generator, bool from_probs) {
+  check_random(op, scores, filters, generator);
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return draw_checked(
+      {.from_probs = from_probs, .generator = advance(generator, scores.tensor.device())},
+      scores.tensor, filters, /*with_logprobs=*/!from_probs);
 }
 
 std::tuple<Tensor, Tensor> sample_seeded(const Tensor& scores, const Tensor& seed,

@@ -11,6 +11,7 @@
 namespace opkiln::ops {
 
 using MaybeTensor = std::optional<at::Tensor>;
+using MaybeGenerator = std::optional<at::Generator>;
 
 struct Filters {
   MaybeTensor temperature;
@@ -21,7 +22,13 @@ struct Filters {
 
 // Checks a random operator's arguments under its own name, then draws one seed for each row.
 at::Tensor draw_seeds(Operator op, Named scores, const Filters& filters,
-                      const std::optional<at::Generator>& generator);
+                      const MaybeGenerator& generator);
+
+// On a GPU the kernel can work out those same seeds itself, which saves a launch. That needs plain
+// tensors: whatever traces the call must see the draw.
+bool can_draw_directly(const at::Tensor& scores, const Filters& filters);
+std::tuple<at::Tensor, at::Tensor> draw_directly(Operator op, Named scores, const Filters& filters,
+                                                 const MaybeGenerator& generator, bool from_probs);
 
 std::tuple<at::Tensor, at::Tensor> sample_seeded(const at::Tensor& scores, const at::Tensor& seed,
                                                  const MaybeTensor& offset,

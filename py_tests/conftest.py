@@ -12,6 +12,10 @@ settings.register_profile(
     max_examples=120,
     suppress_health_check=list(HealthCheck),
 )
+# --hypothesis-profile=long, with --hypothesis-seed=N to repeat a run.
+settings.register_profile(
+    "long", settings.get_profile("seeded"), derandomize=False, max_examples=3000
+)
 settings.load_profile("seeded")
 
 

@@ -68,27 +68,27 @@ def assert_same_bits(actual, expected):
     assert torch.equal(actual.signbit() | actual.isnan(), expected.signbit() | expected.isnan())
 
 
-def product_and_bound(x, weight, bias=None):
+def product_and_bound(x, weight, bias=None, dtype=None, roundings=1):
     """x @ weight.T + bias in float64, and how far each element of a result may be from it.
 
     Sums may be off by 8 float32 roundings of their terms, each taken as large as the largest weight
     near it: a code and its offset may cancel. In 16 bits, each weight may be rounded once, as in a
-    dense layer, and so is the result.
+    dense layer, and so is the result. Two `roundings` are for an exact x that the operator first
+    rounds to `dtype`.
     """
-    stored = torch.finfo(x.dtype)
+    stored = torch.finfo(dtype or x.dtype)
     x, weight = x.detach().double(), weight.double()
     added = weight.new_zeros(()) if bias is None else bias.detach().double()
     exact = x @ weight.T + added
     nearby = weight.abs()
     if weight.shape[1] > 0 and weight.shape[1] % 32 == 0:
         nearby = nearby.unflatten(1, (-1, 32)).amax(-1).repeat_interleave(32, dim=1)
-    bound = 8 * min(stored.eps, 2**-23) * (x.abs() @ nearby.T + added.abs())
+    bound = 8 * roundings * min(stored.eps, 2**-23) * (x.abs() @ nearby.T + added.abs())
     bound += stored.eps / 2 * exact.abs().clamp(min=stored.tiny)
     if stored.bits == 16:
         # Independent roundings, each of 0.3 eps at most in the mean square: this is over six sigma.
-        bound += (
-            2 * stored.eps * (x.square() @ weight.abs().clamp(min=stored.tiny).square().T).sqrt()
-        )
+        squares = x.square() @ weight.abs().clamp(min=stored.tiny).square().T
+        bound += 2 * stored.eps * (roundings * squares).sqrt()
     return exact, bound
 
 

@@ -13,6 +13,7 @@ from py_tests.attention_reference import CACHE_LAYOUTS, check_attention, paged_b
 from py_tests.table.row import Make, assert_same
 
 
+@pytest.mark.whole_program
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("layout", [None, "P2HND", "PNH2D"])
 def test_compiled_step_writes_in_place(layout, dynamic, device):

@@ -102,6 +102,25 @@ def test_each_way_of_sharing_the_work(queries, keys, heads, device):
     check(arguments, window=1500)
 
 
+@pytest.mark.sanitize
+@pytest.mark.racecheck
+@pytest.mark.parametrize(
+    ("queries", "keys", "heads", "dim", "dtype"),
+    [
+        (1, [700], (8, 2), 128, torch.bfloat16),
+        (2, [333, 0, 1, 17], (16, 2), 256, torch.float16),
+        (1, [130, 70], (19, 1), 72, torch.float32),
+        (1, [90, 200] * 9, (3, 3), 8, torch.float16),
+        (1, [90, 200] * 9, (7, 7), 8, torch.float16),
+    ],
+)
+def test_few_short_sequences(queries, keys, heads, dim, dtype, device):
+    """On Hopper these go to clusters of each size."""
+    arguments = paged_batch(queries, keys, device, dtype, heads=heads, dim=dim)
+    check(arguments)
+    check(arguments, window=150)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)

@@ -74,6 +74,7 @@ def test_forward_mode_raises_instead_of_giving_zeros(row):
         row.op(**arguments | {name: forward_ad.make_dual(tensor, torch.ones_like(tensor))})
 
 
+@pytest.mark.whole_program
 @differentiable
 def test_compiled_autograd(row, device):
     function, inputs = as_function(row, row.sample(Make(device), 6, 40))

@@ -11,6 +11,8 @@ from py_tests.real_gguf import real_model
 from py_tests.test_examples import run, tokens_after
 from py_tests.tiny_models import tiny_model
 
+pytestmark = pytest.mark.whole_program
+
 OPKILN = (sys.executable, "-m", "opkiln")
 
 

@@ -11,6 +11,8 @@ import opkiln
 from py_tests.table import OPERATORS, each_operator
 from py_tests.table.row import Make, assert_same, first_of, floats_of, tensors_of
 
+pytestmark = pytest.mark.whole_program
+
 
 def with_gradients(row, arguments):
     for tensor in tensors_of(arguments).values():

@@ -46,6 +46,16 @@ def test_values(row, dtype, device):
         assert_same(row.run(arguments), result)
 
 
+@pytest.mark.cuda
+@pytest.mark.racecheck
+@each_operator()
+def test_small_calls(row):
+    """These take each family's usual kernels through the slow sanitizers."""
+    make = Make("cuda", row.dtypes[:3][-1])
+    for arguments in (row.sample(make, 3, 264), row.sample(Make("cuda", row.dtypes[0]), 5, 83)):
+        row.check(row.run(arguments), **arguments)
+
+
 @pytest.mark.sanitize
 @each_operator_and_dtype()
 def test_each_operand_in_each_layout(row, dtype, device):

@@ -12,6 +12,8 @@ from opkiln.gguf_file import GgufError
 from py_tests.tiny_models import KINDS, all_logits, tiny_model
 from tools.convert import finish
 
+pytestmark = pytest.mark.whole_program
+
 
 @pytest.fixture
 def path(tmp_path):

@@ -1,4 +1,6 @@
-"""RMS norm, RoPE and the gated product, on both sides of each switch between kernels."""
+"""RMS norm, RoPE and the fused products, on both sides of each switch between kernels."""
+
+import itertools
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 import opkiln
 from py_tests.gguf_reference import TYPES, Type, random_weight
 from py_tests.table import OPERATORS
-from py_tests.table.gguf import check_gated
+from py_tests.table.gguf import check_gated, check_linear, check_normed
 from py_tests.table.rms_norm import check_norm
 from py_tests.table.rope import check_rope
 from py_tests.table.row import FLOATS, Make, assert_same
@@ -72,7 +74,7 @@ def test_gated_product_of_every_type(type, dtype, device):
 @pytest.mark.sanitize
 @pytest.mark.parametrize(
     ("rows", "outputs", "columns"),
-    [(9, 4300, 512), (40, 258, 8192), (600, 4354, 256), (3100, 66, 256)],
+    [(9, 4300, 512), (40, 258, 8192), (600, 4354, 256), (20, 17000, 3072), (3100, 66, 256)],
 )
 def test_gated_product_on_each_route(rows, outputs, columns):
     x, data = (
@@ -80,3 +82,79 @@ def test_gated_product_on_each_route(rows, outputs, columns):
         random_weight(Type.Q4_K, outputs, columns, "cuda"),
     )
     check_gated(opkiln.gguf_gated_linear(x, data, Type.Q4_K), x, data, Type.Q4_K)
+
+
+@pytest.mark.parametrize("type", TYPES, ids=lambda type: type.name)
+def test_normed_product_of_every_type(type, device):
+    make, data = Make(device, torch.bfloat16), random_weight(type, 302, 768, device)
+    for rows, gated in itertools.product((1, 2, 3, 8, 11, 16, 17), (False, True)):
+        # Rows of very different sizes show a scale that went to the wrong row.
+        x = make.normal(rows, 768) * 7 ** torch.arange(rows, device=device)[:, None].to(make.dtype)
+        arguments = (x, make.normal(768), 1e-5, [data], [type], [], gated)
+        check_normed(opkiln.gguf_normed_linear(*arguments), *arguments)
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitize
+@pytest.mark.racecheck
+@pytest.mark.parametrize("rows", [1, 2, 7, 16, 21])
+@pytest.mark.parametrize(("outputs", "columns"), [(50, 576), (4300, 512), (70, 8480)])
+def test_normed_product_in_teams_and_phases(rows, outputs, columns):
+    make, data = Make("cuda", torch.bfloat16), random_weight(Type.Q4_0, outputs, columns, "cuda")
+    x, bias = make.normal(rows, columns, scale=30), make.normal(outputs)
+    arguments = (x, make.normal(columns), 1e-5, [data], [Type.Q4_0], [bias])
+    check_normed(opkiln.gguf_normed_linear(*arguments), *arguments)
+
+
+@pytest.mark.sanitize
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("rows", "outputs", "columns"),
+    [
+        (1, 37, 256),
+        (13, 4301, 512),
+        (7, 300, 8448),
+        (40, 259, 8192),
+        (70, 17001, 256),
+        (20, 17001, 3072),
+        (3100, 65, 256),
+    ],
+)
+def test_a_bias_for_each_row_on_each_route(rows, outputs, columns, dtype, device):
+    make, data = Make(device, dtype), random_weight(Type.Q4_K, outputs, columns, device)
+    arguments = (make.normal(rows, columns), data, Type.Q4_K, make.normal(rows, outputs))
+    check_linear(opkiln.gguf_linear(*arguments), *arguments)
+
+
+K_QUANTS = (Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K)
+
+
+def _check_parts(types, outputs, columns, device, counts=(1, 5, 16, 17, 300)):
+    make = Make(device, torch.bfloat16)
+    data = [random_weight(*part, columns, device) for part in zip(types, outputs, strict=True)]
+    for rows in counts:
+        norm = (make.normal(rows, columns), make.normal(columns), 1e-5)
+        arguments = (*norm, data, types, [make.normal(count) for count in outputs])
+        check_normed(opkiln.gguf_normed_linear(*arguments), *arguments)
+
+
+@pytest.mark.parametrize("first", K_QUANTS, ids=lambda type: type.name)
+def test_each_pair_of_types_side_by_side(first, device):
+    for second in K_QUANTS:
+        _check_parts([first, second], [131, 50], 1536, device)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("outputs", "columns"),
+    [((5120, 1024, 16), 4096), ((3, 40000, 1), 256), ((9216, 1024, 7), 8192), ((20, 20, 20), 3328)],
+)
+def test_parts_share_the_card(outputs, columns):
+    _check_parts([Type.Q4_K, Type.Q6_K, Type.Q5_K], outputs, columns, "cuda")
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitize
+@pytest.mark.racecheck
+def test_two_parts_in_one_launch():
+    _check_parts([Type.Q4_K, Type.Q6_K], [70, 24], 3328, "cuda", counts=(2, 3, 9))

@@ -3,6 +3,7 @@
 import os
 from datetime import timedelta
 
+import pytest
 import torch
 from torch import distributed
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -12,6 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import opkiln
 from py_tests.test_layers import small_network
+
+pytestmark = pytest.mark.whole_program
 
 
 def replicated(model):

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.whole_program
+
 ROOT = Path(__file__).resolve().parents[1]
 SLOPES = "slopes of GELU: -0.0833 0.5000 1.0833"
 

@@ -37,10 +37,16 @@ def check(type, data, rows, dtype, has_bias=True):
 @each_type
 def test_each_side_of_each_switch_in_rows(type, dtype, device):
     data = random_weight(type, 264, 2304).to(device)
-    switches = (1, 2, 8, 16, 32, 64, 128, 192, 256, 512, 3072) if device == "cuda" else (1, 3, 48)
+    switches = (
+        (1, 2, 8, 16, 32, 64, 96, 128, 192, 256, 512, 3072) if device == "cuda" else (1, 3, 48)
+    )
     for rows in switches:
         check(type, data, rows, dtype)
         check(type, data, rows + 1, dtype, has_bias=False)
+    if device == "cuda":  # Too deep for several passes of the kernel for few rows.
+        data = random_weight(type, 264, 4352, device)
+        for rows in (2, 9, 17, 33, 65, 97):
+            check(type, data, rows, dtype)
 
 
 @pytest.mark.cuda
@@ -53,6 +59,7 @@ def test_each_side_of_each_switch_in_rows(type, dtype, device):
     [
         pytest.param(4400, 4096, id="teams"),
         pytest.param(4400, 4352, id="uneven-phases"),
+        pytest.param(4400, 2560, id="ten-warps"),
         pytest.param(130, 14336, id="split-depth"),
         pytest.param(70001, 512, id="several-waves"),
         pytest.param(17000, 1792, id="unsplit-tiles"),
@@ -60,7 +67,7 @@ def test_each_side_of_each_switch_in_rows(type, dtype, device):
 )
 def test_each_way_of_sharing_out_the_weight(outputs, columns, type, dtype):
     data = random_weight(type, outputs, columns, "cuda")
-    for rows in (1, 7, 16, 50, 120, 700):
+    for rows in (1, 7, 16, 20, 50, 70, 120, 700):
         check(type, data, rows, dtype)
 
 

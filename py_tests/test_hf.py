@@ -8,6 +8,8 @@ import opkiln
 from opkiln import hf
 from py_tests.tiny_models import KINDS, tiny_model
 
+pytestmark = pytest.mark.whole_program
+
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_logits_and_greedy_tokens_match_the_dense_model(kind, tmp_path, device):

@@ -1,12 +1,22 @@
 """Loading the library, and the checks around it."""
 
+import re
 import shutil
 import sys
+from dataclasses import replace
+from importlib.metadata import PathDistribution
 from pathlib import Path
+
+import pytest
+import torch
+from scikit_build_core.build import prepare_metadata_for_build_wheel
 
 import opkiln
 from benchmarks import report
+from opkiln import _info
 from py_tests.test_examples import ROOT, run
+
+pytestmark = pytest.mark.whole_program
 
 
 def test_load_library_alone_gives_everything():
@@ -53,3 +63,49 @@ def test_python_examples_in_the_docs_run():
     assert blocks
     for block in blocks:
         exec(block, {})
+
+
+def test_info_names_the_build_and_the_kernels_in_use(device):
+    output = run(sys.executable, "-m", "opkiln", "info", device=device).stdout
+    assert f"opkiln {opkiln.__version__}, built for torch {opkiln.BUILD.torch}" in output
+    assert opkiln.library_path() in output
+    assert all(f"sm_{name}" in output for name in opkiln.BUILD.architectures)
+    assert bool(re.search(r"cuda:0: .*, (hopper|portable) kernels", output)) == (device == "cuda")
+
+
+@pytest.mark.parametrize(
+    ("built", "card", "path"),
+    [
+        ("80 90a", (9, 0), "hopper"),
+        ("80 90a", (8, 6), "portable"),
+        ("80 90a", (12, 0), "portable"),
+        ("80 90a", (7, 5), None),
+        ("86", (8, 0), None),
+        ("86", (9, 0), "portable"),
+        ("89 120", (9, 0), None),
+    ],
+)
+def test_which_cards_a_build_serves(built, card, path, monkeypatch):
+    monkeypatch.setattr(_info, "BUILD", replace(opkiln.BUILD, architectures=tuple(built.split())))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: card)
+    monkeypatch.delenv("OPKILN_PORTABLE", raising=False)
+    assert _info.cuda_path() == path
+
+
+def test_a_wheel_needs_the_torch_that_it_is_built_against(tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    metadata = PathDistribution(tmp_path / prepare_metadata_for_build_wheel(str(tmp_path)))
+    assert f"torch=={opkiln.BUILD.torch}.*" in metadata.requires
+    assert metadata.version == opkiln.__version__
+
+
+def test_includes_go_one_way():
+    layers = ["kernels", "ops", "registration"]
+    for level, layer in enumerate(layers):
+        for path in filter(Path.is_file, (ROOT / layer).rglob("*")):
+            included = set(re.findall(r'#include ["<](\w+)/', path.read_text()))
+            assert not included & {*layers[level + 1 :]}, path
+            assert layer == "registration" or "opkiln" not in included, path
+            assert path.suffix not in (".cu", ".cuh") or not included & {"ATen", "c10", "torch"}, (
+                path
+            )

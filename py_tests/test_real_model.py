@@ -13,7 +13,7 @@ from py_tests.real_gguf import cut_model, real_model
 from py_tests.tiny_models import all_logits
 from tools.convert import DEMO_MODEL
 
-pytestmark = pytest.mark.xdist_group("real_model")
+pytestmark = [pytest.mark.whole_program, pytest.mark.xdist_group("real_model")]
 
 # A chapter of the Python manual, with single spaces.
 TEXT = " ".join(topics["execmodel"].split())

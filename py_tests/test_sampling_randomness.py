@@ -112,6 +112,35 @@ def test_explicit_generator_reproduces_and_spares_the_default(row, device):
     assert torch.equal(default.get_rng_state(), state)
 
 
+@pytest.mark.parametrize("batch", [1, 300, 1024, 1025])
+def test_seeds_are_those_of_randint(batch, device):
+    """A GPU kernel works them out itself, so this holds it to what a traced call draws."""
+    logits = Make(device).normal(batch, 500)
+    torch.manual_seed(2**40 + 3)
+    drawn = [opkiln.sample(logits)[0], opkiln.top_p_sampling_from_probs(logits.exp(), 0.9)]
+    following = torch.rand(9, device=device)
+    torch.manual_seed(2**40 + 3)
+    seeds = [torch.randint(2**62, (batch,), device=device) for _ in drawn]
+    assert_same(torch.rand(9, device=device), following)
+    assert_same(drawn[0], opkiln.sample_tokens_seeded(logits, seeds[0]))
+    assert_same(
+        drawn[1], opkiln.sample_tokens_seeded(logits.exp(), seeds[1], top_p=0.9, from_probs=True)
+    )
+
+
+@pytest.mark.cuda
+def test_a_replay_draws_what_eager_calls_would():
+    logits, graph = Make("cuda").normal(40, 500), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = [opkiln.sample(logits) for _ in range(2)]
+    torch.manual_seed(7)
+    eager = [opkiln.sample(logits) for _ in range(4)]
+    torch.manual_seed(7)
+    for expected in (eager[:2], eager[2:]):
+        graph.replay()
+        assert_same(replayed, expected)
+
+
 @pytest.mark.cuda
 def test_generator_on_another_device_is_refused():
     with pytest.raises(RuntimeError, match="opkiln::sample: generator must be on the device"):

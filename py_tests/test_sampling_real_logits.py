@@ -8,6 +8,8 @@ from py_tests.real_logits import real_logits
 from py_tests.sampling_reference import CUT_SLACK, check_draw, reference
 from py_tests.test_sampling_randomness import SIGNIFICANCE, p_value
 
+pytestmark = pytest.mark.whole_program
+
 each_setting = pytest.mark.parametrize(
     "settings",
     [

@@ -4,6 +4,7 @@
 #include <torch/csrc/autograd/custom_function.h>
 #include <torch/library.h>
 
+#include <algorithm>
 #include <tuple>
 #include <type_traits>
 
@@ -20,6 +21,8 @@ bool involves_autograd(const Argument& argument) {
                                   argument._fw_grad(/*level=*/0).defined());
   } else if constexpr (std::is_same_v<Argument, std::optional<at::Tensor>>) {
     return argument.has_value() && involves_autograd(*argument);
+  } else if constexpr (std::is_same_v<Argument, at::TensorList>) {
+    return std::any_of(argument.begin(), argument.end(), involves_autograd<at::Tensor>);
   } else {
     return false;
   }

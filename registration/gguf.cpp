@@ -2,8 +2,10 @@
 
 #include "ops/gguf.h"
 
+#include <ATen/ops/cat.h>
 #include <opkiln/elementwise.h>
 #include <opkiln/gguf.h>
+#include <opkiln/norm.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include "registration/autocast.h"
@@ -26,6 +28,13 @@ Tensor gguf_linear(const Tensor& x, const Tensor& data, int64_t type,
 
 Tensor gguf_gated_linear(const Tensor& x, const Tensor& data, int64_t type) {
   return call<ops::gguf_gated_linear>("opkiln::gguf_gated_linear", x, data, type);
+}
+
+Tensor gguf_normed_linear(const Tensor& x, const Tensor& norm_weight, double epsilon,
+                          at::TensorList data, at::IntArrayRef types, at::TensorList biases,
+                          bool gated) {
+  return call<ops::gguf_normed_linear>("opkiln::gguf_normed_linear", x, norm_weight, epsilon, data,
+                                       types, biases, gated);
 }
 
 Tensor gguf_linear_backward(const Tensor& grad_output, const Tensor& data, int64_t type) {
@@ -63,6 +72,7 @@ struct GgufLinear : Derivative<GgufLinear, gguf_linear> {
                         const std::optional<Tensor>& bias) {
     save_weight(context, "gguf_linear", x, data, type);
     context->saved_data["has_bias"] = bias.has_value() && bias->defined();
+    context->saved_data["is_bias_a_row"] = bias.has_value() && bias->defined() && bias->dim() == 1;
     return compute(x, data, type, bias);
   }
 
@@ -75,7 +85,9 @@ struct GgufLinear : Derivative<GgufLinear, gguf_linear> {
     }
     // needs_input_grad counts tensors alone.
     if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(2)) {
-      gradients[3] = grad.sum_to_size_symint({grad.sym_size(-1)});
+      gradients[3] = context->saved_data["is_bias_a_row"].toBool()
+                         ? grad.sum_to_size_symint({grad.sym_size(-1)})
+                         : grad;
     }
     return gradients;
   }
@@ -106,6 +118,32 @@ Tensor record_gated_linear(const Tensor& x, const Tensor& data, int64_t type) {
   const auto both =
       opkiln::gguf_linear(x, data, type).unflatten_symint(-1, {data.sym_size(0) / 2, 2}).unbind(-1);
   return opkiln::silu_mul(both[0], both[1]);
+}
+
+// Under autograd or autocast the two steps are separate operators, each with its own rules.
+Tensor normed_linear_in_steps(const Tensor& x, const Tensor& norm_weight, double epsilon,
+                              at::TensorList data, at::IntArrayRef types, at::TensorList biases,
+                              bool gated) {
+  ops::check_normed_linear(x, norm_weight, epsilon, data, types, biases, gated);
+  const Tensor normed = opkiln::rms_norm(x, norm_weight, epsilon);
+  if (gated) return opkiln::gguf_gated_linear(normed, data[0], types[0]);
+  std::vector<Tensor> parts;
+  for (size_t i = 0; i < data.size(); ++i) {
+    parts.push_back(opkiln::gguf_linear(normed, data[i], types[i],
+                                        biases.empty() ? std::nullopt : std::optional(biases[i])));
+  }
+  return parts.size() == 1 ? parts[0] : at::cat(parts, -1);
+}
+
+Tensor record_normed_linear(const Tensor& x, const Tensor& norm_weight, double epsilon,
+                            at::TensorList data, at::IntArrayRef types, at::TensorList biases,
+                            bool gated) {
+  if (involves_autograd(x) || involves_autograd(norm_weight) || involves_autograd(data) ||
+      involves_autograd(biases)) {
+    return normed_linear_in_steps(x, norm_weight, epsilon, data, types, biases, gated);
+  }
+  const at::AutoDispatchBelowADInplaceOrView below_autograd;
+  return opkiln::gguf_normed_linear(x, norm_weight, epsilon, data, types, biases, gated);
 }
 
 template <c10::DeviceType kDevice>
@@ -173,6 +211,13 @@ void register_gguf(torch::Library& library) {
                torch::dispatch(c10::DispatchKey::AutocastCPU, &gated_in_lower_precision<at::kCPU>));
   library.impl("gguf_gated_linear", torch::dispatch(c10::DispatchKey::AutocastCUDA,
                                                     &gated_in_lower_precision<at::kCUDA>));
+  define<ops::gguf_normed_linear>(
+      library,
+      "gguf_normed_linear(Tensor x, Tensor norm_weight, float epsilon, Tensor[] data, int[] types, "
+      "Tensor[] biases, bool gated=False) -> Tensor",
+      torch::CppFunction(TORCH_FN(record_normed_linear)));
+  for (const auto key : {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA})
+    library.impl("gguf_normed_linear", torch::dispatch(key, &normed_linear_in_steps));
   define<ops::gguf_linear_backward>(
       library, "gguf_linear_backward(Tensor grad_output, Tensor data, int type) -> Tensor",
       GgufLinearBackward::kernel());

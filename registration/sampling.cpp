@@ -1,7 +1,8 @@
 // Schemas and public functions of the sampling operators.
 //
 // A random operator has no kernel. It draws seeds from torch's generator and calls a pure
-// seeded one, so torch.compile, export and CUDA graphs treat it as they treat randint.
+// seeded one, so torch.compile, export and CUDA graphs treat it as they treat randint. Only
+// an eager call on a GPU leaves the draw to the kernel.
 
 #include "ops/sampling.h"
 
@@ -13,9 +14,9 @@
 namespace opkiln {
 
 using at::Tensor;
+using ops::MaybeGenerator;
 using ops::MaybeTensor;
 using registration::call;
-using MaybeGenerator = std::optional<at::Generator>;
 using Draw = std::tuple<Tensor, Tensor>;
 
 namespace registration {
@@ -23,6 +24,10 @@ namespace {
 
 Tensor draw_from_probs(ops::Operator op, const Tensor& probs, const ops::Filters& filters,
                        const MaybeGenerator& generator) {
+  if (ops::can_draw_directly(probs, filters)) {
+    return std::get<0>(
+        ops::draw_directly(op, {"probs", probs}, filters, generator, /*from_probs=*/true));
+  }
   const Tensor seed = ops::draw_seeds(op, {"probs", probs}, filters, generator);
   return sample_tokens_seeded(probs, seed, {}, {}, filters.top_k, filters.top_p, {},
                               /*from_probs=*/true);
@@ -39,8 +44,11 @@ Tensor draw_top_p(const Tensor& probs, const Tensor& top_p, const MaybeGenerator
 Draw draw_from_logits(const Tensor& logits, const MaybeTensor& temperature,
                       const MaybeTensor& top_k, const MaybeTensor& top_p, const MaybeTensor& min_p,
                       const MaybeGenerator& generator) {
-  const Tensor seed = ops::draw_seeds({"sample"}, {"logits", logits},
-                                      {temperature, top_k, top_p, min_p}, generator);
+  const ops::Operator op{"sample"};
+  const ops::Filters filters{temperature, top_k, top_p, min_p};
+  if (ops::can_draw_directly(logits, filters))
+    return ops::draw_directly(op, {"logits", logits}, filters, generator, /*from_probs=*/false);
+  const Tensor seed = ops::draw_seeds(op, {"logits", logits}, filters, generator);
   return sample_seeded(logits, seed, {}, temperature, top_k, top_p, min_p);
 }
 

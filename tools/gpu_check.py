@@ -1,4 +1,4 @@
-"""Runs every CUDA test on each path that the card has, and compute-sanitizer on the small ones."""
+"""Runs every CUDA test on each path of the card, and compute-sanitizer's tools on small ones."""
 
 import argparse
 import json
@@ -13,7 +13,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.provenance import RESULTS, cuda_path, has_gpu, provenance
+from benchmarks.provenance import RESULTS, has_gpu, provenance
+from opkiln._info import cuda_path
 from py_tests.real_logits import real_logits
 
 PYTEST = [
@@ -35,6 +36,7 @@ class Step:
     name: str
     command: list[str]
     environment: dict[str, str]
+    is_alone: bool = False
 
 
 def steps_for(path: str, workers: int) -> list[Step]:
@@ -53,22 +55,29 @@ def steps_for(path: str, workers: int) -> list[Step]:
     }
     parallel = ["-n", str(workers), "--dist", "loadgroup", "--durations=5"]
     steps = [
-        Step(f"{path}: pytest", [*PYTEST, "-m", "cuda", *parallel], environment),
+        Step(f"{path}: pytest", [*PYTEST, "-m", "cuda and not alone", *parallel], environment),
+        Step(
+            f"{path}: long runs",
+            [*PYTEST, "py_tests/test_endurance.py", "-m", "alone"],
+            environment,
+            True,
+        ),
         Step(f"{path}: C++", ["build/bin/opkiln_tests", "--gtest_filter=*Cuda*"], environment),
     ]
     # The caching allocator would hide a read past a tensor's end.
     uncached = environment | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    sanitizer = ["compute-sanitizer", "--error-exitcode", "1", "--kernel-name", "kns=opkiln"]
-    sanitizer += ["--show-backtrace", "no", "--print-limit", "10"]
-    for tool, marker, shards in (
-        ("memcheck", "sanitize", -(-workers // 2)),
-        ("racecheck", "racecheck", 1),
+    common = ["--error-exitcode", "1", "--show-backtrace", "no", "--print-limit", "10"]
+    ours = ["--kernel-name", "kns=opkiln"]
+    for tool, options, marker, shards in (
+        ("memcheck", ours, "sanitize", -(-workers // 2)),
+        ("racecheck", ours, "racecheck", 1),
+        ("synccheck", ours, "racecheck", 1),
+        ("initcheck", [], "racecheck", 1),  # It has to see what torch's kernels write.
     ):
         for shard in (f"{part + 1}/{shards}" for part in range(shards)):
             tests = [*PYTEST, "py_tests", "-m", f"cuda and {marker}", f"--shard={shard}"]
-            steps.append(
-                Step(f"{path}: {tool} {shard}", [*sanitizer, "--tool", tool, *tests], uncached)
-            )
+            command = ["compute-sanitizer", "--tool", tool, *common, *options, *tests]
+            steps.append(Step(f"{path}: {tool} {shard}", command, uncached))
     return steps
 
 
@@ -99,11 +108,12 @@ def main() -> int:
         sys.exit("gpu-check needs a GPU that torch can use, and opkiln built with CUDA.")
 
     real_logits()  # Once here, not by every worker at the same time.
-    paths = sorted({cuda_path(), "portable"})
+    paths = sorted({str(cuda_path()), "portable"})
     workers = max(1, min(6, (os.cpu_count() or 1) // len(paths) - 3))
     steps = [step for path in paths for step in steps_for(path, workers)]
     with ThreadPoolExecutor(len(steps)) as pool:
-        outcomes = list(pool.map(run, steps))
+        outcomes = list(pool.map(run, [step for step in steps if not step.is_alone]))
+        outcomes += pool.map(run, [step for step in steps if step.is_alone])
 
     passed = all(outcome["passed"] for outcome in outcomes)
     record = provenance("cuda") | {"passed": passed, "steps": outcomes}

@@ -2,9 +2,8 @@
 // divided, a row at a time and in a fixed order. In a ragged batch, the others fill the tokens that
 // do not belong to exactly one sequence.
 
-#include <cfloat>
-
 #include "kernels/attention/launchers.h"
+#include "kernels/attention/merge.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/types.cuh"
 
@@ -17,7 +16,6 @@ constexpr int kWarps = 4;
 // With more registers, or more warps that merge, two decode blocks would not fit beside this
 // kernel.
 constexpr int kLeastBlocksPerSm = 6;
-constexpr int kPartsAtOnce = 12;
 constexpr int kMostMergers = 1021;  // warps; a prime, since real candidates recur at regular steps
 constexpr int kMostFillers = 256;
 
@@ -30,53 +28,6 @@ OPKILN_SHARED int mergers(const Plan& plan) {
 }
 OPKILN_SHARED int fillers(const Params& p) {
   return p.is_ragged() ? lesser(p.tokens, kMostFillers) : 0;
-}
-
-// Four columns of one row.
-template <class T>
-__device__ __forceinline__ void merge_columns(const Params& p, const Pass& pass, const Merge merge,
-                                              int block, int row, int column) {
-  using Four = cuda::Pack<float>;
-  float top = -FLT_MAX;
-  float total = 0;
-  Four sums = {};
-  for (int first = 0; first < merge.parts; first += kPartsAtOnce) {
-    float lse[kPartsAtOnce];
-    Four values[kPartsAtOnce];
-#pragma unroll
-    for (int i = 0; i < kPartsAtOnce; ++i) {
-      const int part = first + i;
-      const int place =
-          (block + (part == 0 ? pass.opening_slots : part * merge.step)) * pass.slot_rows + row;
-      lse[i] = part < merge.parts ? pass.lse[place] : -INFINITY;
-      values[i] = part < merge.parts ? cuda::load_pack(pass.out + place * p.dim + column) : Four{};
-    }
-    float highest = top;
-#pragma unroll
-    for (const float value : lse) highest = fmaxf(highest, value);
-    const float decay = __expf(top - highest);
-    top = highest;
-    total *= decay;
-#pragma unroll
-    for (float& sum : sums.values) sum *= decay;
-#pragma unroll
-    for (int i = 0; i < kPartsAtOnce; ++i) {
-      const float weight = __expf(lse[i] - top);
-      total += weight;
-#pragma unroll
-      for (int j = 0; j < Four::kSize; ++j) sums.values[j] += weight * values[i].values[j];
-    }
-  }
-
-  const int64_t place = merge.rows.place(p, row);
-  const float factor = total == 0 ? 0 : 1 / total;
-  struct alignas(4 * sizeof(T)) {
-    T values[4];
-  } result;
-#pragma unroll
-  for (int j = 0; j < Four::kSize; ++j) result.values[j] = T(sums.values[j] * factor);
-  *reinterpret_cast<decltype(result)*>(static_cast<T*>(p.out) + place * p.dim + column) = result;
-  if (column == 0) p.lse[place] = top + logf(total);
 }
 
 struct Candidate {
@@ -108,9 +59,13 @@ __device__ __forceinline__ void merge_rows(const Params& p, const Plan& plan, in
         __ballot_sync(cuda::kAllLanes, mine < count && Candidate::at(plan, mine).needs_merging());
     for (; real != 0; real &= real - 1) {
       const auto [pass, block, row] = Candidate::at(plan, first + (__ffs(real) - 1) * kMostMergers);
-      for (int column = 4 * lane; column < p.dim; column += 4 * kWarpSize) {
-        merge_columns<T>(p, pass, pass.merges[block], block, row, column);
-      }
+      const Merge merge = pass.merges[block];
+      const auto part_at = [&, &pass = pass, block = block, row = row](int part) {
+        const int place =
+            (block + (part == 0 ? pass.opening_slots : part * merge.step)) * pass.slot_rows + row;
+        return Part{pass.lse + place, pass.out + place * p.dim};
+      };
+      merge_row<T, 12>(p, merge.rows.place(p, row), merge.parts, part_at);
     }
   }
 }

@@ -5,7 +5,9 @@
 namespace opkiln::kernels::attention {
 namespace {
 
-constexpr int kReservedBytes = 1024;  // of shared memory, by the driver for each block
+constexpr int kReservedBytes = 1024;   // of shared memory, by the driver for each block
+constexpr int kMostClusterSize = 8;    // 16 blocks take 3 us longer to start and to meet
+constexpr int kMostClusterTiles = 16;  // for one block
 
 // With two blocks on an SM, one works while the other starts a task.
 int blocks_per_sm(const Tiling& tiling, const Gpu& gpu) {
@@ -40,6 +42,24 @@ void plan_decode(Plan& plan, const Params& p, const Gpu& gpu) {
                  .may_split = !p.batch_invariant && tiles > 1 && plan.teams > 1,
                  .slot_rows = std::min(tiling.rows, queries * p.group),
                  .opening_slots = plan.teams * plan.team_size};
+}
+
+// For calls so brief that starting and merging would take most of their time. Each sequence has the
+// same blocks whatever its length, so even the longest that the table allows must be brief.
+void plan_clusters(Plan& plan, const Params& p, const Gpu& gpu) {
+  const Tiling tiling = decode_tiling(size_of(p.dtype), plan.padded_dim);
+  const int64_t tiles = most_key_tiles(p, tiling, p.queries);
+  const int64_t clusters = int64_t{p.batch} * plan.team_size;
+  if (clusters > gpu.multiprocessors) return;
+  // A cluster lies within one group of SMs, so large ones cannot fill the card.
+  const int64_t most = greater(gpu.multiprocessors * 3 / 4 / clusters,
+                               lesser<int64_t>(gpu.multiprocessors / clusters, 2));
+  const int size = std::clamp<int64_t>(lesser(most, tiles), 1, kMostClusterSize);
+  if (tiles > kMostClusterTiles * size) return;
+  plan.cluster_size = size;
+  plan.decode.blocks = clusters * size;
+  plan.decode.may_split = false;
+  plan.decode.shared_bytes = std::max(tiling.shared_bytes(), crowding_bytes(1, gpu));
 }
 
 void plan_prefill(Plan& plan, const Params& p, const Gpu& gpu) {
@@ -88,6 +108,7 @@ Plan plan_for(const Params& p, const Gpu& gpu) {
   if (p.batch == 0 || p.queries == 0) return plan;
 
   if (p.is_ragged() || p.queries <= plan.short_queries) plan_decode(plan, p, gpu);
+  if (gpu.hopper && !p.is_ragged() && plan.decode.may_split) plan_clusters(plan, p, gpu);
   if (p.queries > plan.short_queries) plan_prefill(plan, p, gpu);
   lay_out_workspace(plan, p);
   return plan;

@@ -49,7 +49,7 @@ class DecodeSchedule {
     place_ = int(blockIdx.x) / plan.team_size * share_;
     limit_ = lesser(place_ + share_, all.cost);
     cursor_.skip_to(p, mailbox.surveys, place_);
-    if (takes_notes_) plan.decode.merges[blockIdx.x].parts = 0;
+    if (takes_notes_) plan.decode.merges[blockIdx.x] = {};
   }
 
   __device__ const Pass& pass() const { return plan_.decode; }
@@ -115,7 +115,7 @@ class PrefillSchedule {
     const bool splits = plan.prefill.may_split && all.has_sound_claims && tasks_ > 0;
     splits_ = splits ? greater(1, plan.prefill.blocks / tasks_) : 1;
     tasks_ *= splits_;
-    if (plan.prefill.may_split && threadIdx.x == 0) plan.prefill.merges[blockIdx.x].parts = 0;
+    if (plan.prefill.may_split && threadIdx.x == 0) plan.prefill.merges[blockIdx.x] = {};
   }
 
   __device__ const Pass& pass() const { return plan_.prefill; }

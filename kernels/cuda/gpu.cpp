@@ -14,11 +14,9 @@ bool portable_requested() {
   return value != nullptr && std::string_view(value) == "1";
 }
 
-}  // namespace
-
-Gpu current_gpu() {
+Gpu describe(int device) {
   static const bool portable = portable_requested();
-  const auto attribute = [device = cuda::current_device()](cudaDeviceAttr which) {
+  const auto attribute = [device](cudaDeviceAttr which) {
     int value = 0;
     cuda::check(cudaDeviceGetAttribute(&value, which, device), "reading the GPU's properties");
     return value;
@@ -30,6 +28,19 @@ Gpu current_gpu() {
       .hopper =
           OPKILN_WITH_HOPPER && !portable && attribute(cudaDevAttrComputeCapabilityMajor) == 9,
   };
+}
+
+}  // namespace
+
+Gpu current_gpu() {
+  // A call asks several times, and the driver's answers would show in its host time.
+  thread_local int known_device = -1;
+  thread_local Gpu known;
+  if (const int device = cuda::current_device(); device != known_device) {
+    known = describe(device);
+    known_device = device;
+  }
+  return known;
 }
 
 }  // namespace opkiln::kernels

@@ -178,7 +178,7 @@ void run_range<cpu::Tier::OPKILN_TIER>(const Product& product, int64_t begin, in
   auto* out = static_cast<float*>(product.out);
   for (int64_t i = 0; i < product.rows; ++i) {
     for (int64_t row = begin; row < end; ++row)
-      out[i * product.out_stride + row] = bias == nullptr ? 0 : bias[row];
+      out[i * product.out_stride + row] = bias == nullptr ? 0 : bias[i * product.bias_stride + row];
   }
   bool is_done = false;
   Formats::dispatch(weight.type,

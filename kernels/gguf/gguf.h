@@ -75,21 +75,36 @@ struct Product {
   const void* x;
   int64_t rows;
   int64_t x_stride;  // in elements; on CUDA each row starts at a multiple of 16 bytes
-  const void* bias;  // dense, or null
+  const void* bias;  // dense rows, or null
   void* out;
   int64_t out_stride;
+  int64_t bias_stride = 0;  // if each row of x has a bias of its own
   // CUDA alone, with no bias: out[i] = silu(product[2 * i]) * product[2 * i + 1].
   bool is_gated = false;
+  // Where cuda_normalizes: x first goes through an RMS norm with this weight, which has x's dtype,
+  // is dense and starts at a multiple of 16.
+  const void* norm_weight = nullptr;
+  float epsilon = 0;
   void* workspace = nullptr;
 };
 
 // Whether the kernels here take such a product. If not, the caller expands the weight in parts and
-// multiplies dense matrices. Neither looks at an address or a stride.
+// multiplies dense matrices. None looks at an address or a stride.
 bool cpu_takes(const Product& product);
 bool cuda_takes(const Product& product);
+bool cuda_normalizes(const Product& product);
 
 void run_cpu(const Product& product);
 int64_t cuda_workspace_bytes(const Product& product);
 void run_cuda(const Product& product, Stream stream);
+
+// Two products of one x that cuda_normalizes. With up to 16 rows they can share a launch.
+struct ProductPair {
+  Product first;
+  Product second;
+};
+
+bool cuda_takes(const ProductPair& pair);
+void run_cuda(const ProductPair& pair, Stream stream);
 
 }  // namespace opkiln::kernels::gguf

@@ -21,6 +21,14 @@ class PairProduct {
 
   // Odd quarters have the two rows the other way round, which shortens the sum over quarters.
   __device__ static int x_row(int /*octet*/) { return (threadIdx.x / 4 ^ column_quarter()) % 2; }
+  static constexpr int kColumnsPerRow = 4;
+  __device__ static int column_of(int row, int quarter) {
+    return 2 * quarter + (row ^ quarter) % 2;
+  }
+
+  static constexpr int kOwnRuns = kSpan / kRun / 4;
+  __device__ static int first_own_run() { return column_quarter() * kOwnRuns; }
+  __device__ auto& x(int /*octet*/) { return x_; }
 
   __device__ __forceinline__ void load(int /*octet*/, const uint8_t* span) {
     const uint2* mine = reinterpret_cast<const uint2*>(span) + threadIdx.x % 4;

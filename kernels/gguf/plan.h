@@ -22,18 +22,27 @@ struct FewRowsPlan {
   static constexpr int kTileRows = 16;       // of the weight
   static constexpr int kPieceCopiers = 128;  // threads, where there are no bulk copies
   static constexpr int kMostStages = 12;
+  // Shared memory holds these two, the ring and the sums.
   static constexpr int kBarrierBytes = 16 * kMostStages;
+  static constexpr int kSquaresBytes = 1024;
+  static constexpr int kFixedBytes = kBarrierBytes + kSquaresBytes;
 
-  // The more of x a warp holds in registers, the fewer fit.
-  static constexpr int most_warps(int element_bytes, int octets) {
-    return element_bytes * octets == 2 ? 16 : 8;
+  // The more of x a warp holds in registers, the fewer fit. Bulk copies take one warp in place of
+  // four, which is worth having where there are few.
+  static constexpr int most_threads(int element_bytes, int octets) {
+    return element_bytes * octets == 2 ? 640 : 384;
+  }
+  static constexpr int most_warps(int element_bytes, int octets, bool copies_in_bulk) {
+    return element_bytes * octets == 2 ? 16 : copies_in_bulk ? 11 : 8;
   }
 
   int octets;  // of rows of x, in one pass
   int passes;
+  int splits;  // of the depth: 1, or 2 for the blocks of a cluster
+  int split_columns;
   int spans;  // in a phase, one for each warp of a team
   int teams;
-  int blocks;         // in each pass
+  int blocks;         // in each pass and split
   int tiles;          // that a block has
   int longer_blocks;  // the first so many have one more
   int stages;
@@ -42,11 +51,19 @@ struct FewRowsPlan {
   int pitch;
   int x_pitch;
   int x_rows_per_step;
-  int summing_lanes;  // eight for every two rows of x
+  int pairs;          // of rows of x, in one pass
+  int pairs_log2;     // rounded up
+  int tiles_at_once;  // whose results a block stores
   int shared_bytes;
   bool copies_in_bulk;
 
   OPKILN_SHARED int warps() const { return spans * teams; }
+  OPKILN_SHARED int threads() const { return 32 * warps() + (copies_in_bulk ? 32 : kPieceCopiers); }
+};
+
+struct PairPlan {
+  FewRowsPlan first;
+  FewRowsPlan second;
 };
 
 // For tiles.cuh.
@@ -59,13 +76,19 @@ struct TilePlan {
   int splits;  // of the depth
   int spans_per_split;
   int blocks;
+  double microseconds;  // an estimate
 };
 
 enum class Route : uint8_t { kFewRows, kTiles, kDense };
 
 Route route_for(const Product& product, const Gpu& gpu);
 FewRowsPlan plan_few_rows(const Product& product, const Gpu& gpu);
+PairPlan plan_pair(const ProductPair& pair, const Gpu& gpu);
 TilePlan plan_tiles(const Product& product, const Gpu& gpu);
+// Where a last wave of tiles would leave most SMs idle, it is a product of its own, which can split
+// its depth. This gives the weight's rows before it, or 0.
+int64_t rows_before_last_wave(const Product& product, const Gpu& gpu);
+Product rows_of(Product product, int64_t first, int64_t count);
 
 // The float32 sums of each split, with rows padded to whole tiles.
 inline int64_t partial_sum_bytes(const Product& product, const TilePlan& plan) {

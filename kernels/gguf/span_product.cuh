@@ -24,6 +24,13 @@ class SpanProduct {
   static constexpr float kUnit = CodePairs<Format, T>::kUnit;
 
   __device__ static int x_row(int octet) { return 8 * octet + threadIdx.x % cuda::kWarpSize / 4; }
+  static constexpr int kColumnsPerRow = 1;
+  __device__ static int column_of(int row, int /*part*/) { return row; }
+
+  static constexpr int kOwnRuns = kSpan / kRun;
+  __device__ static int first_own_run() { return 0; }
+  // Of 16-bit x.
+  __device__ auto& x(int octet) { return x_[octet][0]; }
 
   // Takes the span of this lane's row of x. A lane with no such row leaves it out: what it holds
   // reaches only that row's results.
@@ -31,8 +38,8 @@ class SpanProduct {
 #pragma unroll
     for (int run = 0; run < kRuns; ++run) {
       const Four four = reinterpret_cast<const Four*>(span)[4 * run + threadIdx.x % 4];
-      x_[octet][run][0] = {four.x, four.y};
-      if constexpr (kIsWide) x_[octet][run][1] = {four.z, four.w};
+      x_[octet][0][run] = {four.x, four.y};
+      if constexpr (kIsWide) x_[octet][1][run] = {four.z, four.w};
     }
   }
 
@@ -42,7 +49,7 @@ class SpanProduct {
     for (int octet = 0; octet < kOctets; ++octet) {
       if constexpr (kIsWide) {
 #pragma unroll
-        for (auto& pieces : x_[octet]) split(pieces);
+        for (int run = 0; run < kRuns; ++run) split(x_[octet], run);
       }
       if constexpr (Codes::kHasOffsets) sum_groups(octet);
     }
@@ -69,7 +76,8 @@ class SpanProduct {
 #pragma unroll
         for (int octet = 0; octet < kOctets; ++octet) {
 #pragma unroll
-          for (const uint2 b : x_[octet][run]) ptx::mma<Narrow>(d[octet], a, b.x, b.y);
+          for (const auto& piece : x_[octet])
+            ptx::mma<Narrow>(d[octet], a, piece[run].x, piece[run].y);
         }
       }
       const float scales[2] = {factors[0].scale(group), factors[1].scale(group)};
@@ -102,12 +110,12 @@ class SpanProduct {
 
   // From four floats to their pieces, the smallest first. Pieces are cut off, since rounding could
   // make one infinite.
-  __device__ static void split(uint2 (&pieces)[3]) {
-    uint32_t rest[4] = {pieces[0].x, pieces[0].y, pieces[1].x, pieces[1].y};
+  __device__ static void split(uint2 (&pieces)[3][kRuns], int run) {
+    uint32_t rest[4] = {pieces[0][run].x, pieces[0][run].y, pieces[1][run].x, pieces[1][run].y};
 #pragma unroll
     for (int piece = 2; piece >= 0; --piece) {
-      pieces[piece] = {__byte_perm(rest[0], rest[1], 0x7632),
-                       __byte_perm(rest[2], rest[3], 0x7632)};
+      pieces[piece][run] = {__byte_perm(rest[0], rest[1], 0x7632),
+                            __byte_perm(rest[2], rest[3], 0x7632)};
 #pragma unroll
       for (uint32_t& bits : rest)
         bits = math::bits_of(math::float_of(bits) - math::float_of(bits & 0xffff0000));
@@ -127,8 +135,8 @@ class SpanProduct {
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           const int run = owner * 4 + half * 2;
-          const uint2 first = x_[octet][run][piece];
-          const uint2 second = x_[octet][run + 1][piece];
+          const uint2 first = x_[octet][piece][run];
+          const uint2 second = x_[octet][piece][run + 1];
           const uint32_t b = column == owner * 2 + half ? ones : 0;
           ptx::mma<Narrow>(d, {first.x, second.x, first.y, second.y}, b, b);
         }
@@ -154,7 +162,7 @@ class SpanProduct {
     }
   }
 
-  uint2 x_[kOctets][kRuns][kPieces] = {};
+  uint2 x_[kOctets][kPieces][kRuns] = {};
   Halves x_sums_[kOctets][kOwn];
 };
 

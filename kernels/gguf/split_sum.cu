@@ -22,6 +22,12 @@ __global__ void __launch_bounds__(kThreads)
   cuda::await_previous_kernel();
   if (x_row >= p.rows) return;
 
+  T bias[Sums::kSize] = {};
+#pragma unroll
+  for (int i = 0; i < Sums::kSize; ++i) {
+    if (p.bias != nullptr && first + i < p.weight.rows)
+      bias[i] = static_cast<const T*>(p.bias)[x_row * p.bias_stride + first + i];
+  }
   Sums total = {};
 #pragma unroll 4
   for (int split = 0; split < splits; ++split) {
@@ -39,8 +45,7 @@ __global__ void __launch_bounds__(kThreads)
             gated<T>(total.values[i], total.values[i | 1]);
       continue;
     }
-    if (p.bias != nullptr) total.values[i] += float(static_cast<const T*>(p.bias)[first + i]);
-    static_cast<T*>(p.out)[x_row * p.out_stride + first + i] = T(total.values[i]);
+    static_cast<T*>(p.out)[x_row * p.out_stride + first + i] = T(total.values[i] + float(bias[i]));
   }
 }
 

@@ -55,7 +55,7 @@ class StepRing {
     return reinterpret_cast<ptx::Barrier*>(shared_)[2 * slot + which];
   }
   __device__ uint8_t* stage(int slot) const {
-    return shared_ + FewRowsPlan::kBarrierBytes + slot * FewRowsPlan::kTileRows * plan_.pitch;
+    return shared_ + FewRowsPlan::kFixedBytes + slot * FewRowsPlan::kTileRows * plan_.pitch;
   }
 
   uint8_t* shared_;
@@ -123,10 +123,13 @@ __device__ __forceinline__ void copy_in_pieces(const Step& step, uint8_t* stage,
 
 // What a block works on.
 struct Assignment {
-  int64_t first_row;
+  int first_row;
   int tiles;
   int first_x_row;
   int x_rows;
+  int split;
+  int first_column;
+  int end_column;
 };
 
 template <class Format, class T, bool kInBulk>
@@ -134,7 +137,7 @@ __device__ __forceinline__ void feed_steps(const Product& p, const FewRowsPlan& 
                                            const Assignment& mine, StepRing ring) {
   constexpr int kAlignment = math::gguf::kAlignment<Format>;
   constexpr int kTileRows = FewRowsPlan::kTileRows;
-  const int columns = p.weight.columns;
+  const int columns = mine.end_column;
   const int phase_columns = plan.spans * kSpan;
   const auto weight_step = [&](int column, int tile) {
     const int64_t row = mine.first_row + tile * kTileRows;
@@ -148,9 +151,11 @@ __device__ __forceinline__ void feed_steps(const Product& p, const FewRowsPlan& 
 
   if constexpr (kInBulk) {
 #pragma unroll 1
-    for (int i = 0; i < plan.steps_prefetched && i / mine.tiles * phase_columns < columns; ++i) {
+    for (int i = 0; i < plan.steps_prefetched; ++i) {
+      const int column = mine.first_column + i / mine.tiles * phase_columns;
+      if (column >= columns) break;
       for_each_widened_row<kAlignment>(
-          weight_step(i / mine.tiles * phase_columns, i % mine.tiles),
+          weight_step(column, i % mine.tiles),
           [](int, const uint8_t* first, int bytes) { ptx::bulk_prefetch(first, bytes); });
     }
   }
@@ -160,7 +165,7 @@ __device__ __forceinline__ void feed_steps(const Product& p, const FewRowsPlan& 
   };
   cuda::release_next_kernel();
 
-  for (int column = 0; column < columns; column += phase_columns) {
+  for (int column = mine.first_column; column < columns; column += phase_columns) {
 #pragma unroll 1
     for (int row = 0; row < mine.x_rows; row += plan.x_rows_per_step) {
       const Step step{

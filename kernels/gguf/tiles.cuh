@@ -1,4 +1,4 @@
-// Multiplies 16-bit x by a packed weight in tiles of 128 weight rows by 64 or more rows of x.
+// Multiplies 16-bit x by a packed weight in tiles of 128 weight rows by 32 or more rows of x.
 //
 // Blocks stay resident and take jobs in turn: a tile, or one split of its depth. Three warps copy
 // packed rows into one ring, and a fourth copies slabs of x into another. Eight warps each unpack
@@ -63,9 +63,9 @@ struct TileMemory {
   static constexpr int kSlabBytes = Engine::kXRows * cuda::kSlabRowBytes;
   static constexpr int kRoom = Engine::kSharedBytes - 512;  // the rest is for the barriers
   static constexpr int kStages =
-      lesser(4, (kRoom - Engine::kLeastSlabs * kSlabBytes) / kStageBytes);
+      greater(2, lesser(4, (kRoom - Engine::kLeastSlabs * kSlabBytes) / kStageBytes));
   static constexpr int kSlabs = lesser(12, (kRoom - kStages * kStageBytes) / kSlabBytes);
-  static_assert(kStages >= 2);
+  static_assert(kSlabs >= 2);
 
   uint8_t slabs[kSlabs][kSlabBytes];
   uint8_t stages[kStages][kStageBytes];
@@ -153,18 +153,28 @@ __device__ __forceinline__ void copy_x(const Product& p, const TilePlan& plan,
   ptx::await_copies<0>();
 }
 
+// A thread takes one row of x.
+template <class T>
+__device__ __forceinline__ void prefetch_bias(const Product& p, const Job& job, int x_rows) {
+  const int64_t x_row = job.first_x_row + threadIdx.x;
+  if (threadIdx.x >= x_rows || x_row >= p.rows) return;
+  const T* row = static_cast<const T*>(p.bias) + x_row * p.bias_stride;
+  ptx::prefetch_line(row + job.first_row);
+  ptx::prefetch_line(row + lesser(job.first_row + TilePlan::kWeightRows, p.weight.rows) - 1);
+}
+
 // `row` is the first of this lane's two weight rows.
 template <class T, class Engine>
 __device__ __forceinline__ void store_results(const Product& p, const TilePlan& plan,
                                               const Job& job, int64_t row, const Engine& engine) {
   const int64_t first_x_row = job.first_x_row + threadIdx.x % 4 * 2;
   const int x_rows = lesser<int64_t>(p.rows - first_x_row, Engine::kXRows);
-  const auto for_each_pair = [&](auto store) {
+  const auto x_row_of = [](int i) { return i / 2 * 8 + i % 2; };
+  const auto for_each_pair = [&](auto store, int begin = 0, int end = Engine::kXRows / 4) {
 #pragma unroll
-    for (int i = 0; i < Engine::kXRows / 4; ++i) {
-      const int x_row = i / 2 * 8 + i % 2;
-      if (x_row < x_rows)
-        store(x_row, engine.result(i / 2 * 4 + i % 2), engine.result(i / 2 * 4 + i % 2 + 2));
+    for (int i = begin; i < end; ++i) {
+      if (x_row_of(i) < x_rows)
+        store(x_row_of(i), engine.result(i / 2 * 4 + i % 2), engine.result(i / 2 * 4 + i % 2 + 2));
     }
   };
   if (plan.splits > 1) {
@@ -183,20 +193,38 @@ __device__ __forceinline__ void store_results(const Product& p, const TilePlan& 
         [&](int x_row, float gate, float up) { out[x_row * p.out_stride] = gated<T>(gate, up); });
   }
   const bool has_both = row + 1 < p.weight.rows;
-  const T* bias = static_cast<const T*>(p.bias);
-  const float2 added =
-      bias == nullptr ? float2{} : float2{float(bias[row]), float(bias[row + has_both])};
+  const T* bias = static_cast<const T*>(p.bias) + first_x_row * p.bias_stride + row;
   T* out = static_cast<T*>(p.out) + first_x_row * p.out_stride + row;
-  if (has_both && p.out_stride % 2 == 0 && reinterpret_cast<uintptr_t>(p.out) % 4 == 0) {
-    for_each_pair([&](int x_row, float first, float second) {
-      *reinterpret_cast<uint32_t*>(out + x_row * p.out_stride) =
-          cuda::narrow_pair<T>(first + added.x, second + added.y);
+  const auto is_paired = [](const void* start, int64_t stride) {
+    return stride % 2 == 0 && reinterpret_cast<uintptr_t>(start) % 4 == 0;
+  };
+  if (!has_both || !is_paired(p.out, p.out_stride) || !is_paired(p.bias, p.bias_stride)) {
+    return for_each_pair([&](int x_row, float first, float second) {
+      const T* added = bias + x_row * p.bias_stride;
+      out[x_row * p.out_stride] = T(p.bias == nullptr ? first : first + float(added[0]));
+      if (has_both)
+        out[x_row * p.out_stride + 1] = T(p.bias == nullptr ? second : second + float(added[1]));
     });
-  } else {
-    for_each_pair([&](int x_row, float first, float second) {
-      out[x_row * p.out_stride] = T(first + added.x);
-      if (has_both) out[x_row * p.out_stride + 1] = T(second + added.y);
-    });
+  }
+  // A store could change the bias for all that the compiler knows, so the loads go in batches.
+  constexpr int kBatch = Engine::kXRows % 128 == 0 ? 32 : Engine::kXRows / 4;
+  const int biased_rows = p.bias == nullptr ? 0 : x_rows;
+#pragma unroll
+  for (int begin = 0; begin < Engine::kXRows / 4; begin += kBatch) {
+    cuda::Pair<T> added[kBatch] = {};
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) {
+      if (x_row_of(begin + i) < biased_rows)
+        added[i] =
+            *reinterpret_cast<const cuda::Pair<T>*>(bias + x_row_of(begin + i) * p.bias_stride);
+    }
+    for_each_pair(
+        [&](int x_row, float first, float second) {
+          const cuda::Pair<T> pair = added[x_row / 8 * 2 + x_row % 2 - begin];
+          *reinterpret_cast<uint32_t*>(out + x_row * p.out_stride) =
+              cuda::narrow_pair<T>(first + float(pair.x), second + float(pair.y));
+        },
+        begin, begin + kBatch);
   }
 }
 
@@ -208,6 +236,7 @@ __device__ __forceinline__ void multiply_jobs(const Product& p, const TilePlan& 
   typename decltype(memory.stage_ring)::Turn stage;
   typename decltype(memory.slab_ring)::Turn slab;
   for_each_job(p, plan, [&](const Job& job) {
+    if (p.bias_stride != 0 && plan.splits == 1) prefetch_bias<T>(p, job, Engine::kXRows);
     Engine engine;
     const uint8_t* source = p.weight.data + (job.first_row + my_row) * p.weight.row_stride +
                             job.first_column / Format::kValues * Format::kBytes;

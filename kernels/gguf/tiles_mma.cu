@@ -9,10 +9,10 @@
 namespace opkiln::kernels::gguf {
 namespace {
 
-template <class T>
+template <class T, int kRows>
 class MmaEngine {
  public:
-  static constexpr int kXRows = 64;
+  static constexpr int kXRows = kRows;
   static constexpr int kSharedBytes = kPortableSharedBytes;
   static constexpr int kLeastSlabs = 3;
   static constexpr int kRunsInFlight = 1;
@@ -70,7 +70,9 @@ class MmaEngine {
 void launch_mma_tiles(const Product& product, const TilePlan& plan, const Gpu& gpu, Stream stream) {
   math::gguf::Formats::dispatch(product.weight.type, [&]<class Format>() {
     cuda::Floats::dispatch_16_bit(product.dtype, [&]<class T>() {
-      launch_tiles<Format, T, MmaEngine<T>>(product, plan, gpu, stream);
+      const auto launch = plan.x_rows == 64 ? launch_tiles<Format, T, MmaEngine<T, 64>>
+                                            : launch_tiles<Format, T, MmaEngine<T, 96>>;
+      launch(product, plan, gpu, stream);
     });
   });
 }

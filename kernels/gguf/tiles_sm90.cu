@@ -59,7 +59,8 @@ void launch_wgmma_tiles(const Product& product, const TilePlan& plan, const Gpu&
                         Stream stream) {
   math::gguf::Formats::dispatch(product.weight.type, [&]<class Format>() {
     cuda::Floats::dispatch_16_bit(product.dtype, [&]<class T>() {
-      const auto launch = plan.x_rows == 64    ? launch_tiles<Format, T, WgmmaEngine<T, 64>>
+      const auto launch = plan.x_rows == 32    ? launch_tiles<Format, T, WgmmaEngine<T, 32>>
+                          : plan.x_rows == 64  ? launch_tiles<Format, T, WgmmaEngine<T, 64>>
                           : plan.x_rows == 128 ? launch_tiles<Format, T, WgmmaEngine<T, 128>>
                                                : launch_tiles<Format, T, WgmmaEngine<T, 256>>;
       launch(product, plan, gpu, stream);

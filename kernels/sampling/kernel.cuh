@@ -121,7 +121,7 @@ class TeamRow {
       histogram_.begin();
     }
     const int tail = histogram_.own_tail_bin();
-    slice_.for_each([&](const Scores& scores, unsigned n) {
+    slice_.for_each_in_any_order([&](const Scores& scores, unsigned n) {
       [[maybe_unused]] int places[kStep];
       [[maybe_unused]] uint32_t amounts[kStep];
 #pragma unroll

@@ -31,7 +31,9 @@ struct Request {
     const int64_t given_k = params.top_k.at(row);
     const float given_p = params.top_p.at(row, 1.0f);
     const float given_min_p = params.min_p.at(row, 0.0f);
-    random = math::philox(params.seed.at(row), {static_cast<uint64_t>(params.offset.at(row)), 0});
+    const uint64_t seed =
+        params.seed.data != nullptr ? params.seed.at(row) : params.generator.seed_of(row);
+    random = math::philox(seed, {static_cast<uint64_t>(params.offset.at(row)), 0});
 
     has_nan = std::isnan(given_temperature) || std::isnan(given_p) || std::isnan(given_min_p);
     const bool is_greedy = given_temperature <= 0.0f || given_p <= 0.0f;

@@ -5,6 +5,7 @@
 
 #include "kernels/core/dtype.h"
 #include "kernels/core/portability.h"
+#include "kernels/math/philox.h"
 
 namespace opkiln::kernels::sampling {
 
@@ -33,6 +34,29 @@ struct RowIntegers {
   }
 };
 
+inline constexpr int64_t kSeedCount = int64_t{1} << 62;
+
+// The state of torch's CUDA generator. In a CUDA graph, part of it is read at each replay.
+struct GeneratorState {
+  // Past this, torch would give several rows to each of its threads.
+  static constexpr int64_t kMostRows = 1024;
+  static constexpr uint64_t kWordsUsed = 4;
+
+  uint64_t key = 0;
+  uint64_t words = 0;  // used up before this call
+  RowIntegers replay_key;
+  RowIntegers replay_words;
+
+  // The same seed as randint(kSeedCount) would draw for the row.
+  OPKILN_SHARED uint64_t seed_of(int64_t row) const {
+    const uint64_t bits =
+        math::philox(key + replay_key.at(0),
+                     {(words + replay_words.at(0)) / kWordsUsed, static_cast<uint64_t>(row)})
+            .low;
+    return (bits << 32 | bits >> 32) % kSeedCount;
+  }
+};
+
 struct Params {
   const void* scores = nullptr;  // [batch, vocabulary]; the elements of a row are adjacent
   DType dtype = DType::kFloat32;
@@ -48,6 +72,7 @@ struct Params {
 
   // To draw tokens, give these. Top-p is quicker without log-probabilities, and draws the same.
   RowIntegers seed;
+  GeneratorState generator;  // on CUDA, in place of seeds
   RowIntegers offset;
   int64_t* tokens = nullptr;
   float* logprobs = nullptr;

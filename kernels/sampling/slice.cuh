@@ -72,6 +72,17 @@ class Slice {
     }
   }
 
+  // For a pass whose order does not matter. It meets what the one before left in the caches, and
+  // leaves there what the next starts with.
+  template <class Visit>
+  __device__ __forceinline__ void for_each_in_any_order(Visit visit) const {
+    if constexpr (kStaged) {
+      for_each(visit);
+    } else {
+      for_each_in_global</*kBackward=*/true>(visit);
+    }
+  }
+
   // The first pass. It needs no barrier, since a thread reads only what it staged itself.
   template <class Visit>
   __device__ __forceinline__ void for_each_as_it_arrives(Visit visit) const {
@@ -86,12 +97,13 @@ class Slice {
   }
 
   // The same, even when the stage has been put to other use.
-  template <class Visit>
+  template <bool kBackward = false, class Visit>
   __device__ __forceinline__ void for_each_in_global(Visit visit) const {
     // Loads that go out together hide each other's latency, and take a register for every word.
     constexpr int kInFlight = 2 * kStepPacks;
 #pragma unroll 1
-    for (int pack = 0; pack < packs_; pack += kInFlight) {
+    for (int done = 0; done < packs_; done += kInFlight) {
+      const int pack = kBackward ? (packs_ - 1) / kInFlight * kInFlight - done : done;
       const int index = first_ + pack * stride_;
       Pack loaded[kInFlight];
       if (index >= 0 && is_whole(index + (kInFlight - 1) * stride_)) {

@@ -11,7 +11,7 @@ from py_tests.gguf_reference import (
     random_weight,
     values_of,
 )
-from py_tests.table.row import FLOATS, Operator
+from py_tests.table.row import FLOATS, Operator, WithLists
 
 
 def _weight(make, rows, columns, type=Type.Q5_0):
@@ -102,15 +102,18 @@ def _linear_variants(make):
         "type": 1,
     }
     yield {"x": make.normal(2, 35, 512), **_weight(make, 130, 512, Type.Q4_K)}
+    yield {"x": make.normal(2, 3, 64), **_weight(make, 7, 64), "bias": make.normal(2, 3, 7)}
 
 
 def check_gated(result, x, data, type):
     assert (result.dtype, result.shape) == (x.dtype, (*x.shape[:-1], len(data) // 2))
-    if result.numel() == 0:
-        return
-    products, errors = product_and_bound(x, values_of(data, type))
+    if result.numel() > 0:
+        _assert_gated(result, *product_and_bound(x, values_of(data, type)))
+
+
+def _assert_gated(result, products, errors):
     gate, up = products[..., 0::2], products[..., 1::2]
-    exact, stored = functional.silu(gate) * up, torch.finfo(x.dtype)
+    exact, stored = functional.silu(gate) * up, torch.finfo(result.dtype)
     # SiLU's slope is at most 1.1.
     bound = 1.1 * errors[..., 0::2] * (up.abs() + errors[..., 1::2])
     bound += functional.silu(gate).abs() * errors[..., 1::2]
@@ -128,6 +131,60 @@ def _gated_variants(make):
     yield {"x": make.normal(3, 64), **_weight(make, 0, 64)}
     yield {"x": make.normal(256), **_weight(make, 38, 256, Type.Q6_K)}
     yield {"x": make.normal(2, 35, 512), **_weight(make, 130, 512, Type.Q4_K)}
+
+
+def _normed(make, rows, columns):
+    parts = [_weight(make, 11, columns), _weight(make, 4, columns, Type.Q8_0)]
+    return WithLists(
+        x=make.normal(rows, _whole(columns)),
+        norm_weight=make.normal(_whole(columns)),
+        epsilon=0.1,
+        data=[part["data"] for part in parts],
+        types=[part["type"] for part in parts],
+        biases=[make.normal(11), make.normal(4)],
+    )
+
+
+def check_normed(result, x, norm_weight, epsilon, data, types, biases, gated=False):
+    weight = torch.cat(list(map(values_of, data, types)))
+    assert (result.dtype, result.shape) == (x.dtype, (*x.shape[:-1], len(weight) // (1 + gated)))
+    if result.numel() == 0:
+        return
+    normed = x.detach().double()
+    normed = normed * (normed.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    normed = normed * norm_weight.detach().double()
+    bias = torch.cat(biases) if biases else None
+    products, errors = product_and_bound(normed, weight, bias, x.dtype, roundings=2)
+    if gated:
+        return _assert_gated(result, products, errors)
+    assert ((result.double() - products).abs() <= errors).all()
+
+
+def _invalid_normed(make):
+    yield {"x": make.normal(4, 33)}, "x must end in the 32 values of a Q5_0 row"
+    yield {"types": [6, 99]}, "type must be one of"
+    yield {"types": [6]}, "one for each, but their lengths are 2, 1 and 2"
+    yield {"data": [], "types": [], "biases": []}, "data needs at least one part"
+    yield (
+        {"biases_1": make.normal(4, 4)},
+        "bias must have one value for each of the 4 rows of data,",
+    )
+    yield {"norm_weight": make.normal(31)}, r"norm_weight must have shape \[32\], but has \[31\]"
+    yield {"norm_weight": make.normal(32).half()}, "norm_weight must have the dtype of x"
+    yield {"epsilon": -1.0}, "epsilon must be finite and at least 0"
+    yield {"gated": True}, "a gated product takes one part of data and no bias"
+    odd = {"data": [_weight(make, 11, 32)["data"]], "types": [6], "biases": []}
+    yield odd | {"gated": True}, "data must have the rows of gate and up in turn"
+
+
+def _normed_variants(make):
+    wide = make.as_dtype(torch.promote_types(make.dtype, torch.float32))
+    yield _normed(make, 3, 64) | {"norm_weight": wide.normal(64), "biases": []}
+    yield _normed(make, 3, 64) | {"data_0": _weight(make, 0, 64)["data"], "biases": []}
+    for gated in _gated_variants(make):
+        x, data, type = gated.values()
+        part = {"data": [data], "types": [type], "biases": [], "gated": True}
+        yield _normed(make, 1, x.shape[-1]) | {"x": x} | part
 
 
 def _invalid_backward(make):
@@ -197,6 +254,15 @@ ROWS = [
         check_gated,
         _invalid_gated,
         _gated_variants,
+        **PRODUCTS | {"derivatives": 1},
+    ),
+    Operator(
+        "gguf_normed_linear",
+        _normed,
+        check_normed,
+        _invalid_normed,
+        _normed_variants,
+        finished_by_torch=("norm_weight",),
         **PRODUCTS | {"derivatives": 1},
     ),
     Operator(

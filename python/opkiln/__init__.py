@@ -36,6 +36,7 @@ from opkiln.gguf import (
     gguf_gated_linear,
     gguf_linear,
     gguf_linear_backward,
+    gguf_normed_linear,
     split_q4k,
 )
 from opkiln.norm import (
@@ -86,6 +87,7 @@ __all__ = [
     "gguf_gated_linear",
     "gguf_linear",
     "gguf_linear_backward",
+    "gguf_normed_linear",
     "kv_cache_write",
     "kv_cache_write_combined",
     "library_path",

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 _FOLDER = Path(__file__).resolve().parent / "lib"
+_REBUILD = "rebuild opkiln from its source, with: pip install --no-build-isolation ."
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,12 @@ def _load() -> Build:
     if torch.__version__.split(".")[:2] != build.torch.split("."):
         raise ImportError(
             f"opkiln was built for torch {build.torch}, but torch {torch.__version__} is installed."
-            f" Install torch {build.torch}, or rebuild opkiln against this one."
+            f" Either run: pip install 'torch=={build.torch}.*'. Or {_REBUILD}"
         )
     if build.architectures and torch.version.cuda is None:
         raise ImportError(
             "opkiln was built with CUDA, but this torch is a CPU build."
-            " Install a CUDA build of torch, or rebuild opkiln against this one."
+            f" Either install a CUDA build of torch, or {_REBUILD}"
         )
     torch.ops.load_library(library_path())
     return build

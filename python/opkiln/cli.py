@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-import opkiln
-from opkiln import llm
+from opkiln import _info, llm
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -48,6 +47,8 @@ def _parser() -> argparse.ArgumentParser:
     generate.add_argument("--tokenizer", help="a hub name or a folder, in place of the file's own")
     generate.add_argument("--ids", action="store_true", help="also report the tokens' numbers")
     add_command("export", _export).add_argument("package", metavar="OUT.pt2")
+    about = _show_info.__doc__
+    commands.add_parser("info", help=about, description=about).set_defaults(run=_show_info)
     return parser
 
 
@@ -56,13 +57,15 @@ def _report(*words: object) -> None:
 
 
 def _load(options: argparse.Namespace) -> llm.Decoder:
-    gpus = torch.cuda.device_count() if opkiln.BUILD.architectures else 0
+    gpus = _info.gpu_count()
     devices = ["cpu", *["cuda"][:gpus], *(f"cuda:{index}" for index in range(gpus))]
     device = options.device or ("cuda" if gpus else "cpu")
     if device not in devices:
         raise ValueError(
             f"there is no device {device!r} that opkiln can use; there is {', '.join(devices)}"
         )
+    if device != "cpu" and _info.cuda_path(torch.device(device).index) is None:
+        raise ValueError(f"this build has no kernels for {device}; see `opkiln info`")
     _report(f"Reading {options.model}")
     dtype = options.dtype and getattr(torch, options.dtype)
     return llm.Decoder(options.model, device, dtype, shows_progress=True)
@@ -126,6 +129,11 @@ def _export(options: argparse.Namespace) -> None:
     _report("Compiling, which takes a minute or more")
     llm.export(decoder, options.package)
     _report(f"Wrote {options.package}, for {decoder.device.type}")
+
+
+def _show_info(_options: argparse.Namespace) -> None:
+    """Print versions, architectures and the kernels in use."""
+    print(*_info.lines(), sep="\n")
 
 
 def main() -> int:

@@ -15,13 +15,35 @@ def gguf_dequantize(data: Tensor, type: int, dtype: torch.dtype) -> Tensor:
 
 
 def gguf_linear(x: Tensor, data: Tensor, type: int, bias: Tensor | None = None) -> Tensor:
-    """x @ W.T + bias. It is differentiable in x and bias, and casts them under autocast."""
+    """x @ W.T + bias, where the bias is a row or has the result's shape.
+
+    It is differentiable in x and bias, and casts them under autocast.
+    """
     return torch.ops.opkiln.gguf_linear(x, data, type, bias)
 
 
 def gguf_gated_linear(x: Tensor, data: Tensor, type: int) -> Tensor:
     """silu(x @ gate.T) * (x @ up.T), where the rows of `data` are those of gate and up in turn."""
     return torch.ops.opkiln.gguf_gated_linear(x, data, type)
+
+
+def gguf_normed_linear(
+    x: Tensor,
+    norm_weight: Tensor,
+    epsilon: float,
+    data: list[Tensor],
+    types: list[int],
+    biases: list[Tensor] | None = None,
+    gated: bool = False,
+) -> Tensor:
+    """`gguf_linear` of `rms_norm(x, norm_weight, epsilon)` with each part of `data`, side by side.
+
+    With `gated` it is `gguf_gated_linear`, and there is one part.
+    """
+    rows: list[Tensor] = []
+    if biases is not None:
+        rows = biases
+    return torch.ops.opkiln.gguf_normed_linear(x, norm_weight, epsilon, data, types, rows, gated)
 
 
 def gguf_linear_backward(grad_output: Tensor, data: Tensor, type: int) -> Tensor:

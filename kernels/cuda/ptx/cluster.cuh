@@ -1,3 +1,4 @@
+// Hopper's clusters. Code for earlier cards may hold these calls, but must not reach them.
 #pragma once
 
 namespace opkiln::kernels::ptx {
@@ -7,22 +8,28 @@ namespace opkiln::kernels::ptx {
 // All threads of a warp must call it together.
 __device__ __forceinline__ void sync_cluster_shared() {
   __syncwarp();
+#if __CUDA_ARCH__ >= 900
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster;\n"
       "barrier.cluster.arrive.relaxed.aligned;\n"
       "barrier.cluster.wait.acquire.aligned;\n" ::
           : "memory");
+#endif
 }
 
 // The same barrier with no fence, in two halves.
 __device__ __forceinline__ void arrive_in_cluster() {
   __syncwarp();
+#if __CUDA_ARCH__ >= 900
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+#endif
 }
 
 __device__ __forceinline__ void await_cluster() {
   __syncwarp();
+#if __CUDA_ARCH__ >= 900
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+#endif
 }
 
 __device__ __forceinline__ void meet_cluster() {
@@ -34,8 +41,10 @@ __device__ __forceinline__ void meet_cluster() {
 // out all members' addresses ahead of a loop that seldom runs, and spills to keep them.
 template <class T>
 __device__ __forceinline__ const T* in_cluster_block(int block, const T* shared) {
-  const T* mapped;
+  const T* mapped = shared;
+#if __CUDA_ARCH__ >= 900
   asm volatile("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(shared), "r"(block));
+#endif
   return mapped;
 }
 

@@ -15,7 +15,7 @@ inline constexpr int kWarpgroupSize = 128;
 // One thread's share of a float32 result of 64 rows. A warp's part is a row of mma results.
 template <int kWidth>
 struct FragmentOf {
-  static_assert(kWidth == 64 || kWidth == 128 || kWidth == 256);
+  static_assert(kWidth == 32 || kWidth == 64 || kWidth == 128 || kWidth == 256);
   static constexpr int kRows = 64;
   static constexpr int kColumns = kWidth;
   static constexpr int kSize = kRows * kColumns / kWarpgroupSize;
@@ -131,7 +131,15 @@ __device__ __forceinline__ void wgmma(FragmentOf<kWidth>& d, uint64_t a, uint64_
 // unchanged until the product is done. With kTransposes it is a * b, for b of 16 x kWidth.
 template <class T, bool kTransposes = false, int kWidth>
 __device__ __forceinline__ void wgmma(FragmentOf<kWidth>& d, const uint32_t (&a)[4], uint64_t b) {
-  if constexpr (kWidth == 64) {
+  if constexpr (kWidth == 32) {
+    asm volatile(
+        "wgmma.mma_async.sync.aligned.m64n32k16.f32.%21.%21 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
+        "{%16, %17, %18, %19}, %20, 1, 1, 1, %22;"
+        : OPKILN_EIGHT(0), OPKILN_EIGHT(8)
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "C"(TypeName<T>::kText),
+          "n"(int{kTransposes}));
+  } else if constexpr (kWidth == 64) {
     asm volatile(
         "wgmma.mma_async.sync.aligned.m64n64k16.f32.%37.%37 {" OPKILN_FIRST_32 "}, "
         "{%32, %33, %34, %35}, %36, 1, 1, 1, %38;"

@@ -10,11 +10,11 @@ from tqdm import tqdm
 
 from opkiln.attention import flash_attention_paged
 from opkiln.elementwise import silu_mul
-from opkiln.gguf import gguf_gated_linear
+from opkiln.gguf import gguf_linear, gguf_normed_linear
 from opkiln.gguf_file import Device, GgufFile
 from opkiln.llm.architecture import Architecture
 from opkiln.nn import GgufLinear
-from opkiln.norm import rms_norm, rms_norm_residual
+from opkiln.norm import rms_norm
 from opkiln.rotary import rope_kv_cache_write
 
 PAGE_SIZE = 16
@@ -30,13 +30,18 @@ class Batch(NamedTuple):
     cu_seqlens_q: Tensor | None = None
 
 
+def _added(layer: GgufLinear, x: Tensor, stream: Tensor) -> Tensor:
+    bias = stream if layer.bias is None else stream + layer.bias
+    return gguf_linear(x, layer.weight, layer.ggml_type, bias)
+
+
 class Projections(torch.nn.Module):
-    """Linear layers of one input. Neighbours of one type become one product."""
+    """Linear layers of one normalized input. Neighbours of one type become one product."""
 
     def __init__(self, layers: list[GgufLinear]) -> None:
         super().__init__()
         self.products = torch.nn.ModuleList()
-        self.widths: list[list[int]] = []
+        self.widths = [one.out_features for one in layers]
         for (type, has_bias), run in itertools.groupby(
             layers, lambda one: (one.ggml_type, one.bias is not None)
         ):
@@ -44,15 +49,22 @@ class Projections(torch.nn.Module):
             biases: list[Tensor] = [one.bias for one in same if one.bias is not None]
             data = torch.cat([one.weight for one in same])
             self.products.append(GgufLinear(data, type, torch.cat(biases) if has_bias else None))
-            self.widths.append([one.out_features for one in same])
 
-    def forward(self, x: Tensor) -> list[Tensor]:
-        results = zip(self.products, self.widths, strict=True)
-        return [part for product, widths in results for part in product(x).split(widths, -1)]
+    def forward(self, x: Tensor, norm: Tensor, epsilon: float) -> list[Tensor]:
+        products = [one for one in self.products if isinstance(one, GgufLinear)]
+        data, types = [one.weight for one in products], [one.ggml_type for one in products]
+        biases: list[Tensor] | None = None
+        if any(one.bias is not None for one in products):
+            biases = [
+                x.new_zeros(one.out_features) if one.bias is None else one.bias for one in products
+            ]
+        return list(
+            gguf_normed_linear(x, norm, epsilon, data, types, biases).split(self.widths, -1)
+        )
 
 
 class Gate(torch.nn.Module):
-    """silu(gate(x)) * up(x), as one product if the two layers allow."""
+    """silu(gate(x)) * up(x) of a normalized x, as one product if the two layers allow."""
 
     def __init__(self, gate: GgufLinear, up: GgufLinear) -> None:
         super().__init__()
@@ -63,9 +75,11 @@ class Gate(torch.nn.Module):
         else:
             self.gate, self.up = gate, up
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, norm: Tensor, epsilon: float) -> Tensor:
         if self.is_fused:
-            return gguf_gated_linear(x, self.both.weight, self.both.ggml_type)
+            both = self.both
+            return gguf_normed_linear(x, norm, epsilon, [both.weight], [both.ggml_type], gated=True)
+        x = rms_norm(x, norm, epsilon)
         return silu_mul(self.gate(x), self.up(x))
 
 
@@ -90,23 +104,18 @@ class Layer(torch.nn.Module):
         self.down = linear("ffn_down")
         for name in ("attn_norm", "attn_q_norm", "attn_k_norm", "ffn_norm"):
             if f"blk.{index}.{name}.weight" in file:
-                self.register_buffer(name, file.dense(f"blk.{index}.{name}.weight", device=device))
+                weight = file.dense(f"blk.{index}.{name}.weight", device=device)
+                # Files hold these in float32, though most were trained in bfloat16. Only in x's own
+                # dtype can a norm go inside its product.
+                is_exact = torch.equal(weight.to(dtype).float(), weight)
+                self.register_buffer(name, weight.to(dtype) if is_exact else weight)
 
     def forward(
-        self,
-        x: Tensor,
-        residual: Tensor | None,
-        batch: Batch,
-        frequencies: Tensor,
-        caches: list[Tensor],
-    ) -> tuple[Tensor, Tensor]:
-        """The stream is x + residual. Each norm does the addition that comes before it."""
+        self, stream: Tensor, batch: Batch, frequencies: Tensor, caches: list[Tensor]
+    ) -> Tensor:
         shape = self.shape
-        if residual is None:
-            x, residual = rms_norm(x, self.attn_norm, shape.epsilon), x
-        else:
-            x, residual = rms_norm_residual(x, residual, self.attn_norm, shape.epsilon)
-        q, k, v = (part.unflatten(-1, (-1, shape.head_dim)) for part in self.qkv(x))
+        parts = self.qkv(stream, self.attn_norm, shape.epsilon)
+        q, k, v = (part.unflatten(-1, (-1, shape.head_dim)) for part in parts)
         if shape.has_head_norms:
             q = rms_norm(q, self.attn_q_norm, shape.epsilon)
             k = rms_norm(k, self.attn_k_norm, shape.epsilon)
@@ -117,10 +126,8 @@ class Layer(torch.nn.Module):
         x, _ = flash_attention_paged(
             q, keys, values, batch.page_table, batch.seq_lens, batch.cu_seqlens_q
         )
-        x, residual = rms_norm_residual(
-            self.output(x.flatten(-2)), residual, self.ffn_norm, shape.epsilon
-        )
-        return self.down(self.gate(x)), residual
+        stream = _added(self.output, x.flatten(-2), stream)
+        return _added(self.down, self.gate(stream, self.ffn_norm, shape.epsilon), stream)
 
 
 class Decoder(torch.nn.Module):
@@ -173,13 +180,10 @@ class Decoder(torch.nn.Module):
 
     def states(self, tokens: Tensor, batch: Batch, caches: list[Tensor]) -> Tensor:
         """Adds the tokens to the caches, and returns what `head` turns into each one's logits."""
-        x, residual = self.embedding(tokens), None
+        stream = self.embedding(tokens)
         for index, layer in enumerate(self.layers):
-            x, residual = layer(
-                x, residual, batch, self.frequencies, caches[2 * index : 2 * index + 2]
-            )
-        assert residual is not None
-        return rms_norm_residual(x, residual, self.output_norm, self.shape.epsilon)[0]
+            stream = layer(stream, batch, self.frequencies, caches[2 * index : 2 * index + 2])
+        return rms_norm(stream, self.output_norm, self.shape.epsilon)
 
     def forward(
         self, tokens: Tensor, starts: Tensor, page_table: Tensor, caches: list[Tensor]

@@ -11,12 +11,19 @@ namespace opkiln {
 
 OPKILN_API at::Tensor gguf_dequantize(const at::Tensor& data, int64_t type, at::ScalarType dtype);
 
-// x * W^T + bias. It is differentiable in x and bias, and casts them under autocast.
+// x * W^T + bias, where the bias is a row or has the result's shape. It is differentiable in x and
+// bias, and casts them under autocast.
 OPKILN_API at::Tensor gguf_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
                                   const std::optional<at::Tensor>& bias = std::nullopt);
 
 // silu(x * gate^T) * (x * up^T), where the rows of `data` are those of gate and up in turn.
 OPKILN_API at::Tensor gguf_gated_linear(const at::Tensor& x, const at::Tensor& data, int64_t type);
+
+// gguf_linear of rms_norm(x, norm_weight, epsilon) with each part of `data`, side by side; or
+// gguf_gated_linear with its one part. `biases` is empty or has a row for each part.
+OPKILN_API at::Tensor gguf_normed_linear(const at::Tensor& x, const at::Tensor& norm_weight,
+                                         double epsilon, at::TensorList data, at::IntArrayRef types,
+                                         at::TensorList biases = {}, bool gated = false);
 
 // grad_output * W.
 OPKILN_API at::Tensor gguf_linear_backward(const at::Tensor& grad_output, const at::Tensor& data,

@@ -1,0 +1,94 @@
+"""llama.cpp as a peer, if `llama-batched-bench` is on PATH with its libraries beside it."""
+
+import ctypes
+import functools
+import itertools
+import json
+import shutil
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+PROGRAM = shutil.which("llama-batched-bench")
+# The build that the stated figures are for, which may be newer than the one at hand.
+STATED = "llama.cpp of August 2026"
+_F32 = 0
+
+
+def model(path: Path, batch: int, prompt: int, steps: int, rounds: int) -> dict[str, float]:
+    """Microseconds for each of `steps` after a prompt, or for the prompt if there are none."""
+    if not PROGRAM:
+        return {}
+    options = (
+        f"-c {batch * (prompt + steps + 256)} -npp {prompt} -ntg {max(steps, 1)} -ngl 999 -fa on"
+        f" -npl {','.join([str(batch)] * (1 + rounds))} -t {torch.get_num_threads()}"
+    )
+    output = subprocess.check_output(
+        [PROGRAM, "-m", path, *options.split(), "--output-format", "jsonl"],
+        stderr=subprocess.DEVNULL,
+        text=True,
+    )
+    runs = [json.loads(line) for line in output.splitlines() if line.startswith("{")][1:]
+    seconds = statistics.median(run["t_tg"] / steps if steps else run["t_pp"] for run in runs)
+    return {"llama.cpp": round(seconds * 1e6, 1)}
+
+
+class _Settings(ctypes.Structure):
+    _fields_ = (("bytes", c_size_t), ("memory", c_void_p), ("allocates_no_data", c_bool))
+
+
+@functools.cache
+def _ggml() -> tuple[Callable[..., c_void_p], c_void_p]:
+    """A way to call ggml's functions, which all return a pointer or nothing of use, and its GPU."""
+    assert PROGRAM
+    library = ctypes.CDLL(str(Path(PROGRAM).resolve().with_name("libggml.so")))
+
+    def call(name: str, *arguments: object) -> c_void_p:
+        function = getattr(library, f"ggml_{name}")
+        function.restype = c_void_p
+        return c_void_p(function(*arguments))
+
+    return call, call("backend_init_best")
+
+
+def product(x: Tensor, weights: list[Tensor], type: int) -> dict[str, Callable[[], float]]:
+    """Times ggml's own graph of products with each weight in turn. x becomes float32."""
+    if not PROGRAM:
+        return {}
+    call, backend = _ggml()
+    rows, columns = x.shape
+    count = max(len(weights), min(128, 4096 // rows))
+    context = call("init", _Settings(4 << 20, None, True))
+
+    def matrix(type: int, length: int) -> c_void_p:
+        return call("new_tensor_2d", context, c_int(type), c_int64(columns), c_int64(length))
+
+    factor, packed = matrix(_F32, rows), [matrix(type, len(weight)) for weight in weights]
+    graph = call("new_graph", context)
+    for weight in itertools.islice(itertools.cycle(packed), count):
+        call("build_forward_expand", graph, call("mul_mat", context, weight, factor))
+    call("backend_alloc_ctx_tensors", context, backend)
+    for tensor, values in zip([factor, *packed], [x.float(), *weights], strict=True):
+        host = values.cpu()
+        call(
+            "backend_tensor_set",
+            tensor,
+            c_void_p(host.data_ptr()),
+            c_size_t(0),
+            c_size_t(host.nbytes),
+        )
+
+    def microseconds_per_call() -> float:
+        start = time.perf_counter()
+        call("backend_graph_compute", backend, graph)
+        return (time.perf_counter() - start) * 1e6 / count
+
+    for _ in range(3):  # It captures a CUDA graph once it has seen the same one twice.
+        microseconds_per_call()
+    return {"llama.cpp": microseconds_per_call}
