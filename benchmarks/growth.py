@@ -12,13 +12,16 @@ from py_tests.table import OPERATORS
 from py_tests.table.row import Make
 
 METHOD = "best of 3 replays of a CUDA graph of 3 calls"
-USUAL = (256, 16384)
+# Too large for L2, which would flatter it.
+USUAL = (2048, 16384)
 # These samples have further dimensions.
 SMALLER = {
-    "max_pool2d": (64, 512),
-    "rope": (256, 1024),
-    "dequant_gguf": (64, 2048),
-    "batch": (64, 8192),
+    "max_pool2d": (256, 1024),
+    "rope": (2048, 1024),
+    "flash_attention": (256, 16384),
+    "gguf_dequantize": (2048, 8192),
+    "dequant_gguf": (256, 2048),
+    "batch": (512, 8192),
 }
 
 

@@ -5,6 +5,7 @@ set(cpu_sources
   cpu/tier.cpp
   elementwise/cpu.cpp
   gguf/cpu.cpp
+  gguf/few_rows_plan.cpp
   gguf/layout.cpp
   gguf/plan.cpp
   matmul/plan.cpp
@@ -39,6 +40,7 @@ set(cuda_sources
   gguf/expand.cu
   gguf/expand_split.cu
   gguf/few_rows.cu
+  gguf/few_rows_pair.cu
   gguf/split_sum.cu
   gguf/tiles_mma.cu
   matmul/cuda.cpp

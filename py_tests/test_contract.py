@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from py_tests.table import each_operator, each_operator_and_dtype
+from py_tests.table import OPERATORS, each_operator, each_operator_and_dtype
 from py_tests.table.row import Make, assert_same, first_of, tensors_of
 
 
@@ -165,3 +165,17 @@ def test_graph_replay_follows_its_inputs(row):
             arguments[name].copy_(fresh)
         graph.replay()
         row.check(result, **arguments)
+
+
+@pytest.mark.cuda
+@pytest.mark.racecheck
+@pytest.mark.parametrize("name", ["vector_add", "matmul", "top_k_sampling_from_probs"])
+def test_small_calls_of_the_rarer_kernels(name):
+    """Strided operands, a product in float64, and enough rows for a second sampling kernel."""
+    row, make = OPERATORS[name], Make("cuda", torch.float64 if name == "matmul" else torch.float32)
+    arguments = row.sample(make, *((133, 128256) if row.is_random else (5, 83)))
+    if name == "vector_add":
+        arguments["a"] = spread(arguments["a"])
+    if row.is_random:
+        arguments["top_k"].fill_(5)
+    row.check(row.run(arguments), **arguments)

@@ -1,4 +1,4 @@
-"""Offsets past 2^32 elements. These need up to 30 GB of GPU memory."""
+"""Offsets past 2^32 elements. These need up to 35 GB of GPU memory."""
 
 import fcntl
 
@@ -16,8 +16,8 @@ pytestmark = [pytest.mark.cuda, pytest.mark.xdist_group("huge")]
 
 @pytest.fixture(autouse=True)
 def _room():
-    if torch.cuda.get_device_properties().total_memory < 39 * 2**30:
-        pytest.skip("needs a 40 GB card")
+    if torch.cuda.get_device_properties().total_memory < 44 * 2**30:
+        pytest.skip("needs a 48 GB card")
     with open(__file__) as lock:  # gpu-check tests both paths at once.
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
@@ -104,7 +104,7 @@ def test_attention_with_a_huge_result():
 
 
 def test_adam():
-    state = [torch.rand(2**31 + 8, device="cuda", dtype=torch.bfloat16) for _ in range(4)]
+    state = [torch.rand(2**32 + 8, device="cuda", dtype=torch.bfloat16) for _ in range(4)]
     tails = [tensor[-5000:].clone() for tensor in state]
     for tensors in (state, tails):
         opkiln.adamw_update(*tensors, 0.1, 0.9, 0.99, 1e-8, 0.1, 3)
@@ -131,3 +131,15 @@ def test_batch_norm_and_pooling(order):
     assert_same([tensor[-2:] for tensor in pooled], tails)
     spread, tail = (opkiln.max_pool2d_backward(*pair, 64, 64, *window) for pair in (pooled, tails))
     assert_same(spread[-2:], tail)
+
+
+def test_rms_norm_and_rope():
+    x = torch.randn(2**20 + 2, 32, 128, device="cuda", dtype=torch.float16)
+    normed, _ = opkiln.rms_norm_residual(x, x)
+    assert_same(normed[-4:], opkiln.rms_norm_residual(x[-4:], x[-4:])[0])
+    del normed, _
+    positions, frequencies = torch.arange(len(x), device="cuda"), torch.rand(64, device="cuda")
+    assert_same(
+        opkiln.rope(x, positions, frequencies)[-4:],
+        opkiln.rope(x[-4:], positions[-4:], frequencies),
+    )

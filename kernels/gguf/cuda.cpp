@@ -1,4 +1,5 @@
 #include "kernels/gguf/launchers.h"
+#include "kernels/math/gguf/formats.h"
 
 namespace opkiln::kernels::gguf {
 namespace {
@@ -48,7 +49,9 @@ void run_cuda(const Product& product, Stream stream) {
 }
 
 bool cuda_takes(const ProductPair& pair) {
-  return pair.first.rows <= 16 && current_gpu().multiprocessors >= 4;
+  return pair.first.rows <= 16 && current_gpu().multiprocessors >= 4 &&
+         math::gguf::CoarseFormats::has(pair.first.weight.type) &&
+         math::gguf::FineFormats::has(pair.second.weight.type);
 }
 
 void run_cuda(const ProductPair& pair, Stream stream) {

@@ -111,4 +111,64 @@ __device__ __forceinline__ void multiply_steps(const Product& p, const FewRowsPl
   results.store(sums, norm);
 }
 
+// What block `index` of a product does.
+template <class Format, class T, int kXRows>
+__device__ __forceinline__ void run_block(const Product& p, const FewRowsPlan& plan, int index) {
+  extern __shared__ __align__(16) uint8_t shared[];
+  const StepRing ring(shared, plan);
+  const RowNorm norm(shared);
+  ring.init();
+  if (p.norm_weight != nullptr) norm.clear();
+  __syncthreads();
+
+  // The passes of one block are neighbours, so all but the first find the weight in L2.
+  const int split = index & (plan.splits - 1);
+  const int pass = index >> (plan.splits - 1);
+  const int block = pass / plan.passes;
+  const int first_x_row = pass % plan.passes * kXRows;
+  const Assignment mine{
+      .first_row =
+          (block * plan.tiles + lesser(block, plan.longer_blocks)) * FewRowsPlan::kTileRows,
+      .tiles = plan.tiles + (block < plan.longer_blocks),
+      .first_x_row = first_x_row,
+      .x_rows = lesser<int>(kXRows, p.rows - first_x_row),
+      .split = split,
+      .first_column = split * plan.split_columns,
+      .end_column = lesser<int>((split + 1) * plan.split_columns, p.weight.columns)};
+
+  const int warp = ptx::uniform_warp_index();
+  if (warp < plan.warps()) return multiply_steps<Format, T, kXRows>(p, plan, mine, ring, norm);
+  if (warp * cuda::kWarpSize >= plan.threads()) return;
+#if __CUDA_ARCH__ >= 900
+  if (plan.copies_in_bulk) {
+    if (ptx::is_elected()) feed_steps<Format, T, true>(p, plan, mine, ring);
+    return;
+  }
+#endif
+  feed_steps<Format, T, false>(p, plan, mine, ring);
+}
+
+template <class T, int kXRows>
+inline constexpr int kMostThreads = FewRowsPlan::most_threads(sizeof(T), ceil_div(kXRows, 8));
+
+// Calls `body.operator()<kXRows>()`.
+template <class T, class Body>
+void dispatch_x_rows(const FewRowsPlan& plan, Body body) {
+  if constexpr (sizeof(T) == 2) {
+    if (plan.pairs == 1) return body.template operator()<2>();
+    if (plan.octets == 2) return body.template operator()<16>();
+  }
+  body.template operator()<8>();
+}
+
+inline cuda::Launch launch_for(const FewRowsPlan& plan, const Gpu& gpu, Stream stream) {
+  return {.action = "gguf_linear",
+          .stream = stream,
+          .blocks = int64_t{plan.blocks} * plan.passes * plan.splits,
+          .threads = plan.threads(),
+          .shared_bytes = plan.shared_bytes,
+          .cluster_size = plan.splits > 1 ? plan.splits : 0,
+          .starts_early = gpu.hopper};
+}
+
 }  // namespace opkiln::kernels::gguf

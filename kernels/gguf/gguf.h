@@ -98,7 +98,7 @@ void run_cpu(const Product& product);
 int64_t cuda_workspace_bytes(const Product& product);
 void run_cuda(const Product& product, Stream stream);
 
-// Two products of one x that cuda_normalizes. With up to 16 rows they can share a launch.
+// Two products of one x that cuda_normalizes. Some pairs can share a launch.
 struct ProductPair {
   Product first;
   Product second;

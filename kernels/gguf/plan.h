@@ -61,6 +61,14 @@ struct FewRowsPlan {
   OPKILN_SHARED int threads() const { return 32 * warps() + (copies_in_bulk ? 32 : kPieceCopiers); }
 };
 
+inline int64_t tiles_of(const Weight& weight) {
+  return ceil_div<int64_t>(weight.rows, FewRowsPlan::kTileRows);
+}
+inline int spans_of(const Weight& weight) { return ceil_div<int>(weight.columns, kSpan); }
+inline int span_bytes_of(const Layout& layout) {
+  return kSpan / layout.block_values * layout.block_bytes;
+}
+
 struct PairPlan {
   FewRowsPlan first;
   FewRowsPlan second;

@@ -150,20 +150,22 @@ __device__ __forceinline__ void feed_steps(const Product& p, const FewRowsPlan& 
   };
 
   if constexpr (kInBulk) {
+    const uint64_t policy = ptx::cache_policy(plan.passes == 1);
 #pragma unroll 1
     for (int i = 0; i < plan.steps_prefetched; ++i) {
       const int column = mine.first_column + i / mine.tiles * phase_columns;
       if (column >= columns) break;
       for_each_widened_row<kAlignment>(
           weight_step(column, i % mine.tiles),
-          [](int, const uint8_t* first, int bytes) { ptx::bulk_prefetch(first, bytes); });
+          [&](int, const uint8_t* first, int bytes) { ptx::bulk_prefetch(first, bytes, policy); });
     }
   }
   // After each step that it starts, the feed waits until at most so many are on their way.
   auto await_at_most = [oldest = ring, flying = 0](int steps) mutable {
     for (++flying; flying > steps; --flying, oldest.advance()) oldest.await_full();
   };
-  cuda::release_next_kernel();
+  // With more rows, the prefetches of the kernels that follow would hold up this one's loads.
+  if (plan.pairs == 1) cuda::release_next_kernel();
 
   for (int column = mine.first_column; column < columns; column += phase_columns) {
 #pragma unroll 1
@@ -198,6 +200,7 @@ __device__ __forceinline__ void feed_steps(const Product& p, const FewRowsPlan& 
       await_at_most(plan.steps_in_flight - 1);
     }
   }
+  cuda::release_next_kernel();
   ptx::commit_copies();
   ptx::await_copies<0>();
 }

@@ -29,8 +29,9 @@ __device__ __forceinline__ void bulk_copy(void* shared, const void* global, uint
 }
 
 // Has L2 fetch what the same copy would read.
-__device__ __forceinline__ void bulk_prefetch(const void* global, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(bytes));
+__device__ __forceinline__ void bulk_prefetch(const void* global, uint32_t bytes, uint64_t policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(global),
+               "r"(bytes), "l"(policy));
 }
 
 }  // namespace opkiln::kernels::ptx

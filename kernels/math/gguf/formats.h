@@ -19,6 +19,8 @@ namespace opkiln::kernels::math::gguf {
 
 template <class... Format>
 struct FormatList {
+  static bool has(int64_t id) { return ((id == Format::kId) || ...); }
+
   // Calls `body.operator()<Format>()` for the format with this id, if there is one.
   template <class Body>
   static void dispatch(int64_t id, Body&& body) {
@@ -28,5 +30,9 @@ struct FormatList {
 
 using Formats = FormatList<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL,
                            IQ4_XS, F32, F16, BF16>;
+
+// What llama.cpp's usual mixes have for Q and K, and for V beside them.
+using CoarseFormats = FormatList<Q3_K, Q4_K, Q5_K>;
+using FineFormats = FormatList<Q4_K, Q5_K, Q6_K>;
 
 }  // namespace opkiln::kernels::math::gguf
