@@ -76,6 +76,17 @@ TEST(AttentionPlan, DividesKeysOnlyWhereItMay) {
   EXPECT_EQ(plan_for(p, kCards[0]).workspace_bytes, 0);
 }
 
+TEST(AttentionPlan, ClustersTakeOnlyCallsThatAreSurelyBrief) {
+  Params p = shape_of(1, 1, 8, 4, 128, DType::kFloat16);
+  EXPECT_EQ(plan_for(p, kCards[0]).cluster_size, 0);
+  p.capacity = 1024;
+  EXPECT_EQ(plan_for(p, kCards[0]).cluster_size, 8);
+  EXPECT_EQ(plan_for(p, kCards[0]).workspace_bytes, 0);
+  EXPECT_EQ(plan_for(p, kCards[1]).cluster_size, 0);
+  p.batch_invariant = true;
+  EXPECT_EQ(plan_for(p, kCards[0]).cluster_size, 0);
+}
+
 TEST(AttentionCpu, EveryTierMatchesATen) {
   constexpr int kRows = 6;
   constexpr int kKeys = 75;

@@ -5,9 +5,8 @@
 namespace opkiln::kernels::attention {
 namespace {
 
-constexpr int kReservedBytes = 1024;   // of shared memory, by the driver for each block
-constexpr int kMostClusterSize = 8;    // 16 blocks take 3 us longer to start and to meet
-constexpr int kMostClusterTiles = 16;  // for one block
+constexpr int kReservedBytes = 1024;  // of shared memory, by the driver for each block
+constexpr int kMostClusterSize = 8;   // 16 blocks take 3 us longer to start and to meet
 
 // With two blocks on an SM, one works while the other starts a task.
 int blocks_per_sm(const Tiling& tiling, const Gpu& gpu) {
@@ -55,7 +54,9 @@ void plan_clusters(Plan& plan, const Params& p, const Gpu& gpu) {
   const int64_t most = greater(gpu.multiprocessors * 3 / 4 / clusters,
                                lesser<int64_t>(gpu.multiprocessors / clusters, 2));
   const int size = std::clamp<int64_t>(lesser(most, tiles), 1, kMostClusterSize);
-  if (tiles > kMostClusterTiles * size) return;
+  // Few blocks cannot keep memory busy, so they may have less to do.
+  const int most_tiles = 2 * clusters * size >= gpu.multiprocessors ? 16 : 8;
+  if (tiles > int64_t{most_tiles} * size) return;
   plan.cluster_size = size;
   plan.decode.blocks = clusters * size;
   plan.decode.may_split = false;

@@ -100,7 +100,7 @@ FewRowsPlan plan_blocks(const Product& product, const Gpu& gpu, int splits) {
   plan.steps_in_flight =
       is_brief ? 2 : std::clamp(kBytesInFlight / stage_bytes, 2, FewRowsPlan::kMostStages / 2);
 
-  // Where x comes again and again, it has stages of its own. The ring gives up all but two stages
+  // Where x comes again and again, it has stages of its own. The ring gives up most of its stages
   // if the sums of one wave then fit, and otherwise a quarter of the room.
   const int x_rows = lesser<int>(product.rows, 8 * plan.octets);
   const bool has_phases = plan.spans * kSpan < plan.split_columns;
@@ -108,7 +108,8 @@ FewRowsPlan plan_blocks(const Product& product, const Gpu& gpu, int splits) {
       (has_phases ? ceil_div(x_rows, plan.x_rows_per_step) + 1 : 0) + (gpu.hopper ? 1 : 0);
   const int wanted = greater(plan.steps_in_flight + spare, plan.teams + 1);
   const int room = gpu.shared_bytes - FewRowsPlan::kFixedBytes;
-  const bool fits_one_wave = share * tile_bytes + 2 * stage_bytes <= room;
+  const int least_stages = gpu.hopper || share <= 16 ? 2 : 3;
+  const bool fits_one_wave = share * tile_bytes + least_stages * stage_bytes <= room;
   const int reserved = lesser<int64_t>(fits_one_wave ? room : room / 4, share * tile_bytes);
   plan.stages = std::min({wanted, FewRowsPlan::kMostStages, (room - reserved) / stage_bytes});
   plan.steps_in_flight = lesser(plan.steps_in_flight, plan.stages);

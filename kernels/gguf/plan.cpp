@@ -35,7 +35,8 @@ bool has_few_rows(const Product& product, const Gpu& gpu) {
   // tiles leaves SMs idle.
   const bool is_cramped = spans > 8 && span_bytes_of(layout_of(product.weight.type)) > 200;
   const bool idles = spans > 16 && 10 * tiles < 7 * round_up<int64_t>(tiles, gpu.multiprocessors);
-  return product.rows <= 16 / ((is_cramped ? 2 : 1) * (idles ? 2 : 1));
+  if (is_cramped && idles) return product.rows <= 6;
+  return product.rows <= (is_cramped || idles ? 8 : 16);
 }
 
 }  // namespace
