@@ -19,8 +19,8 @@ at::Tensor gguf_linear(const at::Tensor& x, const at::Tensor& data, int64_t type
                        const std::optional<at::Tensor>& bias);
 at::Tensor gguf_gated_linear(const at::Tensor& x, const at::Tensor& data, int64_t type);
 at::Tensor gguf_normed_linear(const at::Tensor& x, const at::Tensor& norm_weight, double epsilon,
-                              at::TensorList data, at::IntArrayRef types, at::TensorList biases,
-                              bool gated);
+                              at::TensorList data, at::IntArrayRef types,
+                              std::optional<at::TensorList> biases, bool gated);
 // Its checks alone.
 void check_normed_linear(const at::Tensor& x, const at::Tensor& norm_weight, double epsilon,
                          at::TensorList data, at::IntArrayRef types, at::TensorList biases,

@@ -78,8 +78,9 @@ std::vector<WeightPart> check_parts(const Tensor& x, const Tensor& norm_weight, 
       data.size(), ", ", types.size(), " and ", biases.size());
   std::vector<WeightPart> parts;
   for (size_t i = 0; i < data.size(); ++i) {
-    parts.push_back(
-        {check_linear(op, x, data[i], types[i]), biases.empty() ? Tensor() : biases[i]});
+    // The dispatcher, which would undo a lazy negation, does not look into an optional list.
+    parts.push_back({check_linear(op, x, data[i], types[i]),
+                     biases.empty() ? Tensor() : biases[i].resolve_neg()});
     if (!biases.empty()) check_bias(op, {"bias", biases[i]}, x, data[i], /*may_be_whole=*/false);
   }
   check_norm_settings(op, {"x", x}, {"norm_weight", norm_weight}, epsilon);
@@ -124,8 +125,9 @@ void check_normed_linear(const Tensor& x, const Tensor& norm_weight, double epsi
 }
 
 Tensor gguf_normed_linear(const Tensor& x, const Tensor& norm_weight, double epsilon,
-                          at::TensorList data, at::IntArrayRef types, at::TensorList biases,
-                          bool gated) {
+                          at::TensorList data, at::IntArrayRef types,
+                          std::optional<at::TensorList> given_biases, bool gated) {
+  const at::TensorList biases = given_biases.value_or(at::TensorList());
   std::vector<WeightPart> parts = check_parts(x, norm_weight, epsilon, data, types, biases, gated);
   c10::SymInt width = 0;
   for (const Tensor& part : data) width += part.sym_size(0);

@@ -95,6 +95,9 @@ def test_aotinductor_runs_every_operator(tmp_path):
         for dtype in (torch.float16, torch.bfloat16, torch.float32):
             rows.append(OPERATORS[name])
             samples.append(rows[-1].sample(Make("cpu"), 3, 50) | {"dtype": dtype})
+    for changes in ({"biases": None}, {"biases": []}):
+        rows.append(OPERATORS["gguf_normed_linear"])
+        samples.append(rows[-1].sample(Make("cpu"), 3, 50) | changes)
 
     class Module(torch.nn.Module):
         def forward(self, inputs):

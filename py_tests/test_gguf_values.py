@@ -71,6 +71,7 @@ def test_other_types_are_refused_by_name(type):
     assert type.name in str(info.value) or type > Type.Q1_0
 
 
+@pytest.mark.whole_program
 def test_every_tensor_of_a_real_file():
     file = GgufFile(real_model())
     tensors = gguf.GGUFReader(real_model()).tensors
@@ -88,6 +89,7 @@ def test_every_tensor_of_a_real_file():
 
 
 @pytest.mark.xdist_group("real_gguf")
+@pytest.mark.whole_program
 def test_real_rows_of_each_type(device):
     assert len(real_slices()) == 5
     for type, data in real_slices().items():
@@ -101,6 +103,7 @@ def test_real_rows_of_each_type(device):
 
 
 @pytest.mark.xdist_group("real_gguf")
+@pytest.mark.whole_program
 def test_split_form_of_real_blocks_is_within_its_roundings(device):
     data = real_slices()[Type.Q4_K].to(device)
     packed, scales, mins = opkiln.split_q4k(data)

@@ -34,7 +34,7 @@ Tensor gguf_normed_linear(const Tensor& x, const Tensor& norm_weight, double eps
                           at::TensorList data, at::IntArrayRef types, at::TensorList biases,
                           bool gated) {
   return call<ops::gguf_normed_linear>("opkiln::gguf_normed_linear", x, norm_weight, epsilon, data,
-                                       types, biases, gated);
+                                       types, std::optional(biases), gated);
 }
 
 Tensor gguf_linear_backward(const Tensor& grad_output, const Tensor& data, int64_t type) {
@@ -122,8 +122,9 @@ Tensor record_gated_linear(const Tensor& x, const Tensor& data, int64_t type) {
 
 // Under autograd or autocast the two steps are separate operators, each with its own rules.
 Tensor normed_linear_in_steps(const Tensor& x, const Tensor& norm_weight, double epsilon,
-                              at::TensorList data, at::IntArrayRef types, at::TensorList biases,
-                              bool gated) {
+                              at::TensorList data, at::IntArrayRef types,
+                              std::optional<at::TensorList> given_biases, bool gated) {
+  const at::TensorList biases = given_biases.value_or(at::TensorList());
   ops::check_normed_linear(x, norm_weight, epsilon, data, types, biases, gated);
   const Tensor normed = opkiln::rms_norm(x, norm_weight, epsilon);
   if (gated) return opkiln::gguf_gated_linear(normed, data[0], types[0]);
@@ -136,8 +137,9 @@ Tensor normed_linear_in_steps(const Tensor& x, const Tensor& norm_weight, double
 }
 
 Tensor record_normed_linear(const Tensor& x, const Tensor& norm_weight, double epsilon,
-                            at::TensorList data, at::IntArrayRef types, at::TensorList biases,
-                            bool gated) {
+                            at::TensorList data, at::IntArrayRef types,
+                            std::optional<at::TensorList> given_biases, bool gated) {
+  const at::TensorList biases = given_biases.value_or(at::TensorList());
   if (involves_autograd(x) || involves_autograd(norm_weight) || involves_autograd(data) ||
       involves_autograd(biases)) {
     return normed_linear_in_steps(x, norm_weight, epsilon, data, types, biases, gated);
@@ -211,10 +213,11 @@ void register_gguf(torch::Library& library) {
                torch::dispatch(c10::DispatchKey::AutocastCPU, &gated_in_lower_precision<at::kCPU>));
   library.impl("gguf_gated_linear", torch::dispatch(c10::DispatchKey::AutocastCUDA,
                                                     &gated_in_lower_precision<at::kCUDA>));
+  // AOTInductor passes an empty list as None.
   define<ops::gguf_normed_linear>(
       library,
       "gguf_normed_linear(Tensor x, Tensor norm_weight, float epsilon, Tensor[] data, int[] types, "
-      "Tensor[] biases, bool gated=False) -> Tensor",
+      "Tensor[]? biases=None, bool gated=False) -> Tensor",
       torch::CppFunction(TORCH_FN(record_normed_linear)));
   for (const auto key : {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA})
     library.impl("gguf_normed_linear", torch::dispatch(key, &normed_linear_in_steps));

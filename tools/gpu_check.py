@@ -27,7 +27,9 @@ PYTEST = [
     "no:cacheprovider",
     "--show-capture=no",
 ]
-SUMMARY = re.compile(r"\d+ (passed|failed).*|\[ +(PASSED|FAILED) +\].*|(ERROR|RACECHECK) SUMMARY.*")
+SUMMARY = re.compile(
+    r"\d+ (passed|failed).*|FAILED \S+|\[ +(PASSED|FAILED) +\].*|(ERROR|RACECHECK) SUMMARY.*"
+)
 TIME_LIMIT_SECONDS = 900
 
 
@@ -115,7 +117,10 @@ def main() -> int:
         outcomes = list(pool.map(run, [step for step in steps if not step.is_alone]))
         outcomes += pool.map(run, [step for step in steps if step.is_alone])
 
-    passed = all(outcome["passed"] for outcome in outcomes)
+    failures = [outcome for outcome in outcomes if not outcome["passed"]]
+    for failure in failures:  # Again, since the details may have scrolled far away.
+        print(f"FAILED  {failure['step']}: {failure['summary']}")
+    passed = not failures
     record = provenance("cuda") | {"passed": passed, "steps": outcomes}
     results.mkdir(parents=True, exist_ok=True)
     (results / "gpu-check.json").write_text(json.dumps(record, indent=1) + "\n")

@@ -145,7 +145,7 @@ def _normed(make, rows, columns):
     )
 
 
-def check_normed(result, x, norm_weight, epsilon, data, types, biases, gated=False):
+def check_normed(result, x, norm_weight, epsilon, data, types, biases=None, gated=False):
     weight = torch.cat(list(map(values_of, data, types)))
     assert (result.dtype, result.shape) == (x.dtype, (*x.shape[:-1], len(weight) // (1 + gated)))
     if result.numel() == 0:
@@ -179,7 +179,8 @@ def _invalid_normed(make):
 
 def _normed_variants(make):
     wide = make.as_dtype(torch.promote_types(make.dtype, torch.float32))
-    yield _normed(make, 3, 64) | {"norm_weight": wide.normal(64), "biases": []}
+    yield _normed(make, 3, 64) | {"norm_weight": wide.normal(64), "biases": None}
+    yield _normed(make, 3, 64) | {"biases_0": torch._neg_view(make.normal(11))}
     yield _normed(make, 3, 64) | {"data_0": _weight(make, 0, 64)["data"], "biases": []}
     for gated in _gated_variants(make):
         x, data, type = gated.values()

@@ -40,10 +40,7 @@ def gguf_normed_linear(
 
     With `gated` it is `gguf_gated_linear`, and there is one part.
     """
-    rows: list[Tensor] = []
-    if biases is not None:
-        rows = biases
-    return torch.ops.opkiln.gguf_normed_linear(x, norm_weight, epsilon, data, types, rows, gated)
+    return torch.ops.opkiln.gguf_normed_linear(x, norm_weight, epsilon, data, types, biases, gated)
 
 
 def gguf_linear_backward(grad_output: Tensor, data: Tensor, type: int) -> Tensor:

@@ -33,7 +33,7 @@ OPKILN_API at::Tensor gguf_linear_backward(const at::Tensor& grad_output, const 
 OPKILN_API at::Tensor gguf_embedding(const at::Tensor& ids, const at::Tensor& data, int64_t type,
                                      at::ScalarType dtype);
 
-// These two take Q4_K in the split form of docs/operators.md, not the file's bytes.
+// These two take Q4_K in the split form of docs/gguf.md, not the file's bytes.
 OPKILN_API at::Tensor dequant_gguf_q4k(const at::Tensor& packed, const at::Tensor& scales,
                                        const at::Tensor& mins);
 OPKILN_API at::Tensor dequant_gguf_q4k_batched(const at::Tensor& packed, const at::Tensor& scales,
