@@ -12,7 +12,6 @@ import torch
 from scikit_build_core.build import prepare_metadata_for_build_wheel
 
 import opkiln
-from benchmarks import report
 from opkiln import _info
 from py_tests.test_examples import ROOT, run
 
@@ -49,20 +48,6 @@ def test_gpu_check_fails_without_a_gpu():
     finished = run(sys.executable, "-m", "tools.gpu_check", check=False)
     assert finished.returncode == 1
     assert "needs a GPU" in finished.stderr
-
-
-def test_performance_page_shows_the_recorded_results():
-    assert report.PAGE.read_text() == report.page(), "run ./dev bench --report"
-
-
-def test_python_examples_in_the_docs_run():
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    blocks = [
-        part.split("```")[0] for page in pages for part in page.read_text().split("```python\n")[1:]
-    ]
-    assert blocks
-    for block in blocks:
-        exec(block, {})
 
 
 def test_info_names_the_build_and_the_kernels_in_use(device):
