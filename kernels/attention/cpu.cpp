@@ -18,7 +18,8 @@ namespace opkiln::kernels::attention {
 namespace {
 
 constexpr int kMostDividedRows = 16;
-constexpr int kLeastPartKeys = 2048;
+// Shorter parts keep more threads busy, but each starts with cold keys and has to be merged.
+constexpr int kLeastPartKeys = 256;
 constexpr int kMostParts = 16;
 
 // One sequence's tasks: for each KV head, each tile of rows or each part of the keys.
@@ -66,8 +67,10 @@ void absorb(RowState& state, const RowState& other, int dim) {
 
 void run_numbered(const Params& p, const Work& work, int number, RowState* own, RowState* parts) {
   const int pieces = work.row_tiles * work.parts;
-  const int kv_head = number / pieces;
-  const int piece = pieces - 1 - number % pieces;  // The last rows see the most keys.
+  // The heads of one part lie in the same memory, and so do the tiles of rows of one head.
+  const int kv_head = work.parts > 1 ? number % p.kv_heads : number / pieces;
+  const int turn = work.parts > 1 ? number / p.kv_heads : number % pieces;
+  const int piece = pieces - 1 - turn;  // The last rows see the most keys.
   Task task = whole_task(p, work.sequence, kv_head, piece / work.parts * kCpuRows, kCpuRows);
   RowState* states = own;
   if (work.parts > 1) {

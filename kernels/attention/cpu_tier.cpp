@@ -83,6 +83,7 @@ void widen_tile(Tile<kKeys>& tile, const Params& p, const Cache& cache, const Ta
 template <int kRows>
 void multiply_keys(Scores* scores, const float* queries, const Tile<kKeys>& keys) {
   constexpr int kKeysAtOnce = 8 / kRows;
+  static_assert(kKeys % kKeysAtOnce == 0);
   for (int key = 0; key < kKeys; key += kKeysAtOnce) {
     Vector sums[kRows * kKeysAtOnce];
     for (Vector& sum : sums) sum = Vector(0);
@@ -151,7 +152,10 @@ template <class Body>
 void for_each_group(int count, Body body) {
   int row = 0;
   for (; row + kRowsAtOnce <= count; row += kRowsAtOnce) body.template operator()<kRowsAtOnce>(row);
-  for (; row < count; ++row) body.template operator()<1>(row);
+  // One row alone has too few sums to hide the latency of their additions.
+  if (count - row == 3) body.template operator()<3>(row);
+  if (count - row == 2) body.template operator()<2>(row);
+  if (count - row == 1) body.template operator()<1>(row);
 }
 
 template <class T>

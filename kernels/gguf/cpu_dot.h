@@ -34,14 +34,16 @@ __attribute__((flatten)) Vector dot_rows(RowsReader rows, const float* x, const 
 #pragma GCC unroll 16
     for (int group = 0; group < kGroups; ++group) {
       const Vector x_sum = repeated(x_sums++->values);
-      Vector sum = x_sum;
+      Vector sums[2] = {x_sum};  // One would wait for its own additions.
 #pragma GCC unroll 8
       for (unsigned i = 0; i < Format::kGroup / 4; ++i, x += 4) {
         const RowWords run = Format::codes(rows, group * Format::kGroup / kRun + i / 4);
         const Vector codes = RowsReader::four_of(run, i % 4);
-        sum = Format::kHasOffset && i == 0 ? codes * repeated(x)
-                                           : at::vec::fmadd(codes, repeated(x), sum);
+        sums[i % 2] = i == 1 || (Format::kHasOffset && i == 0)
+                          ? codes * repeated(x)
+                          : at::vec::fmadd(codes, repeated(x), sums[i % 2]);
       }
+      const Vector sum = sums[0] + sums[1];
       const auto factors = Format::factors(rows, group);
       const Vector scale = factors.scale;
       total = Format::kHasOffset
