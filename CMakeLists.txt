@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.25.2)  # the first that knows nvcc's C++20
 project(opkiln VERSION 0.1.0 LANGUAGES CXX)
 
 set(OPKILN_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO, ON or OFF")

@@ -15,7 +15,7 @@ std::ostream& operator<<(std::ostream& stream, Label label) {
   return label.place < 0 ? stream : stream << '[' << label.place << ']';
 }
 
-std::string name_of(at::ScalarType dtype) { return c10::getDtypeNames(dtype).first; }
+std::string name_of(at::ScalarType dtype) { return std::string(c10::getDtypeNames(dtype).first); }
 
 void check_dtype(Operator op, Label argument, at::ScalarType dtype,
                  std::initializer_list<at::ScalarType> allowed) {
