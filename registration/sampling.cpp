@@ -6,6 +6,7 @@
 
 #include "ops/sampling.h"
 
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/ops/full.h>
 #include <opkiln/sampling.h>
 
