@@ -14,6 +14,12 @@ if(NOT OPKILN_TORCH_ROOT)
     OUTPUT_VARIABLE OPKILN_TORCH_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 endif()
 
+# conda-forge's Python package has only links to the libraries, and the headers lie beside those.
+if(IS_SYMLINK ${OPKILN_TORCH_ROOT}/lib/libtorch_cpu.so AND NOT EXISTS ${OPKILN_TORCH_ROOT}/include/ATen)
+  file(REAL_PATH ${OPKILN_TORCH_ROOT}/lib/libtorch_cpu.so _opkiln_library)
+  get_filename_component(OPKILN_TORCH_ROOT ${_opkiln_library}/../.. ABSOLUTE)
+endif()
+
 set(_opkiln_header ${OPKILN_TORCH_ROOT}/include/torch/headeronly/version.h)
 if(NOT EXISTS ${_opkiln_header})
   set(OPKILN_TORCH_PROBLEM
@@ -35,5 +41,10 @@ if(NOT TARGET opkiln::torch)
   target_include_directories(opkiln::torch INTERFACE
     ${OPKILN_TORCH_ROOT}/include ${OPKILN_TORCH_ROOT}/include/torch/csrc/api/include)
   target_link_libraries(opkiln::torch INTERFACE ${_opkiln_libraries})
-  target_compile_features(opkiln::torch INTERFACE cxx_std_17)
+  # What torch's own headers need.
+  if(OPKILN_TORCH_VERSION VERSION_GREATER 2.11)
+    target_compile_features(opkiln::torch INTERFACE cxx_std_20)
+  else()
+    target_compile_features(opkiln::torch INTERFACE cxx_std_17)
+  endif()
 endif()
