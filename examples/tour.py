@@ -34,6 +34,8 @@ def main() -> None:
     torch.manual_seed(0)
     head = Head()
     if len(sys.argv) > 1:
+        if not hasattr(torch.jit, "script"):
+            sys.exit(f"torch {torch.__version__} has no TorchScript, so no module can be saved.")
         torch.jit.script(head).save(sys.argv[1])
 
     tokens, _ = torch.compile(head.to(device), fullgraph=True)(torch.randn(4, 16, device=device))

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 import opkiln
 from py_tests.table import OPERATORS, each_operator
 from py_tests.table.row import Make, assert_same, first_of, floats_of, tensors_of
+from py_tests.torchscript import needs_torchscript
 
 pytestmark = pytest.mark.whole_program
 
@@ -111,6 +112,7 @@ def test_aotinductor_runs_every_operator(tmp_path):
     assert_same(torch._inductor.aoti_load_package(package)(inputs), Module()(inputs))
 
 
+@needs_torchscript
 @each_operator()
 def test_torchscript_survives_saving(row, device):
     arguments = row.sample(Make(device), 4, 60)
@@ -119,6 +121,7 @@ def test_torchscript_survives_saving(row, device):
         assert_same(row.run(arguments | {"w": torch.ones(1)}, loaded), row.run(arguments))
 
 
+@needs_torchscript
 @each_operator()
 def test_python_function_can_be_scripted(row, device):
     arguments = row.sample(Make(device), 4, 60)
@@ -143,14 +146,15 @@ def test_two_random_calls_are_not_merged(row, compiler, device):
     assert not torch.equal(results[1], results[2])
 
 
-def test_numbers_as_settings_compile_and_script(device):
+@pytest.mark.parametrize("is_scripted", [False, pytest.param(True, marks=needs_torchscript)])
+def test_numbers_as_settings_compile_and_script(is_scripted, device):
     def step(logits, temperature: float):
         return opkiln.sample(logits, temperature, top_k=1, top_p=0.9)[0]
 
     logits = Make(device).normal(5, 100)
-    for function in (torch.compile(step, fullgraph=True), torch.jit.script(step)):
-        for temperature in (0.5, 0.7, 1.3):
-            assert torch.equal(function(logits, temperature), logits.argmax(dim=1))
+    function = torch.jit.script(step) if is_scripted else torch.compile(step, fullgraph=True)
+    for temperature in (0.5, 0.7, 1.3):
+        assert torch.equal(function(logits, temperature), logits.argmax(dim=1))
 
 
 def test_manual_seed_reproduces_compiled_draws(device):

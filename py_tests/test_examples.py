@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from py_tests.torchscript import needs_torchscript
+
 pytestmark = pytest.mark.whole_program
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -29,17 +31,19 @@ def tokens_after(label, output):
     return [int(token) for token in re.search(f"^{label}: (.*)", output, re.MULTILINE)[1].split()]
 
 
-def test_python_and_cpp_tours(device, tmp_path):
-    head = tmp_path / "head.pt"
-    python = run(sys.executable, "examples/tour.py", head, device=device).stdout
-    cpp = run("build/example/tour", head, device=device).stdout
+@pytest.mark.parametrize("is_scripted", [False, pytest.param(True, marks=needs_torchscript)])
+def test_python_and_cpp_tours(is_scripted, device, tmp_path):
+    head = [tmp_path / "head.pt"] if is_scripted else []
+    python = run(sys.executable, "examples/tour.py", *head, device=device).stdout
+    cpp = run("build/example/tour", *head, device=device).stdout
     for output in (python, cpp):
         assert f"device: {device}" in output
         assert SLOPES in output
         assert len(tokens_after("tokens", output)) == 4
     assert set(tokens_after("tokens", cpp)) <= {997, 998, 999}
-    assert len(tokens_after("tokens from TorchScript", cpp)) == 4
-    assert "LongType{4}" in run("build/example/run_script", head).stdout
+    if is_scripted:
+        assert len(tokens_after("tokens from TorchScript", cpp)) == 4
+        assert "LongType{4}" in run("build/example/run_script", *head).stdout
 
 
 @pytest.fixture

@@ -14,6 +14,7 @@ from opkiln.gguf_file import GgufError, GgufFile
 from opkiln.nn import GgufEmbedding, GgufLinear
 from py_tests.gguf_reference import TYPES, Type, assert_product, random_weight, values_of
 from py_tests.table.row import assert_same
+from py_tests.torchscript import SCRIPTED
 from tools.convert import finish
 
 
@@ -65,12 +66,18 @@ def test_a_state_dict_of_another_type_is_refused():
     assert_same(model[1].state_dict(), before)
 
 
-def test_modules_script_compile_and_export(device):
+def compiled(model):
+    return torch.compile(model, fullgraph=True)
+
+
+def exported(model):
+    return torch.export.export(model, (torch.arange(30, device=model[0].weight.device),)).module()
+
+
+@pytest.mark.parametrize("convert", [SCRIPTED, compiled, exported])
+def test_modules_script_compile_and_export(convert, device):
     model, ids = model_of().to(device), torch.arange(30, device=device)
-    scripted = torch.jit.load(io.BytesIO(torch.jit.script(model).save_to_buffer()))
-    exported = torch.export.export(model, (ids,)).module()
-    for variant in (scripted, exported, torch.compile(model, fullgraph=True)):
-        assert_same(variant(ids), model(ids))
+    assert_same(convert(model)(ids), model(ids))
 
 
 def test_modules_check_their_arguments():

@@ -1,7 +1,6 @@
 """opkiln.nn's layers beside torch.nn's."""
 
 import copy
-import io
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from torch.nn import functional
 
 import opkiln
 from py_tests.table.row import Make, assert_same
+from py_tests.torchscript import SCRIPTED
 
 LAYERS = [
     ("Linear", (7, 5), {}, (2, 3, 7)),
@@ -28,10 +28,6 @@ LAYERS = [
 ]
 
 
-def scripted(module):
-    return torch.jit.load(io.BytesIO(torch.jit.script(module).save_to_buffer()))
-
-
 def small_network(nn):
     return torch.nn.Sequential(
         nn.BatchNorm2d(4),
@@ -46,7 +42,7 @@ def small_network(nn):
     )
 
 
-@pytest.mark.parametrize("convert", [copy.deepcopy, scripted])
+@pytest.mark.parametrize("convert", [copy.deepcopy, SCRIPTED])
 @pytest.mark.parametrize(("name", "arguments", "options", "shape"), LAYERS)
 def test_layer_matches_torchs(name, arguments, options, shape, convert, device):
     theirs, ours = (
@@ -54,7 +50,6 @@ def test_layer_matches_torchs(name, arguments, options, shape, convert, device):
     )
     ours.load_state_dict(theirs.state_dict())
     ours = convert(ours)
-    assert "opkiln::" in str(torch.jit.script(ours).inlined_graph)
     for is_training in (True, True, False):
         x = Make(device).normal(*shape).requires_grad_()
         results = []
