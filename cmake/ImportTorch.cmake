@@ -31,6 +31,10 @@ string(REGEX MATCH "\"([0-9]+\\.[0-9]+)\\." _opkiln_text "${_opkiln_text}")
 set(OPKILN_TORCH_VERSION ${CMAKE_MATCH_1})
 
 set(_opkiln_libraries ${OPKILN_TORCH_ROOT}/lib/libtorch_cpu.so ${OPKILN_TORCH_ROOT}/lib/libc10.so)
+# ATen's vectors call SLEEF, which PyPI's torch has built in and conda-forge's has beside it.
+if(EXISTS ${OPKILN_TORCH_ROOT}/lib/libsleef.so)
+  list(APPEND _opkiln_libraries ${OPKILN_TORCH_ROOT}/lib/libsleef.so)
+endif()
 set(OPKILN_TORCH_HAS_CUDA OFF)
 if(EXISTS ${OPKILN_TORCH_ROOT}/lib/libtorch_cuda.so)
   set(OPKILN_TORCH_HAS_CUDA ON)
