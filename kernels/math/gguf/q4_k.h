@@ -22,24 +22,33 @@ struct Q4_K {
   template <class Block>
   OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned group) {
     const auto multiple = [&](int which) {
-      const auto own = block.word(4 + 4 * which);
-      const auto later = field<4>(block.word(12), 4 * which) | field<2>(own, 6) << 4;
-      const auto four = group / 4 == 0 ? field<6>(own, 0) : later;
+      const auto four =
+          multiples(group / 4 == 0, block.word(4 + 4 * which), block.word(12) >> 4 * which);
       return block.real(four >> (group % 4 * 8) & 255);
     };
-    return {block.half(0) * multiple(0), -block.half(2) * multiple(1)};
+    return factors_of(block, multiple(0), multiple(1));
   }
 
   template <class Block>
   OPKILN_SHARED static void factor_pair(Block block, unsigned pair, Factors* two) {
     const int at = 4 + pair % 2 * 2;
-    const uint32_t own = block.two_pairs(at, at + 4);
     const uint32_t nibbles = block.pair(at + 8);
-    const uint32_t later = field<4>(nibbles | nibbles << 12, 0) | field<2>(own, 6) << 4;
-    const uint32_t four = pair < 2 ? field<6>(own, 0) : later;
+    const uint32_t four = multiples(pair < 2, block.two_pairs(at, at + 4), nibbles | nibbles << 12);
     for (int i = 0; i < 2; ++i)
-      two[i] = {block.half(0) * block.real_byte(four, i),
-                -block.half(2) * block.real_byte(four, 2 + i)};
+      two[i] = factors_of(block, block.real_byte(four, i), block.real_byte(four, 2 + i));
+  }
+
+ private:
+  // One in each byte, from bytes of the first two words and the nibbles that go with them.
+  template <class Word>
+  OPKILN_SHARED static Word multiples(bool is_first_half, Word own, Word nibbles) {
+    const Word later = field<4>(nibbles, 0) | field<2>(own, 6) << 4;
+    return is_first_half ? field<6>(own, 0) : later;
+  }
+
+  template <class Block, class Real>
+  OPKILN_SHARED static FactorsFor<Block> factors_of(Block block, Real of_scale, Real of_minimum) {
+    return {block.half(0) * of_scale, -block.half(2) * of_minimum};
   }
 };
 
