@@ -102,6 +102,13 @@ TEST(GgufPlan, PackedBytesGoStraightToTensorCoresFor64Rows) {
   }
 }
 
+TEST(GgufPlan, AFullCardTakesThePortableTileThatJustHoldsX) {
+  for (const int rows : {32, 48, 64, 96}) {
+    const Product product = product_of(layout_of(12), DType::kBFloat16, rows, 16000, kSpan);
+    EXPECT_EQ(plan_tiles(product, kCards[2]).x_rows, rows);
+  }
+}
+
 TEST(GgufPlan, BulkCopiesNeverPassTheWeightsEnd) {
   const Layout& q6_k = layout_of(14);
   EXPECT_TRUE(

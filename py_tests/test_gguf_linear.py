@@ -67,7 +67,17 @@ def test_each_side_of_each_switch_in_rows(type, dtype, device):
 )
 def test_each_way_of_sharing_out_the_weight(outputs, columns, type, dtype):
     data = random_weight(type, outputs, columns, "cuda")
-    for rows in (1, 7, 16, 20, 50, 70, 120, 700):
+    for rows in (1, 7, 12, 16, 20, 40, 50, 70, 120, 700):
+        check(type, data, rows, dtype)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@each_type
+def test_each_height_of_tile(type, dtype):
+    """The weight fills the card, so the plan takes the one tile that just holds x."""
+    data = random_weight(type, 16000, 256, "cuda")
+    for rows in (32, 48, 64, 96, 128):
         check(type, data, rows, dtype)
 
 

@@ -31,12 +31,15 @@ bool has_few_rows(const Product& product, const Gpu& gpu) {
            product.rows <= 128;
   }
   if (gpu.hopper) return true;
-  // Large spans leave the portable ring too few stages. And without clusters, a deep weight of few
-  // tiles leaves SMs idle.
-  const bool is_cramped = spans > 8 && span_bytes_of(layout_of(product.weight.type)) > 200;
-  const bool idles = spans > 16 && 10 * tiles < 7 * round_up<int64_t>(tiles, gpu.multiprocessors);
+  // The portable ring has few stages if spans are large, or if many sums take its room. And without
+  // clusters, a deep weight of few tiles leaves SMs idle or gives each too little between phases.
+  const int64_t share = ceil_div<int64_t>(tiles, gpu.multiprocessors);
+  const bool is_cramped =
+      span_bytes_of(layout_of(product.weight.type)) > 200 && (spans > 8 || share > 16);
+  const bool idles = spans > 16 && (share == 1 || 10 * tiles < 7 * share * gpu.multiprocessors);
   if (is_cramped && idles) return product.rows <= 6;
-  return product.rows <= (is_cramped || idles ? 8 : 16);
+  if (is_cramped || idles) return product.rows <= 8;
+  return product.rows <= 12 || (share < 8 && spans <= 32);
 }
 
 }  // namespace
@@ -60,8 +63,8 @@ TilePlan plan_tiles(const Product& product, const Gpu& gpu) {
   const int spans = spans_of(product.weight);
   TilePlan best{};
   double least = std::numeric_limits<double>::infinity();
-  for (const int x_rows : {32, 64, 96, 128, 256}) {
-    if (gpu.hopper ? x_rows == 96 : x_rows != 64 && x_rows != 96) continue;
+  for (const int x_rows : {32, 48, 64, 96, 128, 256}) {
+    if (gpu.hopper ? x_rows % 48 == 0 : x_rows > 96) continue;
     TilePlan plan{.x_rows = x_rows,
                   .weight_tiles = ceil_div<int>(product.weight.rows, TilePlan::kWeightRows),
                   .x_tiles = ceil_div<int>(product.rows, x_rows)};

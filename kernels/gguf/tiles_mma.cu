@@ -70,8 +70,10 @@ class MmaEngine {
 void launch_mma_tiles(const Product& product, const TilePlan& plan, const Gpu& gpu, Stream stream) {
   math::gguf::Formats::dispatch(product.weight.type, [&]<class Format>() {
     cuda::Floats::dispatch_16_bit(product.dtype, [&]<class T>() {
-      const auto launch = plan.x_rows == 64 ? launch_tiles<Format, T, MmaEngine<T, 64>>
-                                            : launch_tiles<Format, T, MmaEngine<T, 96>>;
+      const auto launch = plan.x_rows == 32   ? launch_tiles<Format, T, MmaEngine<T, 32>>
+                          : plan.x_rows == 48 ? launch_tiles<Format, T, MmaEngine<T, 48>>
+                          : plan.x_rows == 64 ? launch_tiles<Format, T, MmaEngine<T, 64>>
+                                              : launch_tiles<Format, T, MmaEngine<T, 96>>;
       launch(product, plan, gpu, stream);
     });
   });
