@@ -11,6 +11,7 @@ namespace {
 
 // Fewer leave memory idle. With more, some SMs starve the others, and the last one ends later.
 constexpr int kBytesInFlight = 56 * 1024;
+constexpr int kBytesInFlightForTwoOctets = 48 * 1024;  // on Hopper
 // A bulk copy takes about 40 ns to start, however short it is.
 constexpr int kLeastBulkBytes = 768;
 constexpr int kSumBytes = 128;  // of one warp, tile and pair of rows of x
@@ -96,9 +97,11 @@ FewRowsPlan plan_blocks(const Product& product, const Gpu& gpu, int splits) {
   const int stage_bytes = FewRowsPlan::kTileRows * plan.pitch;
   const int tile_bytes = plan.warps() * plan.pairs * kSumBytes;
   plan.x_rows_per_step = stage_bytes / plan.x_pitch;
-  plan.steps_prefetched = splits == 1 && share > 4 ? 3 : 2;
+  plan.steps_prefetched = share > 4 && 3 * stage_bytes <= kBytesInFlight ? 3 : 2;
+  const int in_flight =
+      gpu.hopper && plan.octets == 2 ? kBytesInFlightForTwoOctets : kBytesInFlight;
   plan.steps_in_flight =
-      is_brief ? 2 : std::clamp(kBytesInFlight / stage_bytes, 2, FewRowsPlan::kMostStages / 2);
+      is_brief ? 2 : std::clamp(in_flight / stage_bytes, 2, FewRowsPlan::kMostStages / 2);
 
   // Where x comes again and again, it has stages of its own. The ring gives up most of its stages
   // if the sums of one wave then fit, and otherwise a quarter of the room.
@@ -136,10 +139,12 @@ PairPlan plan_pair(const ProductPair& pair, const Gpu& gpu) {
   const Weight& first = pair.first.weight;
   const Weight& second = pair.second.weight;
   const int splits = splits_for(tiles_of(first) + tiles_of(second), spans_of(first), 1, gpu);
-  // The second product gets the fewest multiprocessors with which the slower one is quickest.
+  // The second product gets the fewest multiprocessors with which the slower one is quickest. Its
+  // blocks start last and have the least time to prefetch, so their bytes count for half as much
+  // again.
   const auto slower = [&](int count) {
     return greater(load_of(first, gpu.multiprocessors - count, splits),
-                   load_of(second, count, splits));
+                   load_of(second, count, splits) * 3 / 2);
   };
   int best = splits;
   int64_t least = std::numeric_limits<int64_t>::max();

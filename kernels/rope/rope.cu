@@ -2,6 +2,9 @@
 //
 // A block takes one token, or some of its heads. Its threads first work out one angle each, while
 // their values are on the way, and share them. A thread then has kLanes pairs of one head.
+//
+// A brief launch that starts early first rehearses: it goes through the same code and stores
+// nothing, so that its instructions and parameters are at hand when the previous kernel ends.
 
 #include "kernels/cuda/lanes.cuh"
 #include "kernels/cuda/launch.cuh"
@@ -15,17 +18,16 @@ constexpr int kThreads = 128;
 struct Layout {
   Divisor blocks;  // for each token
   Divisor shares;  // threads for each head
+  bool rehearses;
 };
 
 template <class T, int kLanes, bool kIsInterleaved>
-__global__ void __launch_bounds__(kThreads)
-    rotate_heads(const __grid_constant__ Params p, const __grid_constant__ Layout layout) {
+__device__ __forceinline__ void rotate_share(const Params& p, const Layout& layout, bool is_real) {
   using S = Compute<T>;
   using Values = cuda::Lanes<T, kLanes>;
   extern __shared__ __align__(16) uint8_t shared[];
   auto* cosines = reinterpret_cast<S*>(shared);
   S* sines = cosines + p.pairs;
-  cuda::release_next_kernel();
 
   const attention::CacheWrite& write = p.write;
   const int token = static_cast<int>(blockIdx.x) / layout.blocks;
@@ -42,13 +44,13 @@ __global__ void __launch_bounds__(kThreads)
                      : value < 0 ? write.k.at(token, key)
                                  : write.v.at(token, value);
 
-  cuda::await_previous_kernel();
+  if (is_real) cuda::await_previous_kernel();
   const int64_t position = p.positions[token];
   const int64_t slot = key < 0 || !exists ? 0 : write.slots[token];
-  Values loaded[2];
+  Values loaded[2] = {};
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
-    if (exists) loaded[i] = Values::load(reinterpret_cast<const T*>(from) + places[i]);
+    if (exists && is_real) loaded[i] = Values::load(reinterpret_cast<const T*>(from) + places[i]);
   }
   for (int i = threadIdx.x; i < p.pairs; i += kThreads) {
     if constexpr (std::is_same_v<S, double>) {
@@ -58,7 +60,7 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   __syncthreads();
-  if (!exists || (key >= 0 && !write.has(slot))) return;
+  const bool stores = is_real && exists && (key < 0 || write.has(slot));
 
   S values[2][kLanes];
 #pragma unroll
@@ -74,27 +76,43 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   T* to = static_cast<T*>(p.out) + (int64_t{token} * p.heads + head) * p.dim;
-  if (key >= 0) {
+  if (key >= 0 && exists) {
     const attention::Cache& cache = value < 0 ? write.k_cache : write.v_cache;
     to = reinterpret_cast<T*>(
         cache.at(slot / write.page_size, slot % write.page_size, value < 0 ? key : value));
   }
 #pragma unroll
-  for (int i = 0; i < 2; ++i) Values::store(to + places[i], values[i]);
+  for (int i = 0; i < 2; ++i) {
+    if (stores) Values::store(to + places[i], values[i]);
+  }
+}
+
+template <class T, int kLanes, bool kIsInterleaved>
+__global__ void __launch_bounds__(kThreads)
+    rotate_heads(const __grid_constant__ Params p, const __grid_constant__ Layout layout) {
+  cuda::release_next_kernel();
+#pragma unroll 1
+  for (bool is_real = !layout.rehearses;; is_real = true) {
+    rotate_share<T, kLanes, kIsInterleaved>(p, layout, is_real);
+    if (is_real) return;
+    __syncthreads();
+  }
 }
 
 template <class T, int kLanes>
 void launch_rotation(const Params& p, Stream stream) {
   const int shares = p.dim / (2 * kLanes);
   const int blocks = ceil_div<int64_t>((p.heads + 2 * p.write.heads) * shares, kThreads);
+  const Gpu gpu = current_gpu();
+  const bool rehearses = gpu.hopper && p.tokens * blocks <= 2 * gpu.multiprocessors;
   cuda::launch(p.is_interleaved ? rotate_heads<T, kLanes, true> : rotate_heads<T, kLanes, false>,
                {.action = "rope",
                 .stream = stream,
                 .blocks = p.tokens * blocks,
                 .threads = kThreads,
                 .shared_bytes = static_cast<int>(2 * p.pairs * sizeof(Compute<T>)),
-                .starts_early = current_gpu().hopper},
-               p, Layout{blocks, shares});
+                .starts_early = gpu.hopper},
+               p, Layout{blocks, shares, rehearses});
 }
 
 }  // namespace

@@ -122,19 +122,15 @@ class _Run:
 
     def steps(self, chunk: int) -> Iterator[list[int]]:
         count = max(self.counts)
-        is_graphed = self.tokens.is_cuda and count > 1
-        advance = self._capture() if is_graphed else self._advance
+        replay = self._capture() if self.tokens.is_cuda and count > 1 else None
         self._prefill(chunk)
-        for step in range(count):
-            tokens = self.tokens.to("cpu", non_blocking=is_graphed)
-            if is_graphed:  # The GPU starts on the next step while the host waits for this one.
-                copied = torch.cuda.current_stream(self.decoder.device).record_event()
-                if step + 1 < count:
-                    advance()
-                copied.synchronize()
-            yield tokens.tolist()
-            if not is_graphed and step + 1 < count:
-                advance()
+        for _ in range(count - 1):
+            if replay:
+                yield replay()
+            else:
+                yield self.tokens.tolist()
+                self._accept(self._draw())
+        yield self.tokens.tolist()
 
     def _prefill(self, chunk: int) -> None:
         """Reads the prompts, laid end to end, and draws the first token of each."""
@@ -167,24 +163,38 @@ class _Run:
             raise ValueError(f"the model's logits are not finite in {self.decoder.dtype}")
         self._accept(first)
 
-    def _advance(self) -> None:
+    def _draw(self) -> Tensor:
         positions, slots, lengths = self.places
         batch = Batch(positions[:, None], slots[:, None], self.page_table, lengths)
         logits = self.decoder.head(
             self.decoder.states(self.tokens[:, None], batch, self.caches)[:, 0]
         )
-        self._accept(sample_tokens_seeded(logits, self.seeds, self.places[0], *self.settings))
+        return sample_tokens_seeded(logits, self.seeds, positions, *self.settings)
 
     def _accept(self, tokens: Tensor) -> None:
         self.tokens.copy_(tokens)
         torch.minimum(self.places + 1, self.last_places, out=self.places)
 
-    def _capture(self) -> Callable[[], None]:
-        self._advance()  # cuBLAS cannot start up in a capture. The prefill overwrites this step.
-        graph = torch.cuda.CUDAGraph()
-        with (
-            torch.cuda.device(self.decoder.device),
-            torch.cuda.graph(graph, stream=torch.cuda.Stream()),
-        ):
-            self._advance()
-        return graph.replay
+    def _capture(self) -> Callable[[], list[int]]:
+        """A function that starts a step on the GPU, and returns the tokens of the one before."""
+        self._draw()  # cuBLAS cannot start up in a capture. The prefill overwrites this step.
+        graph, copied = torch.cuda.CUDAGraph(), torch.cuda.Event(external=True)
+        on_host = torch.empty_like(self.tokens, device="cpu", pin_memory=True)
+        with torch.cuda.device(self.decoder.device):
+            main, side = torch.cuda.Stream(), torch.cuda.Stream()
+            with torch.cuda.graph(graph, stream=main):
+                # Between two replays, the copy would leave the GPU idle for 10 us.
+                side.wait_stream(main)
+                with torch.cuda.stream(side):
+                    on_host.copy_(self.tokens, non_blocking=True)
+                    copied.record()
+                tokens = self._draw()
+                main.wait_stream(side)
+                self._accept(tokens)
+
+        def replay() -> list[int]:
+            graph.replay()
+            copied.synchronize()
+            return on_host.tolist()
+
+        return replay
