@@ -101,6 +101,8 @@ class Weights:
         else:
             dense = self._dense(dtype)
             peers["copying the result"] = lambda data, type, dtype: next(dense).clone()
+        if stated:
+            peers |= llama_cpp_peer.dequantizer(self.type, self.shape)
         size = self.packed[0].nbytes + self.shape[0] * self.shape[1] * dtype.itemsize
         quoted = {llama_cpp_peer.STATED: stated} if stated else {}
         return Case(

@@ -44,17 +44,39 @@ class _Settings(ctypes.Structure):
 
 
 @functools.cache
+def _library() -> ctypes.CDLL:
+    assert PROGRAM
+    return ctypes.CDLL(str(Path(PROGRAM).resolve().with_name("libggml.so")))
+
+
+@functools.cache
 def _ggml() -> tuple[Callable[..., c_void_p], c_void_p]:
     """A way to call ggml's functions, which all return a pointer or nothing of use, and its GPU."""
-    assert PROGRAM
-    library = ctypes.CDLL(str(Path(PROGRAM).resolve().with_name("libggml.so")))
 
     def call(name: str, *arguments: object) -> c_void_p:
-        function = getattr(library, f"ggml_{name}")
+        function = getattr(_library(), f"ggml_{name}")
         function.restype = c_void_p
         return c_void_p(function(*arguments))
 
     return call, call("backend_init_best")
+
+
+def dequantizer(type: int, shape: tuple[int, int]) -> dict[str, Callable[..., object]]:
+    """The kernel with which ggml expands a weight to float16 for cuBLAS."""
+    if not PROGRAM:
+        return {}
+    find = _library()["_Z21ggml_get_to_fp16_cuda9ggml_type"]  # It has only its C++ name.
+    find.restype = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_void_p)
+    launch = find(c_int(type))
+
+    def expand(data: Tensor, **_: object) -> Tensor:
+        out = data.new_empty(shape, dtype=torch.half)
+        launch(
+            data.data_ptr(), out.data_ptr(), out.numel(), torch.cuda.current_stream().cuda_stream
+        )
+        return out
+
+    return {"llama.cpp": expand}
 
 
 def product(x: Tensor, weights: list[Tensor], type: int) -> dict[str, Callable[[], float]]:

@@ -17,7 +17,7 @@ constexpr double kBytesPerMicrosecond = 3e6;
 constexpr int64_t kMostPartialSumBytes = int64_t{32} << 20;
 
 double span_microseconds(int x_rows, const Gpu& gpu) {
-  return gpu.hopper ? 1.1 + 0.0065 * x_rows : 0.6 + 0.031 * x_rows;
+  return gpu.hopper ? 1.1 + 0.0065 * x_rows : 0.8 + 0.026 * x_rows;
 }
 
 // For 16-bit x and a quantized weight. Each limit is where tiles measure faster on an H100.
@@ -39,7 +39,8 @@ bool has_few_rows(const Product& product, const Gpu& gpu) {
   const bool idles = spans > 16 && (share == 1 || 10 * tiles < 7 * share * gpu.multiprocessors);
   if (is_cramped && idles) return product.rows <= 6;
   if (is_cramped || idles) return product.rows <= 8;
-  return product.rows <= 12 || (share < 8 && spans <= 32);
+  return product.rows <= 12 ||
+         (spans <= 32 && plan_few_rows(product, gpu).blocks <= gpu.multiprocessors);
 }
 
 }  // namespace
