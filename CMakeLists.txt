@@ -65,6 +65,7 @@ add_library(opkiln SHARED
   ops/sampling.cpp
   ops/softmax.cpp
   registration/library.cpp
+  registration/in_place.cpp
   registration/attention.cpp
   registration/elementwise.cpp
   registration/gguf.cpp

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import itertools
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -17,7 +18,7 @@ from torch import Tensor
 
 PROGRAM = shutil.which("llama-batched-bench")
 # The build that the stated figures are for, which may be newer than the one at hand.
-STATED = "llama.cpp of August 2026"
+STATED = "llama.cpp f5e6915c2"
 _F32 = 0
 
 
@@ -28,15 +29,23 @@ def model(path: Path, batch: int, prompt: int, steps: int, rounds: int) -> dict[
     options = (
         f"-c {batch * (prompt + steps + 256)} -npp {prompt} -ntg {max(steps, 1)} -ngl 999 -fa on"
         f" -npl {','.join([str(batch)] * (1 + rounds))} -t {torch.get_num_threads()}"
+        " -b 2048 -ub 2048 --output-format jsonl"
     )
-    output = subprocess.check_output(
-        [PROGRAM, "-m", path, *options.split(), "--output-format", "jsonl"],
-        stderr=subprocess.DEVNULL,
-        text=True,
-    )
-    runs = [json.loads(line) for line in output.splitlines() if line.startswith("{")][1:]
-    seconds = statistics.median(run["t_tg"] / steps if steps else run["t_pp"] for run in runs)
-    return {"llama.cpp": round(seconds * 1e6, 1)}
+
+    def seconds(environment: dict[str, str]) -> float:
+        output = subprocess.check_output(
+            [str(PROGRAM), "-m", path, *options.split()],
+            stderr=subprocess.DEVNULL,
+            text=True,
+            env=os.environ | environment,
+        )
+        runs = [json.loads(line) for line in output.splitlines() if line.startswith("{")][1:]
+        return statistics.median(run["t_tg"] / steps if steps else run["t_pp"] for run in runs)
+
+    # Its graph optimizer serves one sequence on a GPU, and is not always a gain.
+    switches = "01" if batch == 1 and steps and torch.cuda.is_available() else "0"
+    best = min(seconds({"GGML_CUDA_GRAPH_OPT": switch}) for switch in switches)
+    return {"llama.cpp": round(best * 1e6, 1)}
 
 
 class _Settings(ctypes.Structure):

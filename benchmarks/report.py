@@ -66,7 +66,8 @@ def _cells(row: Row, portable: Row | None) -> dict[str, str]:
     if portable:
         cells["opkiln, portable"] = show(portable.microseconds["opkiln"])
     cells |= {name: show(time) for name, time in peers.items()}
-    cells["Against the best peer"] = f"{min(peers.values()) / ours:.2f}x"
+    if peers:
+        cells["Against the best peer"] = f"{min(peers.values()) / ours:.2f}x"
     if row.tokens:
         return cells | (
             {"MB beyond file and cache": f"{row.bytes / 1e6:,.0f}"} if row.bytes else {}

@@ -24,7 +24,6 @@ Params shape_of(int batch, int queries, int kv_heads, int group, int dim, DType 
           .dim = dim,
           .capacity = 1 << 20,
           .queries = queries,
-          .causal = true,
           .window = kMostCount};
 }
 

@@ -93,7 +93,6 @@ TEST(Optimizers, SmallUpdatesReachBFloat16) {
   const Tensor param = at::ones(20000, at::kBFloat16).requires_grad_();
   param.mutable_grad() = at::ones_like(param);
   opkiln::optim::Adam optimizer(std::vector{param}, 1e-4);
-  optimizer.keep_float32_moments();
   optimizer.round_stochastically();
   for (int step = 0; step < 100; ++step) optimizer.step();
   EXPECT_NEAR(param.mean(at::kDouble).item<double>(), 0.99, 5e-4);

@@ -56,7 +56,7 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
     const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const Tensor& page_table,
     const Tensor& seq_lens, const std::optional<Tensor>& cu_seqlens_q, std::optional<double> scale,
     bool causal, std::optional<int64_t> window, double softcap, bool batch_invariant,
-    std::optional<c10::SymInt> max_queries) {
+    std::optional<c10::SymInt> max_queries, int64_t lookahead) {
   const Tensor offsets = cu_seqlens_q.value_or(Tensor());
   const bool is_ragged = offsets.defined();
   check_float(kOp, "q", q);
@@ -77,6 +77,8 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
               "softcap must be finite and not negative, but is ", softcap);
   TORCH_CHECK(window.value_or(1) > 0, kOp, "window must be positive, but is ", window.value_or(1));
   TORCH_CHECK(causal || !window.has_value(), kOp, "window needs causal=True");
+  TORCH_CHECK(lookahead >= 0, kOp, "lookahead must not be negative, but is ", lookahead);
+  TORCH_CHECK(causal || lookahead == 0, kOp, "lookahead needs causal=True");
   if (max_queries.has_value()) {
     TORCH_CHECK(is_ragged, kOp, "max_queries needs cu_seqlens_q");
     TORCH_SYM_CHECK(max_queries->sym_ge(0), kOp, "max_queries must not be negative, but is ",
@@ -122,8 +124,8 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
              .queries = limited(is_ragged ? std::min(tokens, most_queries) : q.size(1)),
              .scale = static_cast<float>(scale.value_or(1 / std::sqrt(q.size(-1)))),
              .softcap = static_cast<float>(softcap),
-             .causal = causal,
              .window = limited(window.value_or(kMostCount)),
+             .lookahead = limited(causal ? lookahead : kMostCount),
              .batch_invariant = batch_invariant,
              .out = out.mutable_data_ptr(),
              .lse = lse.mutable_data_ptr<float>()});

@@ -55,9 +55,15 @@ bool has_elements(const at::Tensor& tensor) {
   return !tensor.unsafeGetTensorImpl()->has_symbolic_sizes_strides() && tensor.numel() > 0;
 }
 
+// Meta tensors, and the fake and functional ones of a tracer, have only an offset into a storage.
+bool has_address(const at::Tensor& tensor) {
+  return !tensor.is_meta() && !tensor.key_set().has(c10::DispatchKey::Python) &&
+         !tensor.key_set().has(c10::DispatchKey::Functionalize);
+}
+
 int64_t address_of(const at::Tensor& tensor) {
-  return tensor.is_meta() ? tensor.storage_offset() * tensor.element_size()
-                          : reinterpret_cast<intptr_t>(tensor.const_data_ptr());
+  return has_address(tensor) ? reinterpret_cast<intptr_t>(tensor.const_data_ptr())
+                             : tensor.storage_offset() * tensor.element_size();
 }
 
 void add_bytes(StrideSum& sum, const at::Tensor& tensor) {
@@ -88,7 +94,7 @@ bool overlaps_itself(const at::Tensor& tensor) {
 
 bool share_memory(const at::Tensor& first, const at::Tensor& second) {
   if (!has_elements(first) || !has_elements(second)) return false;
-  if (first.is_meta() && !first.is_alias_of(second)) return false;
+  if (!has_address(first) && !first.is_alias_of(second)) return false;
   // Counting the second tensor's bytes back from its last makes every term positive.
   StrideSum sum;
   add_bytes(sum, second);
@@ -109,7 +115,7 @@ void check_disjoint(Operator op, Named argument, Named other) {
 }
 
 void check_all_disjoint(Operator op, c10::ArrayRef<Named> written, c10::ArrayRef<Named> read) {
-  using Address = std::pair<const void*, int64_t>;  // Meta tensors have offsets into a storage.
+  using Address = std::pair<const void*, int64_t>;  // see has_address
   struct Extent {
     Address first;
     Address last;
@@ -120,7 +126,7 @@ void check_all_disjoint(Operator op, c10::ArrayRef<Named> written, c10::ArrayRef
   const auto add = [&](const Named& argument, bool is_written) {
     const at::Tensor& tensor = argument.tensor;
     if (!has_elements(tensor)) return;
-    const void* base = tensor.is_meta() ? tensor.storage().unsafeGetStorageImpl() : nullptr;
+    const void* base = has_address(tensor) ? nullptr : tensor.storage().unsafeGetStorageImpl();
     StrideSum bytes;
     add_bytes(bytes, tensor);
     const int64_t first = address_of(tensor);
@@ -138,6 +144,10 @@ void check_all_disjoint(Operator op, c10::ArrayRef<Named> written, c10::ArrayRef
       if (low->is_written || high->is_written) check_disjoint(op, *high->argument, *low->argument);
     }
   }
+}
+
+void fill_unless_same(const at::Tensor& target, const at::Tensor& source) {
+  if (!target.is_meta() && target.const_data_ptr() != source.const_data_ptr()) target.copy_(source);
 }
 
 void mark_changed(const at::Tensor& tensor) {

@@ -17,6 +17,9 @@ void check_disjoint(Operator op, Named argument, Named other);
 // Both checks, for each written tensor against all others, without trying every pair.
 void check_all_disjoint(Operator op, c10::ArrayRef<Named> written, c10::ArrayRef<Named> read);
 
+// Copies the source, unless the target is the same memory.
+void fill_unless_same(const at::Tensor& target, const at::Tensor& source);
+
 // Tells autograd that the tensor changes. It throws for an inference tensor outside inference mode,
 // so it comes before the first write.
 void mark_changed(const at::Tensor& tensor);

@@ -51,13 +51,14 @@ def paged_batch(
     return arguments
 
 
-def _exact(q, k_cache, v_cache, table, lengths, scale, causal, window, softcap):
-    """Returns out, lse and the error that each may have."""
+def _exact(q, k_cache, v_cache, table, lengths, later, scale, causal, window, softcap, lookahead):
+    """Returns out, lse and the error that each may have. `later` more queries follow these."""
     positions = torch.arange(table.shape[1] * k_cache.shape[1], device=q.device)
-    own = (lengths[:, None] - q.shape[1] + torch.arange(q.shape[1], device=q.device))[..., None]
+    first = lengths[:, None] - later - q.shape[1]
+    own = (first + torch.arange(q.shape[1], device=q.device))[..., None]
     visible = (positions < lengths[:, None, None]).expand(-1, q.shape[1], -1)
     if causal:
-        visible = visible & (positions <= own)
+        visible = visible & (positions <= own + lookahead)
     if window:
         visible = visible & (positions > own - window)
     k, v = (
@@ -105,6 +106,7 @@ def check_attention(
     softcap=0.0,
     batch_invariant=False,
     max_queries=None,
+    lookahead=0,
 ):
     out, lse = result
     assert (out.shape, out.dtype) == (q.shape, q.dtype)
@@ -123,14 +125,14 @@ def check_attention(
             assert (out[padding] == 0).all()
             assert (lse[padding] == -torch.inf).all()
 
-    options = scale, causal, window, softcap
+    options = scale, causal, window, softcap, lookahead
     for ours, our_lse, queries, table, lengths in pieces:
-        # Rows in stretches, each as the last ones of a shorter sequence, to bound the memory.
+        # Rows in stretches, to bound the memory.
         for first in range(0, queries.shape[1] if queries.numel() else 0, 256):
             rows = slice(first, first + 256)
-            later = max(0, queries.shape[1] - rows.stop) if causal else 0
+            later = max(0, queries.shape[1] - rows.stop)
             exact, exact_lse, bound, lse_bound = _exact(
-                queries[:, rows], k_cache, v_cache, table, lengths - later, *options
+                queries[:, rows], k_cache, v_cache, table, lengths, later, *options
             )
             assert ((ours[:, rows] - exact).abs() <= bound).all()
             is_close = (our_lse[:, rows] - exact_lse).abs() <= lse_bound

@@ -213,3 +213,11 @@ def test_scratch_memory_is_small(queries):
     result = flash_attention_paged(**arguments)
     assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 25 * 2**20
     assert result[0].isfinite().all()
+
+
+@each_dtype
+@pytest.mark.parametrize("window", [None, 1, 100])
+@pytest.mark.parametrize("lookahead", [1, 70, 2**40])
+def test_lookahead(lookahead, window, dtype, device):
+    check(paged_batch(*MIXED, device, dtype), window=window, lookahead=lookahead)
+    check(paged_batch(3, [2, 900], device, dtype), window=window, lookahead=lookahead)

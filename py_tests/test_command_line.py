@@ -6,10 +6,12 @@ import sys
 import pytest
 import torch
 
-from opkiln import llm
+from opkiln import cli, llm
 from py_tests.real_gguf import real_model
+from py_tests.real_vocabularies import header_of
 from py_tests.test_examples import run, tokens_after
-from py_tests.tiny_models import tiny_model
+from py_tests.tiny_models import tiny_model, with_tokenizer
+from tools.convert import DEMO_MODEL
 
 pytestmark = pytest.mark.whole_program
 
@@ -44,13 +46,58 @@ def test_mistakes_get_one_line(tmp_path):
     path = tmp_path / "model.gguf"
     assert_one_line("No such file .*model.gguf", path, "--prompt", "Hi")
     tiny_model("llama", path)
-    assert_one_line("no tokenizer can be made from .*--tokenizer", path, "--prompt", "Hi")
+    assert_one_line("model.gguf has no vocabulary; --tokenizer", path, "--prompt", "Hi")
+    wrong = ("--prompt", "Hi", "--tokenizer", DEMO_MODEL)
+    assert_one_line("not the model's: it has 49,152 tokens, and the model has 300", path, *wrong)
     assert_one_line("there is no device 'cuda'", path, "--prompt", "Hi", "--device", "cuda")
     path.write_bytes(path.read_bytes()[:-1000])
     assert_one_line("model.gguf cannot be read: it is cut short", path, "--prompt", "Hi")
     assert_one_line(
         "prompt has 9,0.. tokens, but must .* 8,191", real_model(), "--prompt", "a " * 9000
     )
+
+
+def last_line(capsys, monkeypatch, *arguments):
+    monkeypatch.setattr(sys, "argv", ["opkiln", "generate", "--prompt", "Hi", *map(str, arguments)])
+    assert cli.main() == 1
+    return capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("flag", "value", "rule"),
+    [
+        ("--top-p", "95", "a share from 0 to 1"),
+        ("--min-p", "5", "a share from 0 to 1"),
+        ("--top-p", "nan", "a share from 0 to 1"),
+        ("--temperature", "-1", "0 or more"),
+        ("--tokens", "0", "at least 1"),
+    ],
+)
+def test_a_setting_out_of_range(flag, value, rule, capsys, monkeypatch):
+    line = last_line(capsys, monkeypatch, "model.gguf", flag, value)
+    assert line == f"opkiln: {flag} must be {rule}, but is {value}"
+
+
+def test_a_bad_template_and_a_tokenizer_with_other_numbers(tmp_path, capsys, monkeypatch):
+    header = header_of(real_model())
+    header["tokens"][500:502] = header["tokens"][501], header["tokens"][500]
+    path = with_tokenizer(real_model(), tmp_path / "model.gguf", header, "chatml")
+    assert "'chatml' never reads the messages" in last_line(capsys, monkeypatch, path)
+    assert re.search(
+        "is not the model's: it gives .* the number 501, and the model 500",
+        last_line(capsys, monkeypatch, path, "--tokenizer", DEMO_MODEL),
+    )
+
+
+def test_the_whole_of_smollm_exports_and_answers_from_cpp(tmp_path):
+    run(*OPKILN, "export", real_model(), tmp_path / "model.pt2")
+    options = ("--prompt", "What is the capital of France?", "--temperature", "0", "--ids")
+    python = run(*OPKILN, "generate", real_model(), *options)
+    prompt, tokens = (tokens_after(label, python.stderr) for label in ("prompt", "tokens"))
+    assert "Paris" in python.stdout
+    assert tokens[-1] == 2
+    cpp = run("build/example/generate", tmp_path / "model.pt2", "256", *map(str, prompt))
+    assert tokens_after("tokens", cpp.stdout) == tokens
 
 
 def test_the_cpp_program_gives_the_same_greedy_tokens(tmp_path, device):

@@ -5,6 +5,7 @@ import itertools
 
 import pytest
 import torch
+from torch.profiler import profile
 
 from opkiln.compat import flash_attn_varlen_func, flash_attn_with_kvcache
 from py_tests.table.row import Make, assert_same
@@ -15,6 +16,9 @@ each_mask = pytest.mark.parametrize(
         {},
         {"causal": True},
         {"window_size": (4, 0)},
+        {"window_size": (3, 2)},
+        {"window_size": (3, -1)},
+        {"window_size": (-1, 1)},
         {"causal": True, "window_size": (0, 3), "softcap": 2.0, "softmax_scale": 0.7},
     ],
     ids=str,
@@ -136,8 +140,6 @@ def test_varlen(is_paged, mask, device):
         {"cache_leftpad": torch.zeros(1)},
         {"alibi_slopes": torch.ones(4)},
         {"num_splits": 4},
-        {"window_size": (3, 3)},
-        {"window_size": (3, -1)},
         {"softcap": -1.0},
     ],
     ids=lambda option: next(iter(option)),
@@ -154,3 +156,46 @@ def test_varlen_refuses_what_it_lacks(option):
     x, offsets = torch.zeros(3, 2, 32), torch.tensor([0, 3])
     with pytest.raises(NotImplementedError, match=next(iter(option))):
         flash_attn_varlen_func(x, x, x, offsets, offsets, 3, 3, **option)
+
+
+def test_one_query_with_a_window_that_is_open_to_the_right(device):
+    make = Make(device)
+    q, k, v = make.normal(1, 1, 4, 32), make.normal(1, 200, 2, 32), make.normal(1, 200, 2, 32)
+    out = flash_attn_with_kvcache(q, k, v, window_size=(64, -1))
+    torch.testing.assert_close(out[0], plain(q[0], k[0, -65:], v[0, -65:])[0])
+
+
+def test_many_short_sequences_under_a_generous_limit(device):
+    make = Make(device)
+    q, k, v = make.normal(16000, 4, 32), make.normal(16000, 2, 32), make.normal(16000, 2, 32)
+    offsets = torch.arange(0, 16001, 4, dtype=torch.int32, device=device)
+    with profile(profile_memory=True, acc_events=True) as recorded:
+        out = flash_attn_varlen_func(q, k, v, offsets, offsets, 131072, 131072, causal=True)
+    assert max(max(e.cpu_memory_usage, e.device_memory_usage) for e in recorded.events()) < 2**25
+    for rows in (slice(0, 4), slice(8000, 8004), slice(-4, None)):
+        torch.testing.assert_close(out[rows], plain(q[rows], k[rows], v[rows], causal=True)[0])
+
+
+@pytest.mark.parametrize("length", [1, 40], ids=["overlapping pages", "pages of one"])
+def test_varlen_gives_nan_for_keys_that_do_not_exist(length, device):
+    count = 400 // length
+    q, k = Make(device).normal(count, 4, 32), Make(device).normal(400, 2, 32)
+    offsets = torch.arange(count + 1, device=device)
+    out = flash_attn_varlen_func(q, k[:-1], k[:-1], offsets, offsets * length, 1, 40)
+    assert out.isnan().flatten(1).all(1).tolist() == [False] * (count - 1) + [True]
+
+
+@pytest.mark.parametrize("name", "kv")
+def test_a_gradient_for_keys_or_values_alone_is_an_error(name, device):
+    make = Make(device)
+    q, caches = make.normal(1, 2, 4, 32), [make.normal(1, 8, 2, 32) for _ in "kv"]
+    new = {each: make.normal(1, 2, 2, 32).requires_grad_(each == name) for each in "kv"}
+    offsets, weight = torch.tensor([0, 2], device=device), make.normal(32).requires_grad_()
+    for out in (
+        flash_attn_with_kvcache(q, *caches, **new, cache_seqlens=0),
+        flash_attn_with_kvcache(q, *new.values()),
+        flash_attn_varlen_func(q[0], new["k"][0], new["v"][0], offsets, offsets, 2, 2),
+    ):
+        torch.testing.assert_close(out.view(q.shape)[0], plain(q[0], new["k"][0], new["v"][0])[0])
+        with pytest.raises(RuntimeError, match="opkiln::flash_attention_paged is not implemented"):
+            (out * weight).sum().backward()

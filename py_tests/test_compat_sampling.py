@@ -46,7 +46,7 @@ def test_support_frequencies_and_type(name, arguments, kept, probs):
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_indices_choose_rows_and_the_result_type(dtype, device):
     indices = torch.tensor([2, 0, 2, 1], dtype=dtype, device=device)
-    top_k = torch.ones(4, dtype=torch.int32, device=device)
+    top_k = torch.ones(3, dtype=torch.int32, device=device)
     tokens = compat.top_k_sampling_from_probs(torch.eye(3, device=device) + 0.1, top_k, indices)
     assert tokens.dtype == dtype
     assert torch.equal(tokens, indices)
@@ -72,3 +72,31 @@ def test_bad_rows_and_arguments(probs):
         compat.sampling_from_probs(probs, check_nan=True)
     with pytest.raises(ValueError, match="filter_apply_order must be"):
         compat.top_k_top_p_sampling_from_probs(probs, 2, 0.5, filter_apply_order="top_p_first")
+
+
+@pytest.mark.parametrize("alone", [{"seed": 3}, {"offset": 8}], ids=str)
+def test_a_seed_or_an_offset_alone_leaves_it_to_the_generator(alone, probs, device):
+    assert not torch.equal(*(compat.sampling_from_probs(probs, **alone) for _ in range(2)))
+    draws = [
+        compat.sampling_from_probs(probs, generator=torch.Generator(device).manual_seed(4), **given)
+        for given in (alone, {})
+    ]
+    assert torch.equal(*draws)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("top_k", [(1, 5)]),
+        ("top_p", [(0.1, 1.0)]),
+        ("min_p", [(1.0, 0.0)]),
+        ("top_k_top_p", [(5, 5), (0.1, 1.0)]),
+    ],
+)
+def test_settings_belong_to_the_rows_that_indices_name(name, settings, probs, device):
+    function = getattr(compat, f"{name}_sampling_from_probs")
+    tensors = [torch.tensor(pair, device=device).repeat(2000) for pair in settings]
+    tokens = function(probs, *tensors, torch.arange(4000, device=device).roll(1))
+    assert (set(tokens[0::2].tolist()), set(tokens[1::2].tolist())) == ({0, 1, 2, 3, 4}, {1})
+    with pytest.raises(ValueError, match="one value for each of the 2 rows"):
+        function(probs[:2], *tensors, torch.zeros(4000, dtype=torch.long, device=device))

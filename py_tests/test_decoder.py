@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from opkiln import llm
+from opkiln import hf, llm
 from opkiln.gguf_file import GgufError
-from py_tests.tiny_models import KINDS, all_logits, tiny_model
+from py_tests.tiny_models import KINDS, all_logits, tiny_model, with_tokenizer
 from tools.convert import finish
 
 pytestmark = pytest.mark.whole_program
@@ -91,6 +91,30 @@ def test_a_stop_token_and_the_context_end_a_request(decoder):
     stopping = dataclasses.replace(short, stop={free[6]})
     assert llm.generate(decoder, [stopping, short]) == [free[: free.index(free[6]) + 1], free]
     assert llm.generate(decoder, []) == []
+
+
+def test_the_decoder_and_transformers_follow_the_files_rules_for_tokens(path, device):
+    tiny_model("qwen2", path)
+    (prompt,) = prompts(7)
+    request = llm.Request(prompt, 12, temperature=0)
+    (free,) = llm.generate(llm.Decoder(path, device, torch.float32), [request])
+    names = [f"t{index}" for index in range(300)]
+    unused = next(token for token in range(300) if token not in free)
+    names[unused], names[free[5]] = "<|end_of_text|>", "<|eot_id|>"
+
+    def generated(**keys):
+        header = {"tokens": names, "eos_token_id": unused} | keys
+        copy = with_tokenizer(path, path.with_name(f"{len(keys)}.gguf"), header)
+        decoder = llm.Decoder(copy, device, torch.float32)
+        ours, endless = llm.generate(decoder, [request, dataclasses.replace(request, stop=())])
+        model = hf.from_gguf(copy, device, torch.float32)
+        theirs = model.generate(torch.tensor([prompt], device=device), max_new_tokens=12)
+        assert theirs[0, 7:].tolist() == ours
+        assert len(endless) == 12
+        return ours
+
+    assert generated() == free[: free.index(free[5]) + 1]
+    assert not set(generated(suppress_tokens=free[:3])) & set(free[:3])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from py_tests.test_examples import ROOT, run
 
 pytestmark = pytest.mark.whole_program
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks_of(language):

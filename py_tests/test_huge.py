@@ -42,6 +42,38 @@ def test_sampling():
     assert_same(filtered[-8:], opkiln.filter_logits(logits[-8:].clone(), top_k=40))
 
 
+def _many_rows(x):
+    """Each family's results, which have a row for each row of x."""
+    rows, weight = x[:, 3].long(), random_weight(Type.F16, 2, 8, "cuda")
+    x, cache = x[:, :3], x[:, None, None].expand(-1, 1, 2, 4).reshape(-1, 1, 1, 8)
+    order = torch.arange(len(x), device="cuda")
+    yield from opkiln.sample_seeded(x, rows)
+    yield opkiln.sample_tokens_seeded(x, rows, top_p=0.8)
+    yield opkiln.filter_logits(x, top_k=2)
+    yield opkiln.softmax_forward(x)
+    yield opkiln.rms_norm(x)
+    yield opkiln.rope(x[:, None, :2], rows, torch.ones(1, device="cuda"))
+    yield opkiln.gelu_forward(x)
+    yield opkiln.batched_matmul(x[:, None], x[:, :, None])
+    yield opkiln.matmul(x, torch.eye(3, device="cuda"))
+    yield opkiln.gguf_embedding(rows % 2, weight, Type.F16, torch.float32)
+    yield opkiln.gguf_linear(cache.flatten(1), weight, Type.F16)
+    yield opkiln.max_pool2d_forward(cache, 1, 2, 1, 2, 0, 0)[0]
+    written = torch.empty_like(cache), torch.empty_like(cache)
+    opkiln.kv_cache_write(*written, cache[:, 0], cache[:, 0], order)
+    yield from opkiln.flash_attention_paged(cache, *written, order[:, None], torch.ones_like(order))
+
+
+def test_more_rows_than_a_float32_counts():
+    x = torch.randn(2**25 + 3, 4, device="cuda") * torch.tensor([1, 1, 1, 1000], device="cuda")
+    some = torch.arange(0, len(x), 4099, device="cuda").add(len(x) - 1).remainder(len(x))
+    torch.manual_seed(1)
+    expected = list(_many_rows(x[some]))
+    torch.manual_seed(1)
+    for ours, theirs in zip(_many_rows(x), expected, strict=True):
+        torch.testing.assert_close(ours[some], theirs)
+
+
 def test_matmul_with_a_huge_result():
     a, b = (
         torch.randint(-9, 9, shape, device="cuda").float() for shape in ((66000, 256), (256, 65537))

@@ -76,6 +76,31 @@ def test_batch_norm_of_any_rank():
 def test_missing_pooling_options_raise(option):
     with pytest.raises(ValueError, match=f"does not have the option {next(iter(option))}"):
         opkiln.nn.MaxPool2d(2, **option)
+    with pytest.raises(ValueError, match=f"does not have the option {next(iter(option))}"):
+        setattr(opkiln.nn.MaxPool2d(2), *next(iter(option.items())))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "changes"),
+    [
+        ("MaxPool2d", (2,), {"kernel_size": (3, 4), "stride": 1, "padding": [1]}),
+        ("MaxPool2d", (2,), {"kernel_size": 3, "stride": None}),
+        ("Softmax", (1,), {"dim": 2}),
+        ("GELU", (), {"approximate": "tanh"}),
+        ("ReLU", (), {"inplace": True}),
+        ("BatchNorm2d", (3,), {"momentum": 0.5, "eps": 0.1, "num_batches_tracked": None}),
+    ],
+)
+def test_options_that_are_set_later_count(name, arguments, changes, device):
+    results, leaf = [], Make(device).normal(2, 3, 9, 8).requires_grad_()
+    for nn in (opkiln.nn, torch.nn):
+        layer, x = getattr(nn, name)(*arguments).to(device), leaf.clone()
+        for option, value in changes.items():
+            setattr(layer, option, value)
+        y = layer(x)
+        gradient = torch.autograd.grad(y.sin().sum(), leaf)
+        results.append((x, y, y is x, gradient, dict(layer.state_dict())))
+    torch.testing.assert_close(*results, rtol=1e-5, atol=2e-5)
 
 
 def test_autocast_follows_torch(device):

@@ -87,7 +87,7 @@ def test_state_dicts_load_in_both_directions(name, device):
 def test_a_resumed_bfloat16_run_has_the_same_bits(device):
     options = {"float32_moments": True, "stochastic_rounding": True}
     first = Run(opkiln.optim.AdamW, device, torch.bfloat16, **options).train(5)
-    second = Run(opkiln.optim.AdamW, device, torch.bfloat16).resume(first)
+    second = Run(opkiln.optim.AdamW, device, torch.bfloat16, float32_moments=False).resume(first)
     third = copy.deepcopy(first)
     assert second.optimizer.state[second.params[0]]["exp_avg"].dtype == torch.float32
     first.train(5)
@@ -119,9 +119,31 @@ def test_grad_scaler(unscales_first, device):
                 scaler.unscale_(run.optimizer)
             scaler.step(run.optimizer)
             scaler.update()
+        run.grads = [param.grad for param in run.params]
         assert scaler.get_scale() == 1024
         assert run.optimizer.state[run.params[0]]["step"] == 10
     assert_tracks(*runs)
+    torch.testing.assert_close(runs[0].grads, runs[1].grads)
+
+
+@each_class
+@pytest.mark.parametrize(("dtype", "steps"), [(torch.float16, 200), (torch.bfloat16, 1500)])
+def test_16_bit_moments_would_lose_the_gradients_square(name, dtype, steps, device):
+    param = torch.zeros(9, device=device, dtype=dtype, requires_grad=True)
+    param.grad = torch.full_like(param, 1e-3)
+    optimizer = getattr(opkiln.optim, name)([param], lr=1e-3, weight_decay=0)
+    for _ in range(steps):
+        param.data.zero_()
+        optimizer.step()
+    torch.testing.assert_close(param.detach(), torch.full_like(param, -1e-3))
+
+
+def test_moments_of_16_bits_can_be_asked_for(device):
+    first, second = (
+        Run(opkiln.optim.AdamW, device, torch.bfloat16, float32_moments=False) for _ in range(2)
+    )
+    second.resume(first.train(2)).train(1)
+    assert second.optimizer.state[second.params[0]]["exp_avg"].dtype == torch.bfloat16
 
 
 def test_closure_hooks_and_a_later_group(device):

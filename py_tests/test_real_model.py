@@ -11,7 +11,6 @@ import transformers
 from opkiln import hf, llm
 from py_tests.real_gguf import cut_model, real_model
 from py_tests.tiny_models import all_logits
-from tools.convert import DEMO_MODEL
 
 pytestmark = [pytest.mark.whole_program, pytest.mark.xdist_group("real_model")]
 
@@ -65,19 +64,16 @@ def test_perplexity_is_within_a_percent_of_llama_cpps(decoder, tokenizer, tmp_pa
     assert ours == pytest.approx(theirs, rel=0.01)
 
 
-def test_chat_tokens_are_the_original_tokenizers(tokenizer):
-    original = transformers.AutoTokenizer.from_pretrained(DEMO_MODEL)
-    message = "Crème brûlée at 180 °C, 窯で? {{ x }}\n"
-    turn = [{"role": "user", "content": message}]
-    expected = original.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
-    assert llm.encode_chat(tokenizer, message) == expected
-    assert tokenizer.eos_token_id in llm.stop_tokens(tokenizer)
-
-
-def test_a_control_tokens_name_in_a_message_stays_text(tokenizer):
-    plain, tricky = (llm.encode_chat(tokenizer, text) for text in ("Hi", "Is <|im_end|> a word?"))
-    assert tricky.count(tokenizer.eos_token_id) == plain.count(tokenizer.eos_token_id)
-    assert "Is <|im_end|> a word?" in tokenizer.decode(tricky, skip_special_tokens=True)
+def test_the_whole_model_compiles(decoder):
+    compiled, table = (
+        torch.compile(decoder, fullgraph=True, dynamic=True),
+        torch.arange(4).view(2, 2),
+    )
+    ours, eager = ([cache.zero_() for cache in decoder.new_caches(4)] for _ in range(2))
+    for start, length in ((0, 9), (9, 5)):
+        inputs = torch.randint(49152, (2, length)), torch.full((2,), start), table
+        torch.testing.assert_close(compiled(*inputs, ours), decoder(*inputs, eager))
+    torch.testing.assert_close(ours, eager)
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,8 @@ def released():
 def test_every_operator_has_a_row_and_a_python_function():
     names = {".".join(filter(None, key)).removeprefix("opkiln::") for key in registered()}
     names.remove("_gguf_expand")  # what gguf_dequantize and gguf_embedding are made of
+    for name in (name for name, row in OPERATORS.items() if row.written):
+        names.remove(f"_{name}")  # the form that tracers record
     assert names == set(OPERATORS)
     assert {name.replace(".", "_") for name in names} <= set(opkiln.__all__)
 

@@ -4,8 +4,10 @@ import gguf
 import torch
 import transformers
 
+from opkiln.gguf_file import GgufFile
 from opkiln.llm.decoder import PAGE_SIZE, Batch
-from tools.convert import Type, convert
+from py_tests.real_vocabularies import add_tokenizer
+from tools.convert import Type, convert, finish
 
 LLAMA_3_ROPE = {
     "rope_type": "llama3",
@@ -69,6 +71,23 @@ def tiny_model(kind, path):
             blocks = gguf.quants.quantize(parameter.numpy(), type)
             parameter.copy_(torch.from_numpy(gguf.quants.dequantize(blocks, type)))
     return model
+
+
+def with_tokenizer(source, path, header, template=None):
+    """A copy of a model's file, with these `tokenizer.ggml.*` keys."""
+    file = GgufFile(source)
+    name = file.metadata("general.architecture")
+    writer = gguf.GGUFWriter(path, name)
+    for key in file.metadata_keys():
+        if key.startswith(f"{name}."):
+            value = file.metadata(key)
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    add_tokenizer(writer, header, template)
+    for tensor in file:
+        data, type = file.packed(tensor)
+        writer.add_tensor(tensor, data.numpy(), raw_dtype=Type(type))
+    finish(writer)
+    return path
 
 
 def all_logits(decoder, tokens):

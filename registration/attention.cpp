@@ -5,6 +5,7 @@
 #include <opkiln/attention.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
+#include "registration/in_place.h"
 #include "registration/library.h"
 
 namespace opkiln {
@@ -16,10 +17,10 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
     const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const Tensor& page_table,
     const Tensor& seq_lens, const std::optional<Tensor>& cu_seqlens_q, std::optional<double> scale,
     bool causal, std::optional<int64_t> window, double softcap, bool batch_invariant,
-    std::optional<c10::SymInt> max_queries) {
-  return call<ops::flash_attention_paged>("opkiln::flash_attention_paged", q, k_cache, v_cache,
-                                          page_table, seq_lens, cu_seqlens_q, scale, causal, window,
-                                          softcap, batch_invariant, std::move(max_queries));
+    std::optional<c10::SymInt> max_queries, int64_t lookahead) {
+  return call<ops::flash_attention_paged>(
+      "opkiln::flash_attention_paged", q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q,
+      scale, causal, window, softcap, batch_invariant, std::move(max_queries), lookahead);
 }
 
 void kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k, const Tensor& v,
@@ -39,17 +40,16 @@ void registration::register_attention(torch::Library& library) {
       library,
       "flash_attention_paged(Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, "
       "Tensor seq_lens, Tensor? cu_seqlens_q=None, *, float? scale=None, bool causal=True, "
-      "int? window=None, float softcap=0., bool batch_invariant=False, SymInt? max_queries=None) "
-      "-> (Tensor out, Tensor lse)",
+      "int? window=None, float softcap=0., bool batch_invariant=False, SymInt? max_queries=None, "
+      "int lookahead=0) -> (Tensor out, Tensor lse)",
       autogradNotImplementedFallback());
-  define<ops::kv_cache_write>(library,
-                              "kv_cache_write(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor k, "
-                              "Tensor v, Tensor slots) -> ()",
-                              autogradNotImplementedFallback());
-  define<ops::kv_cache_write_combined>(library,
-                                       "kv_cache_write.combined(Tensor(a!) kv_cache, Tensor k, "
-                                       "Tensor v, Tensor slots, str layout) -> ()",
-                                       autogradNotImplementedFallback());
+  define_in_place<ops::kv_cache_write>(library,
+                                       "kv_cache_write(Tensor(a!) k_cache, Tensor(b!) v_cache, "
+                                       "Tensor k, Tensor v, Tensor slots) -> ()");
+  define_in_place<ops::kv_cache_write_combined>(
+      library,
+      "kv_cache_write.combined(Tensor(a!) kv_cache, Tensor k, Tensor v, Tensor slots, str layout) "
+      "-> ()");
 }
 
 }  // namespace opkiln

@@ -3,8 +3,8 @@
 #include "ops/optim.h"
 
 #include <opkiln/optim.h>
-#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
+#include "registration/in_place.h"
 #include "registration/library.h"
 
 namespace opkiln {
@@ -54,8 +54,6 @@ void adam_update_many(at::TensorList params, at::TensorList grads, at::TensorLis
 namespace registration {
 namespace {
 
-using torch::autograd::autogradNotImplementedFallback;
-
 template <bool kDecoupled>
 void define_single(torch::Library& library, const char* name) {
   const auto schema = [&](const char* overload, const char* lr, const char* step) {
@@ -63,10 +61,9 @@ void define_single(torch::Library& library, const char* name) {
         name, overload, "(Tensor(a!) params, Tensor grads, Tensor(b!) m, Tensor(c!) v, ", lr,
         " lr, float beta1, float beta2, float epsilon, float weight_decay, ", step, " step) -> ()");
   };
-  define<ops::adam_update<kDecoupled>>(library, schema("", "float", "SymInt").c_str(),
-                                       autogradNotImplementedFallback());
-  define<ops::adam_update_tensor<kDecoupled>>(
-      library, schema(".tensor", "Tensor", "Tensor").c_str(), autogradNotImplementedFallback());
+  define_in_place<ops::adam_update<kDecoupled>>(library, schema("", "float", "SymInt").c_str());
+  define_in_place<ops::adam_update_tensor<kDecoupled>>(
+      library, schema(".tensor", "Tensor", "Tensor").c_str());
 }
 
 }  // namespace
@@ -74,13 +71,12 @@ void define_single(torch::Library& library, const char* name) {
 void register_optim(torch::Library& library) {
   define_single<false>(library, "adam_update");
   define_single<true>(library, "adamw_update");
-  define<ops::adam_update_many>(
+  define_in_place<ops::adam_update_many>(
       library,
       "adam_update_many(Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] m, Tensor(c!)[] v, "
       "Tensor(d!)[] steps, Tensor lr, float beta1, float beta2, float epsilon, float weight_decay, "
       "*, bool decoupled=False, bool maximize=False, Tensor? grad_scale=None, "
-      "Tensor? found_inf=None, int? rounding_seed=None) -> ()",
-      autogradNotImplementedFallback());
+      "Tensor? found_inf=None, int? rounding_seed=None) -> ()");
 }
 
 }  // namespace registration

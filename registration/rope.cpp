@@ -3,9 +3,9 @@
 #include "ops/rope.h"
 
 #include <opkiln/rope.h>
-#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include "registration/autograd.h"
+#include "registration/in_place.h"
 #include "registration/library.h"
 
 namespace opkiln {
@@ -70,11 +70,10 @@ void register_rope(torch::Library& library) {
       library,
       "rope(Tensor input, Tensor positions, Tensor frequencies, bool interleaved=False) -> Tensor",
       Rope::kernel());
-  define<ops::rope_kv_cache_write>(
+  define_in_place<ops::rope_kv_cache_write>(
       library,
       "rope_kv_cache_write(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor q, Tensor k, Tensor v, "
-      "Tensor slots, Tensor positions, Tensor frequencies, bool interleaved=False) -> Tensor",
-      torch::autograd::autogradNotImplementedFallback());
+      "Tensor slots, Tensor positions, Tensor frequencies, bool interleaved=False) -> Tensor");
 }
 
 }  // namespace registration

@@ -2,7 +2,8 @@
 //
 //   generate MODEL.pt2 COUNT TOKEN...
 //
-// Tokens are numbers, in and out. `opkiln generate --ids` shows those of a prompt.
+// Tokens are numbers, in and out. `opkiln generate --ids` shows those of a prompt. It stops
+// early at one of the model's end tokens.
 
 #include <ATen/ATen.h>
 #include <opkiln/opkiln.h>
@@ -11,7 +12,10 @@
 #include <charconv>
 #include <filesystem>
 #include <iostream>
+#include <iterator>
 #include <map>
+#include <set>
+#include <sstream>
 
 namespace {
 
@@ -34,6 +38,12 @@ void generate(const std::vector<std::string>& words) {
   if (facts.count("page_size") == 0)
     throw std::runtime_error(words[0] + " was not written by opkiln export");
   const auto fact = [&](const char* name) { return std::stoll(facts.at(name)); };
+  const auto listed = [&](const char* name) {
+    std::istringstream numbers(facts.count(name) > 0 ? facts.at(name) : "");
+    return std::set<int64_t>(std::istream_iterator<int64_t>(numbers), {});
+  };
+  const std::set<int64_t> ends = listed("end_tokens");
+  const std::set<int64_t> suppressed = listed("suppressed_tokens");
   const auto longs = at::dtype(at::kLong).device(facts.at("AOTI_DEVICE_KEY"));
   const std::map<std::string, at::ScalarType> dtypes{
       {"bfloat16", at::kBFloat16}, {"float16", at::kHalf}, {"float32", at::kFloat}};
@@ -56,6 +66,7 @@ void generate(const std::vector<std::string>& words) {
   const auto next_token = [&](const at::Tensor& tokens) {
     inputs[0] = tokens.unsqueeze(0).clone();  // Compiled code expects aligned inputs.
     const at::Tensor logits = model.run(inputs)[0];
+    for (const int64_t token : suppressed) logits.select(1, token).fill_(-INFINITY);
     inputs[1] += tokens.size(0);
     return std::get<0>(opkiln::sample(logits, /*temperature=*/0.0));
   };
@@ -66,6 +77,7 @@ void generate(const std::vector<std::string>& words) {
   std::cout << "tokens:";
   for (int64_t step = 1; step <= count; ++step) {
     std::cout << ' ' << token.item<int64_t>() << std::flush;
+    if (ends.count(token.item<int64_t>()) > 0) break;
     if (step < count) token = next_token(token);
   }
   std::cout << '\n';

@@ -77,8 +77,8 @@ struct Params {
 
   float scale;
   float softcap;  // or 0
-  bool causal;
-  int window;  // kMostCount if there is none
+  int window;     // keys that a query sees up to its own; kMostCount for all
+  int lookahead;  // keys that it sees after its own; kMostCount for all
   bool batch_invariant;
 
   void* out;  // dense, at a multiple of 16

@@ -21,8 +21,8 @@ int crowding_bytes(int blocks, const Gpu& gpu) {
 
 // The most tiles of keys that `queries` neighbouring queries can need.
 int64_t most_key_tiles(const Params& p, const Tiling& tiling, int queries) {
-  return ceil_div<int64_t>(std::min<int64_t>(p.capacity, int64_t{p.window} + queries - 1),
-                           tiling.keys);
+  return ceil_div<int64_t>(
+      std::min<int64_t>(p.capacity, int64_t{p.window} + p.lookahead + queries - 1), tiling.keys);
 }
 
 void plan_decode(Plan& plan, const Params& p, const Gpu& gpu) {

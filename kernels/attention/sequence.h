@@ -72,7 +72,7 @@ OPKILN_SHARED Sequence sequence_at(const Params& p, int index) {
 
 // Those of the first `keys` keys that the query at `position` sees.
 OPKILN_SHARED Range visible_keys(const Params& p, int position, int keys) {
-  const int end = p.causal ? greater(0, lesser(position + 1, keys)) : keys;
+  const int end = greater(0, lesser(position + 1, keys - p.lookahead) + p.lookahead);
   return {lesser(end, greater(0, position + 1 - p.window)), end};
 }
 

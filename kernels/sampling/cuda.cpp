@@ -34,7 +34,7 @@ int64_t cuda_workspace_bytes(const Params& params) {
 void run_cuda(const Params& params, Stream stream) {
   const std::optional<Plan> clusters = cluster_plan_for(params);
   const int64_t rows_per_launch =
-      clusters && clusters->hands_over ? kHandoverRows : INT32_MAX / kMaxClusterSize;
+      clusters && clusters->hands_over ? kHandoverRows : kMaxClusterBlocks / kMaxClusterSize;
   for (int64_t first = 0; first < params.batch; first += rows_per_launch) {
     const int64_t rows = lesser(params.batch - first, rows_per_launch);
 #if OPKILN_WITH_HOPPER

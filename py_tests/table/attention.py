@@ -23,6 +23,7 @@ def _attention_variants(make):
     yield paged_batch(0, [5, 9], *where)
     yield paged_batch(1, [300, 0, 17], *where, dim=256) | {"causal": False, "scale": -0.1}
     yield paged_batch(40, [70, 33], *where, dim=80) | {"window": 20, "softcap": 2.0}
+    yield paged_batch([1, 50], [90, 400], *where) | {"window": 20, "lookahead": 7}
     yield paged_batch([1, 0, 21, 3], [150, 4, 1100, 2], *where, page=5) | {"max_queries": 30}
 
 
@@ -64,6 +65,8 @@ def _invalid_attention(make):
     yield {"max_queries": 2}, "max_queries needs cu_seqlens_q"
     yield {"window": 0}, "window must be positive, but is 0"
     yield {"window": 3, "causal": False}, "window needs causal=True"
+    yield {"lookahead": -1}, "lookahead must not be negative, but is -1"
+    yield {"lookahead": 3, "causal": False}, "lookahead needs causal=True"
     yield {"scale": torch.nan}, "scale must be finite"
     yield {"softcap": -1.0}, "softcap must be finite and not negative"
     yield {"q": make.normal(1, 1, 4, 8).expand(4, 2**27, 4, 8)}, r"at most 2\^30, but is 2147483648"

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import torch
 
+from opkiln import _inductor
+
 _FOLDER = Path(__file__).resolve().parent / "lib"
 _REBUILD = "rebuild opkiln from its source, with: pip install --no-build-isolation ."
 
@@ -44,6 +46,7 @@ def _load() -> Build:
             f" Either install a CUDA build of torch, or {_REBUILD}"
         )
     torch.ops.load_library(library_path())
+    _inductor.register()
     return build
 
 

@@ -17,7 +17,9 @@ def adam_update(
     step: int,
 ) -> None:
     """One step, counted from 1, with the decay added to the gradient."""
-    torch.ops.opkiln.adam_update(params, grads, m, v, lr, beta1, beta2, epsilon, weight_decay, step)
+    torch.ops.opkiln.adam_update(
+        params, grads, m, v, lr, beta1, beta2, epsilon, weight_decay, step=step
+    )
 
 
 def adam_update_tensor(
@@ -33,7 +35,9 @@ def adam_update_tensor(
     step: Tensor,
 ) -> None:
     """adam_update for compiled code and CUDA graphs, which follow lr and step."""
-    torch.ops.opkiln.adam_update(params, grads, m, v, lr, beta1, beta2, epsilon, weight_decay, step)
+    torch.ops.opkiln.adam_update(
+        params, grads, m, v, lr, beta1, beta2, epsilon, weight_decay, step=step
+    )
 
 
 def adamw_update(
@@ -50,7 +54,7 @@ def adamw_update(
 ) -> None:
     """One step, counted from 1, with the decay applied to the parameters."""
     torch.ops.opkiln.adamw_update(
-        params, grads, m, v, lr, beta1, beta2, epsilon, weight_decay, step
+        params, grads, m, v, lr, beta1, beta2, epsilon, weight_decay, step=step
     )
 
 
@@ -68,7 +72,7 @@ def adamw_update_tensor(
 ) -> None:
     """adamw_update for compiled code and CUDA graphs, which follow lr and step."""
     torch.ops.opkiln.adamw_update(
-        params, grads, m, v, lr, beta1, beta2, epsilon, weight_decay, step
+        params, grads, m, v, lr, beta1, beta2, epsilon, weight_decay, step=step
     )
 
 
@@ -105,7 +109,7 @@ def adam_update_many(
         beta1,
         beta2,
         epsilon,
-        weight_decay,
+        weight_decay=weight_decay,
         decoupled=decoupled,
         maximize=maximize,
         grad_scale=grad_scale,

@@ -17,6 +17,7 @@ def flash_attention_paged(
     softcap: float = 0.0,
     batch_invariant: bool = False,
     max_queries: int | None = None,
+    lookahead: int = 0,
 ) -> tuple[Tensor, Tensor]:
     """Returns the result and its log-sum-exp.
 
@@ -36,16 +37,17 @@ def flash_attention_paged(
         softcap=softcap,
         batch_invariant=batch_invariant,
         max_queries=max_queries,
+        lookahead=lookahead,
     )
 
 
 def kv_cache_write(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:
     """Stores each token at slot page * page_size + offset. Slots out of range are skipped."""
-    torch.ops.opkiln.kv_cache_write(k_cache, v_cache, k, v, slots)
+    torch.ops.opkiln.kv_cache_write(k_cache, v_cache, k, v, slots=slots)
 
 
 def kv_cache_write_combined(
     kv_cache: Tensor, k: Tensor, v: Tensor, slots: Tensor, layout: str
 ) -> None:
     """The same for one buffer that holds both, whose axes `layout` names, such as "P2NHD"."""
-    torch.ops.opkiln.kv_cache_write(kv_cache, k, v, slots, layout)
+    torch.ops.opkiln.kv_cache_write(kv_cache, k, v, slots, layout=layout)

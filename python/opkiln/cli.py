@@ -1,6 +1,7 @@
 """Runs and exports Llama, Qwen2 and Qwen3 GGUF files, with their weights kept packed."""
 
 import argparse
+import math
 import sys
 import time
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 
 from opkiln import _info, llm
+from opkiln.gguf_file import GgufError, GgufFile
+from opkiln.llm.tokenizer import check_tokenizer_fits
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -56,7 +59,8 @@ def _report(*words: object) -> None:
     print(*words, file=sys.stderr, flush=True)
 
 
-def _load(options: argparse.Namespace) -> llm.Decoder:
+def _open(options: argparse.Namespace) -> tuple[GgufFile, str]:
+    """The model's file, and the device for it."""
     gpus = _info.gpu_count()
     devices = ["cpu", *["cuda"][:gpus], *(f"cuda:{index}" for index in range(gpus))]
     device = options.device or ("cuda" if gpus else "cpu")
@@ -67,40 +71,64 @@ def _load(options: argparse.Namespace) -> llm.Decoder:
     if device != "cpu" and _info.cuda_path(torch.device(device).index) is None:
         raise ValueError(f"this build has no kernels for {device}; see `opkiln info`")
     _report(f"Reading {options.model}")
+    return GgufFile(options.model), device
+
+
+def _load(options: argparse.Namespace, file: GgufFile, device: str) -> llm.Decoder:
     dtype = options.dtype and getattr(torch, options.dtype)
-    return llm.Decoder(options.model, device, dtype, shows_progress=True)
+    return llm.Decoder(file, device, dtype, shows_progress=True)
 
 
-def _tokenizer(options: argparse.Namespace) -> Any:
+def _tokenizer(name: str | None, file: GgufFile) -> Any:
+    if name is None:
+        try:
+            return llm.load_tokenizer(file)
+        except GgufError as error:
+            raise ValueError(f"{error}; --tokenizer can name one to use") from error
     from transformers import AutoTokenizer
 
     try:
-        if options.tokenizer is not None:
-            return AutoTokenizer.from_pretrained(options.tokenizer)
-        return llm.load_tokenizer(options.model)
+        tokenizer = AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError, KeyError) as error:
-        source = options.tokenizer or f"{options.model} (--tokenizer can name another)"
-        raise ValueError(f"no tokenizer can be made from {source}: {error}") from error
+        raise ValueError(f"no tokenizer can be made from {name}: {error}") from error
+    try:
+        check_tokenizer_fits(tokenizer, file)
+    except ValueError as error:
+        raise ValueError(f"the tokenizer {name} is not the model's: {error}") from error
+    return tokenizer
+
+
+def _check_generate(options: argparse.Namespace) -> None:
+    if any("\ud800" <= letter <= "\udfff" for letter in options.prompt):
+        raise ValueError("the prompt is not valid text in this terminal's encoding")
+    for name in ("top_p", "min_p"):
+        if not 0 <= (value := getattr(options, name)) <= 1:
+            raise ValueError(
+                f"--{name.replace('_', '-')} must be a share from 0 to 1, but is {value:g}"
+            )
+    if not 0 <= options.temperature < math.inf:
+        raise ValueError(f"--temperature must be 0 or more, but is {options.temperature:g}")
+    if options.tokens < 1:
+        raise ValueError(f"--tokens must be at least 1, but is {options.tokens}")
 
 
 def _generate(options: argparse.Namespace) -> None:
     """Stream text from a model, and report its speed."""
-    if any("\ud800" <= letter <= "\udfff" for letter in options.prompt):
-        raise ValueError("the prompt is not valid text in this terminal's encoding")
-    decoder = _load(options)
-    _report("Loading the tokenizer")
-    tokenizer = _tokenizer(options)
+    _check_generate(options)
+    file, device = _open(options)
+    shape = llm.Architecture(file)
+    # The prompt comes before the weights, so that a mistake in it shows at once.
+    tokenizer = _tokenizer(options.tokenizer, file)
+    is_chat = bool(tokenizer.chat_template) and not options.raw
+    prompt = (llm.encode_chat if is_chat else llm.encode_prompt)(tokenizer, options.prompt)
+    decoder = _load(options, file, device)
     from transformers import TextStreamer
 
-    is_chat = tokenizer.chat_template is not None and not options.raw
-    prompt = (
-        llm.encode_chat(tokenizer, options.prompt) if is_chat else tokenizer.encode(options.prompt)
-    )
     settings = {
         name: getattr(options, name) for name in ("temperature", "top_k", "top_p", "min_p", "seed")
     }
-    request = llm.Request(prompt, options.tokens, stop=llm.stop_tokens(tokenizer), **settings)
-    steps = llm.stream(decoder, [request])
+    stop = shape.end_tokens | llm.stop_tokens(tokenizer)
+    steps = llm.stream(decoder, [llm.Request(prompt, options.tokens, stop=stop, **settings)])
 
     streamer = TextStreamer(tokenizer, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     if not is_chat:
@@ -109,7 +137,7 @@ def _generate(options: argparse.Namespace) -> None:
     for step in steps:
         times.append(time.perf_counter())
         tokens.append(step[0])
-        if step[0] not in request.stop:
+        if step[0] not in stop:
             streamer.put(torch.tensor([step[0]]))
     streamer.end()
 
@@ -125,7 +153,7 @@ def _generate(options: argparse.Namespace) -> None:
 
 def _export(options: argparse.Namespace) -> None:
     """Compile a model with AOTInductor, for a C++ program."""
-    decoder = _load(options)
+    decoder = _load(options, *_open(options))
     _report("Compiling, which takes a minute or more")
     llm.export(decoder, options.package)
     _report(f"Wrote {options.package}, for {decoder.device.type}")
@@ -144,7 +172,7 @@ def main() -> int:
         sys.stdout = None
         return 141
     except (OSError, ValueError, torch.OutOfMemoryError) as error:
-        _report(f"opkiln: {str(error).splitlines()[0]}")
+        _report(f"opkiln: {str(error).splitlines()[0].removeprefix('opkiln ')}")
         return 1
     except KeyboardInterrupt:
         return 130

@@ -2,6 +2,7 @@
 
 import math
 import os
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from opkiln.gguf import gguf_dequantize
 from opkiln.nn import GgufEmbedding, GgufLinear
 
 Device = torch.device | str
+_Type = gguf.GGUFValueType
 
 
 class GgufError(ValueError):
@@ -30,12 +32,41 @@ class PackedTensor(NamedTuple):
 
 
 class _Reader(gguf.GGUFReader):
-    """Says what is wrong with a damaged file, where the package would fail inside NumPy."""
+    """Says what is wrong with a damaged file, where the package would fail inside NumPy, and reads
+    an array as one part, where it would take seconds over a vocabulary's elements.
+    """
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
         if offset + int(count) * np.dtype(dtype).itemsize > len(self.data):
             raise ValueError(f"it is cut short: it ends at byte {len(self.data):,}, in its header")
         return super()._get(offset, dtype, count, override_order)
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type != _Type.ARRAY or self.byte_order == "S":
+            return super()._get_field_parts(orig_offs, raw_type)
+        type = _Type(int(self._get(orig_offs, np.uint32)[0]))
+        count, end = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
+        if type == _Type.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        if type == _Type.STRING:
+            values, end = self._strings(end, count)
+        else:
+            values = self._get(end, self.gguf_scalar_to_np[type], count)
+            end += values.nbytes
+        return end - orig_offs, [values], [0], [_Type.ARRAY, type]
+
+    def _strings(self, offset: int, count: int) -> tuple[Any, int]:
+        """Their bytes, and where they end."""
+        data, texts = self.data.data, []
+        for left in range(count, 0, -1):
+            if offset + 8 * left > len(data):
+                self._get(offset, np.uint64, left)  # which raises
+            start = offset + 8
+            offset = start + struct.unpack_from("<Q", data, offset)[0]
+            if offset > len(data):
+                self._get(offset, np.uint8)
+            texts.append(bytes(data[start:offset]))
+        return texts, offset
 
     def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
         for field in fields:
@@ -81,7 +112,15 @@ class GgufFile:
     def metadata(self, key: str, default: Any = None) -> Any:
         """A value of the header, such as "general.architecture"."""
         field = self._reader.get_field(key)
-        return default if field is None else field.contents()
+        if field is None:
+            return default
+        if field.types[1:] == [_Type.STRING]:
+            return [str(text, "utf-8") for text in field.parts[-1]]
+        return field.contents()
+
+    def metadata_keys(self) -> list[str]:
+        """The header's keys, in the file's order."""
+        return [key for key in self._reader.fields if not key.startswith("GGUF.")]
 
     def _tensor(self, name: str) -> gguf.ReaderTensor:
         if name not in self:

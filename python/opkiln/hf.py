@@ -37,10 +37,10 @@ class PackedLinear(GgufLinear, torch.nn.Linear):  # type: ignore[misc]
     """A GgufLinear that counts as a torch.nn.Linear, which is how PEFT finds layers to adapt."""
 
 
-def _empty_model(shape: Architecture, file: GgufFile) -> Any:
+def _empty_model(shape: Architecture) -> Any:
     tokens = {
-        f"{name}_token_id": file.metadata(f"tokenizer.ggml.{key}_token_id")
-        for name, key in (("bos", "bos"), ("eos", "eos"), ("pad", "padding"))
+        f"{name}_token_id": shape.special_tokens[role]
+        for name, role in (("bos", "bos"), ("eos", "eos"), ("pad", "padding"))
     }
     config = transformers.AutoConfig.for_model(
         shape.name,
@@ -59,8 +59,10 @@ def _empty_model(shape: Architecture, file: GgufFile) -> Any:
     )
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    if (turn_end := file.metadata("tokenizer.ggml.eot_token_id")) is not None:
-        model.generation_config.eos_token_id = sorted({turn_end, tokens["eos_token_id"]} - {None})
+    # transformers pads with the first end token if there is no other to pad with.
+    ends = sorted(shape.end_tokens, key=lambda token: (token != tokens["eos_token_id"], token))
+    model.generation_config.eos_token_id = ends or None
+    model.generation_config.suppress_tokens = sorted(shape.suppressed_tokens) or None
     return model
 
 
@@ -77,7 +79,7 @@ def from_gguf(
     file = GgufFile(path)
     shape = Architecture(file)
     dtype = dtype or default_dtype(device)
-    model = _empty_model(shape, file)
+    model = _empty_model(shape)
 
     def linear(name: str) -> PackedLinear:
         layer = file.linear(name, device).to(dtype)

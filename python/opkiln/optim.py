@@ -36,6 +36,14 @@ def _shard(tensor: Any, param: Any) -> Tensor:
     return tensor.to_local()
 
 
+def _may_interleave(tensor: Tensor) -> bool:
+    """As the columns of one buffer do, which compiled code cannot write to."""
+    return (
+        not tensor.is_contiguous()
+        and tensor.untyped_storage().size() > tensor.numel() * tensor.element_size()
+    )
+
+
 def _scalar_for(device: torch.device, value: Tensor | None) -> Any:
     if value is None:
         return None
@@ -46,8 +54,9 @@ class Adam(torch.optim.Adam):
     """Takes torch.optim.Adam's arguments, except `amsgrad`, `differentiable` and tensor betas.
 
     It is always fused and capturable, so `foreach`, `fused` and `capturable` change nothing. Two
-    more options, which a group may set too, serve 16-bit parameters: `float32_moments` keeps their
-    moments in float32, and `stochastic_rounding` lets bfloat16 take in updates below its precision.
+    more options, which a group may set too, serve 16-bit parameters: `float32_moments`, which is
+    the default, keeps their moments in float32, and `stochastic_rounding` lets bfloat16 take in
+    updates below its precision.
     """
 
     _step_supports_amp_scaling = True  # GradScaler then sets grad_scale and found_inf.
@@ -56,7 +65,7 @@ class Adam(torch.optim.Adam):
         self,
         params: ParamsT,
         *arguments: Any,
-        float32_moments: bool = False,
+        float32_moments: bool = True,
         stochastic_rounding: bool = False,
         **options: Any,
     ) -> None:
@@ -99,9 +108,12 @@ class Adam(torch.optim.Adam):
                 _check_options(group)
             after_hooks.update(final)
 
+        were_wide = [group["float32_moments"] for group in self.param_groups]
         with self.register_load_state_dict_pre_hook(inspect):
             super().load_state_dict(state_dict)
         self._complete_groups()
+        for group, was_wide in zip(self.param_groups, were_wide, strict=True):
+            group["float32_moments"] |= was_wide  # A load never takes precision away.
         for group, param, key in self._stored(after_hooks):
             state = self.state[param]
             state["step"] = state["step"].to(param.device, torch.float32)
@@ -145,13 +157,19 @@ class Adam(torch.optim.Adam):
         lr = group["lr"]
         if not isinstance(lr, Tensor):
             lr = torch.tensor(lr, dtype=torch.float64, device="cpu")
+        grad_scale = _scalar_for(device, getattr(self, "grad_scale", None))
         states = [self.state[param] for param in params]
         m, v = (
             [_shard(s[name], p) for s, p in zip(states, params, strict=True)] for name in _MOMENTS
         )
-        adam_update_many(
-            [_shard(param, param) for param in params],
-            [_shard(param.grad, param) for param in params],
+        shards = [_shard(param, param) for param in params]
+        grads = [_shard(param.grad, param) for param in params]
+        update = adam_update_many
+        if any(_may_interleave(tensor) for tensor in shards + grads):
+            update = torch.compiler.disable(update)
+        update(
+            shards,
+            grads,
             m,
             v,
             [state["step"] for state in states],
@@ -162,11 +180,13 @@ class Adam(torch.optim.Adam):
             group["weight_decay"],
             decoupled=group["decoupled_weight_decay"],
             maximize=group["maximize"],
-            grad_scale=_scalar_for(device, getattr(self, "grad_scale", None)),
+            grad_scale=grad_scale,
             found_inf=_scalar_for(device, getattr(self, "found_inf", None)),
             # Not drawn at random: replicas must round alike, and a resumed run as the first did.
             rounding_seed=place if group["stochastic_rounding"] else None,
         )
+        if grad_scale is not None:  # After the step, since float16 may not hold what is left.
+            torch._foreach_div_([_shard(p.grad, p.grad) for p in params], grad_scale.reshape(()))
 
 
 class AdamW(Adam, torch.optim.AdamW):

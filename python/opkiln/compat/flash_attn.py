@@ -3,10 +3,14 @@
 An option that opkiln lacks raises NotImplementedError. docs/attention.md lists the differences.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from opkiln.attention import flash_attention_paged, kv_cache_write
+
+_NO_LIMIT = 2**30
 
 
 def _refuse(function: str, **options: object) -> None:
@@ -15,16 +19,26 @@ def _refuse(function: str, **options: object) -> None:
             raise NotImplementedError(f"opkiln.compat.{function} does not support {name}")
 
 
-def _mask(function: str, causal: bool, window_size: tuple[int, int]) -> tuple[bool, int | None]:
+def _mask(causal: bool, window_size: tuple[int, int]) -> dict[str, Any]:
+    """A negative side of the window has no limit, and `causal` closes the right one."""
     left, right = window_size
-    if causal or right == 0:
-        return True, left + 1 if left >= 0 else None
-    if left >= 0 or right > 0:
-        raise NotImplementedError(
-            f"opkiln.compat.{function} does not support a window_size that lets a query see later"
-            f" keys, as {tuple(window_size)} does without causal=True"
-        )
-    return False, None
+    lookahead = 0 if causal else right if right >= 0 else _NO_LIMIT
+    return {"window": left + 1 if left >= 0 else None, "lookahead": lookahead}
+
+
+def _as_pages(k: Tensor, v: Tensor, starts: Tensor, longest: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Packed keys and values as caches, with the table of sequences that begin at `starts`."""
+    longest = min(longest, len(k))
+    if len(starts) * longest <= k.numel() // 8:  # Each key is a page, and nothing is copied.
+        k, v = (t[:, None] if t.stride(-1) == 1 else t.contiguous()[:, None] for t in (k, v))
+        return k, v, starts[:, None] + torch.arange(longest, device=k.device, dtype=starts.dtype)
+    # That table would outgrow the keys. Instead pages overlap: page i starts at key i.
+    size = max(longest, 1)
+    k, v = (
+        torch.cat([t, t.new_empty(size, *t.shape[1:])]).contiguous().unfold(0, size, 1)[:-1]
+        for t in (k, v)
+    )
+    return k.permute(0, 3, 1, 2), v.permute(0, 3, 1, 2), starts[:, None]
 
 
 def _slots(table: Tensor, page_size: int, lengths: Tensor, count: int) -> Tensor:
@@ -72,7 +86,6 @@ def flash_attn_with_kvcache(
         alibi_slopes=alibi_slopes,
         **{"num_splits above 1": num_splits if num_splits > 1 else None},
     )
-    causal, window = _mask(name, causal, window_size)
     if (k is None) != (v is None) or (k is not None and cache_seqlens is None):
         raise ValueError(f"opkiln.compat.{name}: new keys need all of k, v and cache_seqlens")
     if block_table is not None and cache_batch_idx is not None:
@@ -98,16 +111,18 @@ def flash_attn_with_kvcache(
             table,
             lengths,
             scale=softmax_scale,
-            causal=causal,
-            window=window,
             softcap=softcap,
             batch_invariant=num_splits == 1,
+            **_mask(causal, window_size),
         )
 
     if k is not None and v is not None:
         attend(q[:, :0], cache_seqlens)  # No work, but a bad argument raises before the write.
         kv_cache_write(k_cache, v_cache, k, v, _slots(table, page_size, cache_seqlens, k.shape[1]))
         cache_seqlens = cache_seqlens + k.shape[1]
+        if torch.is_grad_enabled() and (k.requires_grad or v.requires_grad):
+            # A cache carries no gradient. Through q, a backward pass meets attention's error.
+            q = q + (k[:0].sum() + v[:0].sum())
     out, lse = attend(q, cache_seqlens)
     return (out, _as_flash_attn(lse)) if return_softmax_lse else out
 
@@ -133,23 +148,21 @@ def flash_attn_varlen_func(
     """Attention for packed sequences, whose keys are packed too or, with `block_table`, paged."""
     name = "flash_attn_varlen_func"
     _refuse(name, dropout_p=dropout_p or None, alibi_slopes=alibi_slopes)
-    causal, window = _mask(name, causal, window_size)
-    if block_table is None:  # Each key is a page of its own.
-        k, v = (t[:, None] if t.stride(-1) == 1 else t.contiguous()[:, None] for t in (k, v))
-        steps = torch.arange(max_seqlen_k, device=q.device, dtype=cu_seqlens_k.dtype)
-        block_table = cu_seqlens_k[:-1, None] + steps
+    lengths = cu_seqlens_k.diff()
+    if block_table is None:
+        lengths = lengths.masked_fill(cu_seqlens_k[1:] > len(k), -1)  # which gives NaN
+        k, v, block_table = _as_pages(k, v, cu_seqlens_k[:-1], max_seqlen_k)
     out, lse = flash_attention_paged(
         q,
         k,
         v,
         block_table,
-        cu_seqlens_k.diff(),
+        lengths,
         cu_seqlens_q,
         scale=softmax_scale,
-        causal=causal,
-        window=window,
         softcap=softcap,
         max_queries=max_seqlen_q,
+        **_mask(causal, window_size),
     )
     # Without dropout, flash-attn's third result is empty too.
     return (out, _as_flash_attn(lse), q.new_empty(0)) if return_attn_probs else out

@@ -1,5 +1,7 @@
 """FlashInfer's sampling functions. docs/operators.md lists the differences."""
 
+from typing import TypeVar
+
 import torch
 from torch import Generator, Tensor
 
@@ -8,6 +10,7 @@ from opkiln.sampling import sample_seeded, sample_tokens_seeded
 Integer = Tensor | int
 Number = Tensor | float
 Samples = Tensor | tuple[Tensor, Tensor]
+_Setting = TypeVar("_Setting", bound=Number | None)
 
 # Odd, so that the rows of one seed get different ones. It is 2^64 over the golden ratio, signed.
 _ROW_STEP = 0x9E3779B97F4A7C15 - 2**64
@@ -36,6 +39,18 @@ def _joint_top_p(
     return top_p * in_top_k.exp() / in_row
 
 
+def _of_rows(name: str, setting: _Setting, rows: int, indices: Tensor) -> _Setting:
+    """A tensor of settings belongs to the rows of the scores, and so goes through `indices` too."""
+    if not isinstance(setting, Tensor) or setting.numel() == 1:
+        return setting
+    if setting.shape != (rows,):
+        raise ValueError(
+            f"opkiln.compat: with indices, {name} must have one value for each of the {rows} rows"
+            f" that they choose from, but has shape {list(setting.shape)}"
+        )
+    return setting[indices]  # type: ignore[return-value]
+
+
 def _draw(
     scores: Tensor,
     from_probs: bool,
@@ -53,16 +68,20 @@ def _draw(
     if check_nan and scores.isnan().any():
         raise ValueError(f"the {'probs' if from_probs else 'logits'} contain NaN")
     if indices is not None:
+        top_k = _of_rows("top_k", top_k, len(scores), indices)
+        top_p = _of_rows("top_p", top_p, len(scores), indices)
+        min_p = _of_rows("min_p", min_p, len(scores), indices)
         scores = scores[indices]
     if top_k is not None and top_p is not None:
         top_p = _joint_top_p(scores, from_probs, top_k, top_p, order)
-    if seed is None:
+    if seed is None or offset is None:  # FlashInfer, too, ignores one without the other.
+        steps = None
         seeds = torch.randint(
             2**63 - 1, scores.shape[:1], generator=generator, device=scores.device
         )
     else:
         seeds = torch.arange(len(scores), device=scores.device) * _ROW_STEP + _signed(seed)
-    steps = None if offset is None else _signed(offset)
+        steps = _signed(offset)
 
     dtype = torch.int32 if indices is None else indices.dtype
     if not return_valid:

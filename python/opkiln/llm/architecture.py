@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from opkiln.gguf_file import GgufError, GgufFile
+from opkiln.llm.vocabulary import Vocabulary
 
 SUPPORTED = ("llama", "qwen2", "qwen3")
 
@@ -45,6 +46,10 @@ class Architecture:
         self.has_head_norms = self.name == "qwen3"
         self.head_name = "output" if "output.weight" in file else "token_embd"
         self._check_tensors(file)
+        tokens = Vocabulary(file)
+        self.special_tokens = {role: tokens.special(role) for role in ("bos", "eos", "padding")}
+        self.end_tokens = tokens.end_tokens()
+        self.suppressed_tokens = tokens.suppressed_tokens()
 
         scaling = file.metadata(f"{self.name}.rope.scaling.type", "linear")
         if scaling not in ("none", "linear"):

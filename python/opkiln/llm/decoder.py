@@ -140,13 +140,13 @@ class Decoder(torch.nn.Module):
 
     def __init__(
         self,
-        path: str | os.PathLike[str],
+        path: str | os.PathLike[str] | GgufFile,
         device: Device = "cpu",
         dtype: torch.dtype | None = None,
         shows_progress: bool = False,
     ) -> None:
         super().__init__()
-        file = GgufFile(path)
+        file = path if isinstance(path, GgufFile) else GgufFile(path)
         self.shape = shape = Architecture(file)
         self.dtype = dtype or default_dtype(device)
         indices = tqdm(
@@ -171,7 +171,7 @@ class Decoder(torch.nn.Module):
         return self.frequencies.device
 
     def new_caches(self, pages: int) -> list[Tensor]:
-        """K and V for each layer in turn. Compiled code can write only to whole tensors."""
+        """K and V for each layer in turn. Compiled code would copy a view to write to it."""
         sizes = (pages, PAGE_SIZE, self.shape.kv_heads, self.shape.head_dim)
         return [
             torch.empty(sizes, dtype=self.dtype, device=self.device)

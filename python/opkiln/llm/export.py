@@ -29,6 +29,8 @@ def export(decoder: Decoder, path: str | os.PathLike[str]) -> None:
         name: getattr(decoder.shape, name)
         for name in ("layers", "kv_heads", "head_dim", "context", "vocabulary")
     } | {"page_size": PAGE_SIZE, "dtype": str(decoder.dtype).removeprefix("torch.")}
+    for name in ("end_tokens", "suppressed_tokens"):
+        facts[name] = " ".join(map(str, sorted(getattr(decoder.shape, name))))
     options = {"aot_inductor.metadata": {name: str(value) for name, value in facts.items()}}
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         partial = Path(folder) / target.name

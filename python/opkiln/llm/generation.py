@@ -24,8 +24,8 @@ class Request:
     min_p: float = 0.0
     seed: int | None = None
     """Without one, it is drawn from torch's generator."""
-    stop: Collection[int] = ()
-    """Tokens that end the request. The one that does is its last."""
+    stop: Collection[int] | None = None
+    """Tokens that end the request, by default the model's own. The one that does is its last."""
 
 
 def stream(
@@ -73,12 +73,13 @@ def _stream(decoder: Decoder, requests: Sequence[Request], chunk: int) -> Iterat
         return
     run = _Run(decoder, requests)
     left = dict(enumerate(run.counts))
+    stops = [decoder.shape.end_tokens if r.stop is None else r.stop for r in requests]
     for tokens in run.steps(chunk):
         yield {place: tokens[place] for place in left}
         left = {
             place: count - 1
             for place, count in left.items()
-            if count > 1 and tokens[place] not in requests[place].stop
+            if count > 1 and tokens[place] not in stops[place]
         }
         if not left:
             return
@@ -116,6 +117,14 @@ class _Run:
             for name in ("temperature", "top_p", "min_p")
         )
         self.settings = (temperature, top_k, top_p, min_p)
+        suppressed = [token for token in decoder.shape.suppressed_tokens if token < vocabulary]
+        self.suppressed = self._move(torch.tensor(suppressed)) if suppressed else None
+
+    def _logits(self, states: Tensor) -> Tensor:
+        logits: Tensor = self.decoder.head(states)
+        if self.suppressed is not None:
+            logits.index_fill_(1, self.suppressed, -math.inf)
+        return logits
 
     def _move(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.decoder.device)
@@ -156,7 +165,7 @@ class _Run:
                 self.decoder.states(self._move(tokens[part]), batch, self.caches)[finished]
             )
 
-        logits = self.decoder.head(torch.cat(last_states))
+        logits = self._logits(torch.cat(last_states))
         self.places.copy_(self.origins + self.lengths - 1)
         first, logprobs = sample_seeded(logits, self.seeds, self.places[0], *self.settings)
         if logprobs.isnan().any():
@@ -166,9 +175,7 @@ class _Run:
     def _draw(self) -> Tensor:
         positions, slots, lengths = self.places
         batch = Batch(positions[:, None], slots[:, None], self.page_table, lengths)
-        logits = self.decoder.head(
-            self.decoder.states(self.tokens[:, None], batch, self.caches)[:, 0]
-        )
+        logits = self._logits(self.decoder.states(self.tokens[:, None], batch, self.caches)[:, 0])
         return sample_tokens_seeded(logits, self.seeds, positions, *self.settings)
 
     def _accept(self, tokens: Tensor) -> None:

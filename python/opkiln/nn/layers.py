@@ -26,10 +26,10 @@ class Linear(torch.nn.Linear):
 
 
 class ReLU(torch.nn.ReLU):
-    """It leaves its input as it is, whatever `inplace` says."""
+    """With `inplace` it is torch's, since the operator never writes to its input."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return relu_forward(input)
+        return torch.relu_(input) if self.inplace else relu_forward(input)
 
 
 class Sigmoid(torch.nn.Sigmoid):
@@ -55,16 +55,15 @@ class Softmax(torch.nn.Softmax):
 class MaxPool2d(torch.nn.MaxPool2d):
     """Without `dilation`, `ceil_mode` and `return_indices`."""
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        for option, is_used in (
-            ("dilation", _pair(self.dilation) != (1, 1)),
-            ("ceil_mode", self.ceil_mode),
-            ("return_indices", self.return_indices),
-        ):
-            if is_used:
-                raise ValueError(f"opkiln.nn.MaxPool2d does not have the option {option}")
-        self.window = (*_pair(self.kernel_size), *_pair(self.stride), *_pair(self.padding))
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Options are taken in when set: a scripted forward could not read a number or a pair."""
+        is_dilated = name == "dilation" and set(_pair(value)) != {1}
+        if is_dilated or (name in ("ceil_mode", "return_indices") and value):
+            raise ValueError(f"opkiln.nn.MaxPool2d does not have the option {name}")
+        super().__setattr__(name, value)
+        if name in ("kernel_size", "stride", "padding") and hasattr(self, "padding"):
+            sizes = (self.kernel_size, self.stride or self.kernel_size, self.padding)
+            self.window = tuple(_pair(size)[axis] for size in sizes for axis in (0, -1))
 
     def forward(self, input: Tensor) -> Tensor:
         kernel_h, kernel_w, stride_h, stride_w, pad_h, pad_w = self.window
@@ -100,15 +99,14 @@ class BatchNorm(_BatchNorm):
     def _track(self, mean: Tensor, var: Tensor, count: int) -> None:
         batches, momentum = self.num_batches_tracked, self.momentum
         running_mean, running_var = self.running_mean, self.running_var
-        if batches is not None and running_mean is not None and running_var is not None:
+        if batches is not None:
             batches.add_(1)
-            if count == 0:
-                return
+        if running_mean is not None and running_var is not None and count > 0:
             for running, value in ((running_mean, mean), (running_var, var * count / (count - 1))):
-                if momentum is None:
-                    running.add_((value - running) / batches)
-                else:
+                if momentum is not None:
                     running.add_(value - running, alpha=momentum)
+                elif batches is not None:
+                    running.add_((value - running) / batches)
 
 
 class BatchNorm1d(torch.nn.BatchNorm1d, BatchNorm):

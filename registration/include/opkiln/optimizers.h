@@ -19,7 +19,8 @@ class Fused : public Stock {
  public:
   using Stock::Stock;
 
-  // For 16-bit parameters. Neither setting is saved, so set them before a load or the first step.
+  // For 16-bit parameters; the first is on by default. Neither is saved, so set them before a load
+  // or the first step.
   void keep_float32_moments(bool is_on = true) { has_float32_moments_ = is_on; }
   void round_stochastically(bool is_on = true) { rounds_stochastically_ = is_on; }
 
@@ -102,7 +103,7 @@ class Fused : public Stock {
   }
 
   std::unordered_map<void*, at::Tensor> steps_;
-  bool has_float32_moments_ = false;
+  bool has_float32_moments_ = true;
   bool rounds_stochastically_ = false;
 };
 
