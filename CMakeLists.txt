@@ -51,11 +51,11 @@ add_library(opkiln SHARED
   ops/attention.cpp
   ops/kv_cache.cpp
   ops/elementwise.cpp
-  ops/gguf.cpp
-  ops/gguf_dense.cpp
-  ops/gguf_linear.cpp
-  ops/gguf_product.cpp
-  ops/gguf_weight.cpp
+  ops/gguf/dequantize.cpp
+  ops/gguf/dense.cpp
+  ops/gguf/linear.cpp
+  ops/gguf/gemm.cpp
+  ops/gguf/weight.cpp
   ops/matmul.cpp
   ops/batch_norm.cpp
   ops/optim.cpp

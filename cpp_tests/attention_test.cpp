@@ -6,7 +6,7 @@
 
 #include <vector>
 
-#include "kernels/attention/cpu_tier.h"
+#include "kernels/attention/cpu/cpu_tier.h"
 #include "kernels/attention/plan.h"
 
 namespace opkiln::kernels::attention {

@@ -10,8 +10,8 @@
 #include <random>
 #include <vector>
 
-#include "kernels/gguf/cpu_tier.h"
-#include "kernels/gguf/plan.h"
+#include "kernels/gguf/cpu/cpu_tier.h"
+#include "kernels/gguf/plan/plan.h"
 
 namespace opkiln::kernels::gguf {
 namespace {

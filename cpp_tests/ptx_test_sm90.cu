@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/ptx/bulk_copy.cuh"
+#include "kernels/cuda/ptx/tma.cuh"
 #include "kernels/cuda/ptx/wgmma.cuh"
 
 namespace opkiln::kernels::ptx {

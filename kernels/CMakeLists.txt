@@ -1,13 +1,13 @@
 set(cpu_sources
-  attention/cpu.cpp
+  attention/cpu/run.cpp
   attention/plan.cpp
   cpu/parallel.cpp
   cpu/tier.cpp
   elementwise/cpu.cpp
-  gguf/cpu.cpp
-  gguf/few_rows_plan.cpp
-  gguf/layout.cpp
-  gguf/plan.cpp
+  gguf/cpu/run.cpp
+  gguf/plan/gemv.cpp
+  gguf/formats/layout.cpp
+  gguf/plan/gemm.cpp
   matmul/plan.cpp
   norm/cpu.cpp
   optim/cpu.cpp
@@ -18,34 +18,34 @@ set(cpu_sources
   sweep/plan.cpp)
 # Compiled once for each instruction set: see cpu/tier.h.
 set(tier_sources
-  attention/cpu_tier.cpp
+  attention/cpu/cpu_tier.cpp
   elementwise/cpu_tier.cpp
-  gguf/cpu_tier.cpp
+  gguf/cpu/cpu_tier.cpp
   norm/batch_cpu_tier.cpp
   norm/rms_cpu_tier.cpp
   optim/cpu_tier.cpp
   pooling/cpu_tier.cpp
   softmax/cpu_tier.cpp)
 set(cuda_sources
-  attention/cache_write.cu
-  attention/cuda.cpp
-  attention/decode.cu
-  attention/finish.cu
-  attention/prefill.cu
-  attention/prepare.cu
+  kv_cache/write.cu
+  attention/cuda/run.cpp
+  attention/cuda/decode/split_kv.cu
+  attention/cuda/finish.cu
+  attention/cuda/prefill/mma.cu
+  attention/cuda/prefill/prepare.cu
   cuda/gpu.cpp
   cuda/tensor_map.cpp
   elementwise/map.cu
-  gguf/cuda.cpp
-  gguf/expand.cu
-  gguf/expand_split.cu
-  gguf/few_rows.cu
-  gguf/few_rows_pair.cu
-  gguf/split_sum.cu
-  gguf/tiles_mma.cu
+  gguf/cuda/run.cpp
+  gguf/cuda/dequantize.cu
+  gguf/cuda/dequantize_split.cu
+  gguf/cuda/gemv/gemv.cu
+  gguf/cuda/gemv/dual.cu
+  gguf/cuda/gemm/split_k_reduce.cu
+  gguf/cuda/gemm/mma.cu
   matmul/cuda.cpp
   matmul/plain.cu
-  matmul/split_sum.cu
+  matmul/split_k_reduce.cu
   matmul/tiled.cu
   norm/batch_norm.cu
   norm/rms_norm.cu
@@ -57,12 +57,12 @@ set(cuda_sources
   softmax/softmax.cu)
 # Compiled for sm_90a alone.
 set(hopper_sources
-  attention/decode_sm90.cu
-  attention/prefill_sm90.cu
-  gguf/tiles_sm90.cu
+  attention/cuda/decode/cluster.cu
+  attention/cuda/prefill/wgmma_sm90.cu
+  gguf/cuda/gemm/wgmma_sm90.cu
   matmul/packing_sm90.cu
   matmul/panels_sm90.cu
-  sampling/cluster_sm90.cu)
+  sampling/cluster.cu)
 
 add_library(opkiln_kernels STATIC ${cpu_sources})
 target_link_libraries(opkiln_kernels PRIVATE opkiln_settings opkiln::torch)

@@ -1,6 +1,6 @@
 // Schemas, derivatives, the autocast rule and public functions of the GGUF operators.
 
-#include "ops/gguf.h"
+#include "ops/gguf/gguf.h"
 
 #include <ATen/ops/cat.h>
 #include <opkiln/elementwise.h>

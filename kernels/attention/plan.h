@@ -93,7 +93,7 @@ struct Plan {
   bool is_aligned;    // the caches allow 16-byte copies
   bool uses_wgmma;
   bool starts_early;
-  int cluster_size;  // of decode_sm90.cu, if that runs in place of the other kernels; or 0
+  int cluster_size;  // of decode/cluster.cu, if that runs in place of the other kernels; or 0
   Pass decode;
   Pass prefill;
   int* tasks_claimed;     // by the prefill kernel's blocks, after their first

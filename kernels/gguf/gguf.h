@@ -54,7 +54,7 @@ struct Expansion {
 void run_cpu(const Expansion& expansion);
 void run_cuda(const Expansion& expansion, Stream stream);
 
-// Blocks of math/gguf/split_q4_k.h. A row's last block may be cut short. All arrays are dense, and
+// Blocks of gguf/formats/split_q4_k.h. A row's last block may be cut short. All arrays are dense, and
 // `packed` starts at a multiple of 16.
 struct SplitExpansion {
   const uint8_t* packed;

@@ -2,15 +2,15 @@
 //
 // One block stays on each multiprocessor and takes tile after tile. A producer thread keeps a ring
 // of stages filled by bulk copies, running on into the next tile while the last is stored. Two
-// warpgroups each multiply 64 of the tile's rows (tile_sums.cuh) and store them (tile_store.cuh).
+// warpgroups each multiply 64 of the tile's rows (wgmma_tile.cuh) and store them (epilogue.cuh).
 
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/ptx/bulk_copy.cuh"
+#include "kernels/cuda/ptx/tma.cuh"
 #include "kernels/cuda/types.cuh"
 
 #include "kernels/matmul/launchers.h"
-#include "kernels/matmul/tile_store.cuh"
-#include "kernels/matmul/tile_sums.cuh"
+#include "kernels/matmul/epilogue.cuh"
+#include "kernels/matmul/wgmma_tile.cuh"
 
 namespace opkiln::kernels::matmul {
 namespace {

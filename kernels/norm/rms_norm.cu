@@ -8,7 +8,7 @@
 
 #include "kernels/cuda/lanes.cuh"
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/ptx/async_copy.cuh"
+#include "kernels/cuda/ptx/cp_async.cuh"
 #include "kernels/norm/rms_norm.h"
 
 namespace opkiln::kernels::norm {

@@ -8,7 +8,7 @@
 #include <cub/warp/warp_scan.cuh>
 
 #include "kernels/cuda/ptx/arithmetic.cuh"
-#include "kernels/cuda/team.cuh"
+#include "kernels/cuda/cluster.cuh"
 #include "kernels/sampling/histogram.cuh"
 #include "kernels/sampling/plan.h"
 #include "kernels/sampling/search.h"

@@ -5,7 +5,7 @@
 // is aligned down to a pack; positions outside the row are never read and count as weightless.
 #pragma once
 
-#include "kernels/cuda/ptx/async_copy.cuh"
+#include "kernels/cuda/ptx/cp_async.cuh"
 #include "kernels/cuda/types.cuh"
 #include "kernels/sampling/plan.h"
 

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/cuda/lanes.cuh"
-#include "kernels/cuda/ptx/async_copy.cuh"
+#include "kernels/cuda/ptx/cp_async.cuh"
 #include "kernels/sweep/merge.cuh"
 
 namespace opkiln::kernels::sweep {

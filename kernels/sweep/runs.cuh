@@ -6,9 +6,9 @@
 // Runs may start anywhere. Loads are whole aligned packs, and what lies outside the run is masked.
 #pragma once
 
-#include "kernels/cuda/ptx/async_copy.cuh"
+#include "kernels/cuda/ptx/cp_async.cuh"
 #include "kernels/cuda/ptx/store.cuh"
-#include "kernels/cuda/team.cuh"
+#include "kernels/cuda/cluster.cuh"
 #include "kernels/sweep/merge.cuh"
 
 namespace opkiln::kernels::sweep {

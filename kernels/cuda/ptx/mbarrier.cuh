@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/ptx/async_copy.cuh"
+#include "kernels/cuda/ptx/cp_async.cuh"
 
 namespace opkiln::kernels::ptx {
 

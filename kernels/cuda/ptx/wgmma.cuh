@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "kernels/cuda/ptx/async_copy.cuh"
+#include "kernels/cuda/ptx/cp_async.cuh"
 #include "kernels/cuda/ptx/mma.cuh"
 
 namespace opkiln::kernels::ptx {

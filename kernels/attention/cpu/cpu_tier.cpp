@@ -1,0 +1,197 @@
+// One task of attention, in the vector instructions of one tier. A tile of keys or values is
+// widened from its pages into the first-level cache, and there meets the task's rows, four at a
+// time.
+
+#include "kernels/attention/cpu/cpu_tier.h"
+
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+
+#include "kernels/cpu/arithmetic.h"
+#include "kernels/cpu/types.h"
+
+namespace opkiln::kernels::attention {
+namespace {
+
+using Vector = at::vec::Vectorized<float>;
+
+constexpr int kLanes = Vector::size();
+constexpr int kKeys = 32;  // in a tile
+constexpr int kRowsAtOnce = 4;
+constexpr int kStep = 2 * kLanes;  // rows are padded with zeros to a multiple of this
+
+// Rows of float32, as close together as the head size allows.
+template <int kRows>
+class Tile {
+ public:
+  explicit Tile(const Params& p) : dim_(p.dim), pitch_(round_up(p.dim, kStep)) {}
+
+  int pitch() const { return pitch_; }
+  const float* operator[](int row) const { return values_ + row * pitch_; }
+
+  template <class T>
+  void widen(int row, const char* source) {
+    const auto* stored = reinterpret_cast<const T*>(source);
+    for (int i = 0; i < dim_; i += kStep) {
+      float* into = values_ + row * pitch_ + i;
+      const int count = lesser(kStep, dim_ - i);
+      if constexpr (sizeof(T) == 4) {
+        Vector::loadu(stored + i, lesser(count, kLanes)).store(into);
+        (count > kLanes ? Vector::loadu(stored + i + kLanes, count - kLanes) : Vector(0))
+            .store(into + kLanes);
+      } else {
+        const auto [low, high] =
+            at::vec::convert_to_float<T>(at::vec::Vectorized<T>::loadu(stored + i, count));
+        low.store(into);
+        high.store(into + kLanes);
+      }
+    }
+  }
+
+  void clear(int row) { std::memset(values_ + row * pitch_, 0, pitch_ * sizeof(float)); }
+
+ private:
+  alignas(64) float values_[kRows * kMostDims];
+  int dim_;
+  int pitch_;
+};
+
+using Scores = float[kKeys];
+
+float sum_of(const Vector& vector) {
+  return at::vec::vec_reduce_all<float>([](Vector a, Vector b) { return a + b; }, vector);
+}
+
+template <class T>
+void widen_tile(Tile<kKeys>& tile, const Params& p, const Cache& cache, const Task& task,
+                int first) {
+  const Indices table = p.pages_of(task.sequence);
+  const auto address = [&](int key) {
+    return cache.at(table[key / p.page_size], key % p.page_size, task.rows.kv_head);
+  };
+  for (int i = 0, key = first; i < kKeys; ++i, ++key) {
+    if (key + kKeys < task.keys.end) {  // The hardware cannot guess where the next page is.
+      const char* later = address(key + kKeys);
+      for (size_t byte = 0; byte < p.dim * sizeof(T); byte += 64)
+        __builtin_prefetch(later + byte, 0, 2);
+    }
+    key < task.keys.end ? tile.widen<T>(i, address(key)) : tile.clear(i);
+  }
+}
+
+template <int kRows>
+void multiply_keys(Scores* scores, const float* queries, const Tile<kKeys>& keys) {
+  constexpr int kKeysAtOnce = 8 / kRows;
+  static_assert(kKeys % kKeysAtOnce == 0);
+  for (int key = 0; key < kKeys; key += kKeysAtOnce) {
+    Vector sums[kRows * kKeysAtOnce];
+    for (Vector& sum : sums) sum = Vector(0);
+    for (int i = 0; i < keys.pitch(); i += kLanes) {
+#pragma GCC unroll 8
+      for (int j = 0; j < kRows * kKeysAtOnce; ++j) {
+        sums[j] = at::vec::fmadd(Vector::loadu(queries + j / kKeysAtOnce * keys.pitch() + i),
+                                 Vector::loadu(keys[key + j % kKeysAtOnce] + i), sums[j]);
+      }
+    }
+#pragma GCC unroll 8
+    for (int j = 0; j < kRows * kKeysAtOnce; ++j)
+      scores[j / kKeysAtOnce][key + j % kKeysAtOnce] = sum_of(sums[j]);
+  }
+}
+
+// Replaces a row's products by their weights, and returns the factor for its earlier sums.
+float weigh(Scores& scores, RowState& state, const Params& p, Range visible) {
+  for (int i = 0; i < kKeys; i += kLanes) {
+    Vector score = Vector::loadu(scores + i) * Vector(p.scale);
+    if (p.softcap > 0) score = (score / Vector(p.softcap)).tanh() * Vector(p.softcap);
+    score.store(scores + i);
+  }
+  for (int i = 0; i < lesser(visible.begin, kKeys); ++i) scores[i] = -INFINITY;
+  for (int i = greater(visible.end, 0); i < kKeys; ++i) scores[i] = -INFINITY;
+
+  const auto larger = [](Vector a, Vector b) { return at::vec::clamp_min(a, b); };
+  Vector highest(state.top);
+  for (int i = 0; i < kKeys; i += kLanes) highest = larger(highest, Vector::loadu(scores + i));
+  const float top = at::vec::vec_reduce_all<float>(larger, highest);
+  Vector total(0);
+  for (int i = 0; i < kKeys; i += kLanes) {
+    const Vector weights = math::Arithmetic<Vector>::exp(Vector::loadu(scores + i) - Vector(top));
+    weights.store(scores + i);
+    total += weights;
+  }
+  const float decay = top == state.top ? 1 : std::exp(state.top - top);
+  state.top = top;
+  state.total = state.total * decay + sum_of(total);
+  return decay;
+}
+
+template <int kRows>
+void multiply_values(RowState* states, const float* decays, const Scores* weights,
+                     const Tile<kKeys>& values) {
+  for (int i = 0; i < values.pitch(); i += kStep) {
+    Vector sums[2 * kRows];
+    for (Vector& sum : sums) sum = Vector(0);
+    for (int key = 0; key < kKeys; ++key) {
+#pragma GCC unroll 8
+      for (int j = 0; j < 2 * kRows; ++j) {
+        sums[j] = at::vec::fmadd(Vector(weights[j / 2][key]),
+                                 Vector::loadu(values[key] + i + j % 2 * kLanes), sums[j]);
+      }
+    }
+#pragma GCC unroll 8
+    for (int j = 0; j < 2 * kRows; ++j) {
+      float* earlier = states[j / 2].sums + i + j % 2 * kLanes;
+      at::vec::fmadd(Vector::loadu(earlier), Vector(decays[j / 2]), sums[j]).store(earlier);
+    }
+  }
+}
+
+// Calls `body.operator()<rows>(first)` for groups that cover `count` rows.
+template <class Body>
+void for_each_group(int count, Body body) {
+  int row = 0;
+  for (; row + kRowsAtOnce <= count; row += kRowsAtOnce) body.template operator()<kRowsAtOnce>(row);
+  // One row alone has too few sums to hide the latency of their additions.
+  if (count - row == 3) body.template operator()<3>(row);
+  if (count - row == 2) body.template operator()<2>(row);
+  if (count - row == 1) body.template operator()<1>(row);
+}
+
+template <class T>
+__attribute__((flatten)) void attend(const Params& p, const Task& task, RowState* states) {
+  Tile<kCpuRows> queries(p);
+  Tile<kKeys> tile(p);
+  alignas(64) Scores scores[kCpuRows];
+  float decays[kCpuRows];
+  const int rows = task.rows.count;
+  for (int row = 0; row < rows; ++row) {
+    queries.widen<T>(row, task.rows.source(p, row));
+    states[row].top = -FLT_MAX;  // finite, so that a hidden score always gets weight 0
+    states[row].total = 0;
+    std::memset(states[row].sums, 0, tile.pitch() * sizeof(float));
+  }
+  for (int first = task.keys.begin; first < task.keys.end; first += kKeys) {
+    widen_tile<T>(tile, p, p.k, task, first);
+    for_each_group(
+        rows, [&]<int kRows>(int row) { multiply_keys<kRows>(scores + row, queries[row], tile); });
+    for (int row = 0; row < rows; ++row) {
+      const Range visible = task.keys_of(p, row);
+      decays[row] =
+          weigh(scores[row], states[row], p, {visible.begin - first, visible.end - first});
+    }
+    widen_tile<T>(tile, p, p.v, task, first);
+    for_each_group(rows, [&]<int kRows>(int row) {
+      multiply_values<kRows>(states + row, decays + row, scores + row, tile);
+    });
+  }
+}
+
+}  // namespace
+
+template <>
+void run_task<cpu::Tier::OPKILN_TIER>(const Params& p, const Task& task, RowState* states) {
+  cpu::Floats::dispatch(p.dtype, [&]<class T>() { attend<T>(p, task, states); });
+}
+
+}  // namespace opkiln::kernels::attention

@@ -1,0 +1,22 @@
+// cuda/mainloop.cuh for sequences with one token, or whose rows fit one band of 16.
+
+#include "kernels/attention/cuda/mainloop.cuh"
+
+namespace opkiln::kernels::attention {
+namespace {
+
+template <int kElementBytes, int kDim>
+struct Decode {
+  static constexpr Tiling kTiling = decode_tiling(kElementBytes, kDim);
+  // Two blocks, and room for those of cuda/finish.cu.
+  static constexpr int kLeastBlocks = kDim <= 128 ? 3 : 1;
+  using Schedule = DecodeSchedule<kTiling.rows, kTiling.keys, kTiling.warps>;
+};
+
+}  // namespace
+
+void launch_decode(const Params& p, const Plan& plan, Stream stream) {
+  launch_tiles<Decode>(p, plan, plan.decode, stream);
+}
+
+}  // namespace opkiln::kernels::attention

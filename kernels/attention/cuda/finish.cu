@@ -1,0 +1,137 @@
+// The last kernel of an attention call. Its first warps merge the parts of rows whose keys were
+// divided, a row at a time and in a fixed order. In a ragged batch, the others fill the tokens that
+// do not belong to exactly one sequence.
+
+#include "kernels/attention/cuda/launchers.h"
+#include "kernels/attention/cuda/merge.cuh"
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/types.cuh"
+
+namespace opkiln::kernels::attention {
+namespace {
+
+using cuda::kWarpSize;
+
+constexpr int kWarps = 4;
+// With more registers, or more warps that merge, two decode blocks would not fit beside this
+// kernel.
+constexpr int kLeastBlocksPerSm = 6;
+constexpr int kMostMergers = 1021;  // warps; a prime, since real candidates recur at regular steps
+constexpr int kMostFillers = 256;
+
+// The rows that a pass may have left to merge.
+OPKILN_SHARED int candidates(const Pass& pass) {
+  return pass.may_split ? pass.blocks * pass.slot_rows : 0;
+}
+OPKILN_SHARED int mergers(const Plan& plan) {
+  return lesser(candidates(plan.decode) + candidates(plan.prefill), kMostMergers);
+}
+OPKILN_SHARED int fillers(const Params& p) {
+  return p.is_ragged() ? lesser(p.tokens, kMostFillers) : 0;
+}
+
+struct Candidate {
+  const Pass& pass;
+  int block;
+  int row;
+
+  __device__ static Candidate at(const Plan& plan, int number) {
+    const bool is_decode = number < candidates(plan.decode);
+    const Pass& pass = is_decode ? plan.decode : plan.prefill;
+    const int within = is_decode ? number : number - candidates(plan.decode);
+    return {pass, within / pass.slot_rows, within % pass.slot_rows};
+  }
+
+  __device__ bool needs_merging() const {
+    const Merge merge = pass.merges[block];
+    return merge.parts > 0 && row < merge.rows.count;
+  }
+};
+
+// Few candidates are real, so each lane looks at one and the warp then merges those.
+template <class T>
+__device__ __forceinline__ void merge_rows(const Params& p, const Plan& plan, int warp) {
+  const int lane = threadIdx.x % kWarpSize;
+  const int count = candidates(plan.decode) + candidates(plan.prefill);
+  for (int first = warp; first < count; first += kWarpSize * kMostMergers) {
+    const int mine = first + lane * kMostMergers;
+    unsigned real =
+        __ballot_sync(cuda::kAllLanes, mine < count && Candidate::at(plan, mine).needs_merging());
+    for (; real != 0; real &= real - 1) {
+      const auto [pass, block, row] = Candidate::at(plan, first + (__ffs(real) - 1) * kMostMergers);
+      const Merge merge = pass.merges[block];
+      const auto part_at = [&, &pass = pass, block = block, row = row](int part) {
+        const int place =
+            (block + (part == 0 ? pass.opening_slots : part * merge.step)) * pass.slot_rows + row;
+        return Part{pass.lse + place, pass.out + place * p.dim};
+      };
+      merge_row<T, 12>(p, merge.rows.place(p, row), merge.parts, part_at);
+    }
+  }
+}
+
+__device__ Fate fate_among_unsound_claims(const Params& p, int token) {
+  int sound = 0;
+  int unsound = 0;
+  for (int sequence = threadIdx.x % kWarpSize; sequence < p.batch; sequence += kWarpSize) {
+    const Claim claim = claim_of(p, sequence);
+    (claim.is_sound ? sound : unsound) += claim.tokens.has(token);
+  }
+  return fate_of_token(__reduce_add_sync(cuda::kAllLanes, sound),
+                       __reduce_add_sync(cuda::kAllLanes, unsound));
+}
+
+template <class T>
+__device__ void fill_stray_tokens(const Params& p, int warp) {
+  const int lane = threadIdx.x % kWarpSize;
+  bool is_sound = true;
+  for (int sequence = lane; sequence < p.batch; sequence += kWarpSize) {
+    is_sound &= claim_of(p, sequence).is_sound;
+  }
+  is_sound = __all_sync(cuda::kAllLanes, is_sound) != 0;
+  const int64_t first = p.offsets[0];
+  const int64_t last = p.offsets[p.batch];
+  for (int token = warp; token < p.tokens; token += fillers(p)) {
+    const Fate fate = is_sound ? fate_of_token(first <= token && token < last, 0)
+                               : fate_among_unsound_claims(p, token);
+    if (fate == Fate::kComputed) continue;
+    cuda::Pack<T> filling;
+    for (T& value : filling.values) value = T(fate == Fate::kPadding ? 0.f : NAN);
+    const int64_t size = int64_t{p.heads()} * p.dim;
+    for (int64_t i = lane * filling.kSize; i < size; i += kWarpSize * filling.kSize) {
+      cuda::store_pack(static_cast<T*>(p.out) + token * size + i, filling);
+    }
+    for (int head = lane; head < p.heads(); head += kWarpSize) {
+      p.lse[token * p.heads() + head] = fate == Fate::kPadding ? -INFINITY : NAN;
+    }
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kWarps* kWarpSize, kLeastBlocksPerSm)
+    finish_attention(const __grid_constant__ Params p, const __grid_constant__ Plan plan) {
+  cuda::release_next_kernel();
+  const int warp = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
+  cuda::await_previous_kernel();
+  if (warp < mergers(plan)) {
+    merge_rows<T>(p, plan, warp);
+  } else if (warp - mergers(plan) < fillers(p)) {
+    fill_stray_tokens<T>(p, warp - mergers(plan));
+  }
+}
+
+}  // namespace
+
+void launch_finish(const Params& p, const Plan& plan, Stream stream) {
+  cuda::Floats::dispatch(p.dtype, [&]<class T>() {
+    cuda::launch(finish_attention<T>,
+                 {.action = "flash_attention_paged",
+                  .stream = stream,
+                  .blocks = ceil_div(mergers(plan) + fillers(p), kWarps),
+                  .threads = kWarps * kWarpSize,
+                  .starts_early = plan.starts_early},
+                 p, plan);
+  });
+}
+
+}  // namespace opkiln::kernels::attention

@@ -1,0 +1,161 @@
+// Copies queries, keys and values into tiles of shared memory. A tile is one slab of
+// cuda/swizzle.cuh for each 128 bytes of a row. Rows that are not wanted and columns past the head
+// size become zero without being read, so whatever an unused slot holds never meets a product.
+#pragma once
+
+#include "kernels/attention/plan.h"
+#include "kernels/cuda/ptx/cp_async.cuh"
+#include "kernels/cuda/swizzle.cuh"
+#include "kernels/cuda/types.cuh"
+
+namespace opkiln::kernels::attention {
+
+// The distance from a tile's start to a 16-byte piece of a row.
+template <int kTileRows>
+__device__ __forceinline__ int place_in_tile(int row, int piece) {
+  return piece / 8 * kTileRows * cuda::kSlabRowBytes + cuda::swizzled(row, piece % 8);
+}
+
+// One warp's share of a tile. Lane i has the address of the share's row i, and eight lanes copy
+// each.
+template <class T, int kDim, int kTileRows, int kWarps>
+struct WarpCopy {
+  static constexpr int kRows = kTileRows / kWarps;
+  static constexpr int kPieceSize = cuda::Pack<T>::kSize;
+  static constexpr int kPieces = kDim / kPieceSize;
+
+  __device__ static int first_row() { return threadIdx.x / cuda::kWarpSize % kWarps * kRows; }
+  __device__ static int lane_row() { return first_row() + threadIdx.x % kRows; }
+
+  // The tile's first `wanted` rows count.
+  __device__ __forceinline__ static void start(uint8_t* tile, const char* lane_source, int wanted,
+                                               int dim, bool is_aligned) {
+    if (is_aligned) {
+#pragma unroll
+      for (int round = 0; round < kRows / 4; ++round) {
+        copy_four_rows(tile, lane_source, wanted, dim, round,
+                       [](uint8_t* to, const char* from, bool is_zero) {
+                         ptx::copy_or_clear_16_bytes(to, from, is_zero);
+                       });
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int round = 0; round < kRows / 4; ++round) {
+      copy_four_rows(tile, lane_source, wanted, dim, round, copy_by_elements);
+    }
+  }
+
+ private:
+  template <class Copy>
+  __device__ __forceinline__ static void copy_four_rows(uint8_t* tile, const char* lane_source,
+                                                        int wanted, int dim, int round, Copy copy) {
+    const int owner = 4 * round + threadIdx.x % cuda::kWarpSize / 8;
+    const int row = first_row() + owner;
+    const int piece = threadIdx.x % 8;
+    const auto* source = reinterpret_cast<const char*>(
+        __shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(lane_source), owner));
+#pragma unroll
+    for (int slab = 0; slab < kPieces / 8; ++slab) {
+      copy(tile + place_in_tile<kTileRows>(0, 8 * slab) + cuda::swizzled(row, piece),
+           source + 16 * piece + cuda::kSlabRowBytes * slab,
+           row >= wanted || (8 * slab + piece) * kPieceSize >= dim);
+    }
+  }
+
+  __device__ static void copy_by_elements(uint8_t* to, const char* from, bool is_zero) {
+    cuda::Pack<T> pack = {};
+    if (!is_zero) {
+#pragma unroll
+      for (int i = 0; i < kPieceSize; ++i) pack.values[i] = reinterpret_cast<const T*>(from)[i];
+    }
+    cuda::store_pack(reinterpret_cast<T*>(to), pack);
+  }
+};
+
+template <class T, int kDim, int kRows, int kWarps>
+__device__ __forceinline__ void load_queries(uint8_t* tile, const Params& p, const Rows& rows) {
+  using Copy = WarpCopy<T, kDim, kRows, kWarps>;
+  const int row = Copy::lane_row() < rows.count ? Copy::lane_row() : 0;
+  Copy::start(tile, rows.source(p, row), rows.count, p.dim, true);
+}
+
+// Has L2 fetch one key and value for each thread, from the start of a task whose range may be
+// wrong.
+template <class T>
+__device__ __forceinline__ void prefetch_keys(const Params& p, const Task& task) {
+  const int64_t key = int64_t{task.keys.begin} + threadIdx.x;
+  if (key < 0 || key >= task.keys.end) return;
+  const int64_t page = p.pages_of(task.sequence)[int(key) / p.page_size];
+  if (!is_page(p, page)) return;
+#pragma unroll 1
+  for (int offset = 0; offset < p.dim * sizeof(T); offset += 128) {
+    ptx::prefetch_line(p.k.at(page, int(key) % p.page_size, task.rows.kv_head) + offset);
+    ptx::prefetch_line(p.v.at(page, int(key) % p.page_size, task.rows.kv_head) + offset);
+  }
+}
+
+// Walks a task's keys tile by tile: load_keys, then load_values. A tile's page ids are asked for
+// one tile ahead, and not touched until they are needed.
+template <class T, int kDim, int kKeys, int kWarps>
+class KeyLoader {
+ public:
+  __device__ KeyLoader(const Params& p, const Task& task, bool is_aligned)
+      : p_(p),
+        table_(p.pages_of(task.sequence)),
+        kv_head_(task.rows.kv_head),
+        keys_(task.keys),
+        is_aligned_(is_aligned) {
+    look_up();
+  }
+
+  __device__ bool has_more() const { return keys_.size() > 0; }
+  // In this lane.
+  __device__ bool met_bad_page() const { return met_bad_page_; }
+
+  __device__ __forceinline__ void load_keys(uint8_t* tile) {
+    const bool is_bad = high_word_ != 0 || low_word_ >= uint32_t(p_.pages);
+    met_bad_page_ |= is_bad;
+    const int page = is_bad ? 0 : low_word_;
+    const char* key = p_.k.at(page, slot_, kv_head_);
+    value_ = p_.v.at(page, slot_, kv_head_);
+    wanted_ = keys_.size();
+    keys_.begin += kKeys;
+    look_up();
+    Copy::start(tile, key, wanted_, p_.dim, is_aligned_);
+  }
+
+  __device__ __forceinline__ void load_values(uint8_t* tile) {
+    Copy::start(tile, value_, wanted_, p_.dim, is_aligned_);
+  }
+
+ private:
+  using Copy = WarpCopy<T, kDim, kKeys, kWarps>;
+
+  __device__ __forceinline__ void look_up() {
+    const int key = keys_.begin + Copy::lane_row();
+    const int entry = key / p_.page_size;
+    slot_ = key - entry * p_.page_size;
+    const uint32_t* words =
+        static_cast<const uint32_t*>(table_.data) + entry * (table_.stride << table_.is_wide);
+    const bool is_wanted = key < keys_.end;
+    low_word_ = is_wanted ? words[0] : 0;
+    high_word_ = is_wanted && table_.is_wide ? words[1] : 0;
+  }
+
+  const Params& p_;
+  const Indices table_;
+  const int kv_head_;
+  Range keys_;  // still to load
+  const bool is_aligned_;
+  bool met_bad_page_ = false;
+
+  uint32_t low_word_;  // of the page id of this lane's next key
+  uint32_t high_word_;
+  int slot_;
+
+  const char* value_;  // of this lane's current key
+  int wanted_;
+};
+
+}  // namespace opkiln::kernels::attention

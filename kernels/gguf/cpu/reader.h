@@ -1,0 +1,186 @@
+// How the CPU reads blocks (gguf/formats/block.h): a whole run at a time, into float vectors. For
+// files that are compiled once per tier, which is why the namespace has no name.
+#pragma once
+
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+
+#include <array>
+#include <cstring>
+
+#include "kernels/cpu/types.h"
+#include "kernels/gguf/formats/block.h"
+
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+#include <immintrin.h>
+#endif
+
+namespace opkiln::kernels::gguf {
+namespace {
+
+using Vector = at::vec::Vectorized<float>;
+constexpr int kRunVectors = kRun / Vector::size();
+using Run = std::array<Vector, kRunVectors>;
+
+using Words = uint32_t __attribute__((vector_size(kRun)));
+using Bytes = uint8_t __attribute__((vector_size(kRun)));
+
+// Where each of 16 bits lies.
+[[maybe_unused]] constexpr Words kByteOfBit{0, 0, 0x01010101, 0x01010101};
+[[maybe_unused]] constexpr Words kBitOfByte{0x08040201, 0x80402010, 0x08040201, 0x80402010};
+
+inline Words entries_of(Table table) {
+  return Words{table.words[0], table.words[1], table.words[2], table.words[3]};
+}
+
+struct RunReader {
+  const uint8_t* start;
+
+  template <class Field>
+  Field load(int at) const {
+    Field field;
+    std::memcpy(&field, start + at, sizeof(field));
+    return field;
+  }
+
+  RunReader skip(int bytes) const { return {start + bytes}; }
+  uint32_t byte(int at) const { return start[at]; }
+  uint32_t word(int at) const { return load<uint32_t>(at); }
+  float half(int at) const { return load<c10::Half>(at); }
+  Words bytes(int at) const { return load<Words>(at); }
+  float signed_byte(int at) const { return load<int8_t>(at); }
+  static float real(uint32_t word) { return word; }
+  static float signed_real(uint32_t word) { return static_cast<int32_t>(word); }
+
+  // It may read two bytes more, which in every format belong to the block.
+  Words bits(int at) const {
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+    const __m128i spread = _mm_shuffle_epi8(_mm_set1_epi32(load<int>(at)), __m128i(kByteOfBit));
+    return Words(_mm_min_epu8(spread & __m128i(kBitOfByte), _mm_set1_epi8(1)));
+#else
+    // The product puts a copy of each of a nibble's bits at the bottom of a byte.
+    const Words nibbles = (Words{} + uint32_t{load<uint16_t>(at)}) >> Words{0, 4, 8, 12} & 15;
+    return nibbles * 0x00204081u & 0x01010101u;
+#endif
+  }
+
+  static Words look_up(Table table, Words codes) {
+    const auto entries = Bytes(entries_of(table));
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+    return Words(_mm_shuffle_epi8(__m128i(entries), __m128i(codes)));
+#else
+    Bytes found;
+    for (int i = 0; i < kRun; ++i) found[i] = entries[Bytes(codes)[i]];
+    return Words(found);
+#endif
+  }
+};
+
+// The codes less the format's zero.
+template <class Format>
+Run centre(Words codes) {
+  const Bytes centred = Bytes(codes) - uint8_t{Format::kZero};
+  Run run;
+#if defined(CPU_CAPABILITY_AVX512)
+  run[0] = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(__m128i(centred)));
+#elif defined(CPU_CAPABILITY_AVX2)
+  run[0] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(__m128i(centred)));
+  run[1] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_srli_si128(__m128i(centred), 8)));
+#else
+  float values[kRun];
+  for (int i = 0; i < kRun; ++i) values[i] = static_cast<int8_t>(centred[i]);
+  for (int i = 0; i < kRunVectors; ++i) run[i] = Vector::loadu(values + i * Vector::size());
+#endif
+  return run;
+}
+
+// The exact values of a run's codes.
+template <class Format>
+Run decode(Words codes, Factors factors) {
+  Run run = centre<Format>(codes);
+  for (Vector& vector : run) {
+    vector = Format::kHasOffset
+                 ? at::vec::fmadd(vector, Vector(factors.scale), Vector(factors.offset))
+                 : vector * Vector(factors.scale);
+  }
+  return run;
+}
+
+template <class Stored>
+Run widen(const Stored* stored) {
+  Run run;
+  for (int i = 0; i < kRunVectors; ++i) {
+    if constexpr (sizeof(Stored) == 4) {
+      run[i] = Vector::loadu(stored + i * Vector::size());
+    } else {
+      at::vec::load_to_float(stored + i * Vector::size(), run[i]);
+    }
+  }
+  return run;
+}
+
+// Calls `body(column, parity, codes, factors)` for each group, with the codes of each of its runs.
+// `parity` alternates within a block, and is a constant once inlined.
+template <class Format, class Body>
+void for_each_group(const uint8_t* blocks, int64_t count, Body body) {
+  constexpr int kGroups = Format::kValues / Format::kGroup;
+  constexpr int kGroupRuns = Format::kGroup / kRun;
+  for (int64_t first = 0; first < count; first += Format::kValues, blocks += Format::kBytes) {
+    // With the factors in memory, loads broadcast them, and the busy vector units need not.
+    float scales[kGroups];
+    float offsets[kGroups];
+    const auto find_factors = [&](int group) {
+      const Factors factors = Format::factors(RunReader{blocks}, group);
+      scales[group] = factors.scale;
+      offsets[group] = factors.offset;
+    };
+    // GCC vectorizes 16 pairs of factors well only as a loop, and the others only unrolled.
+    if constexpr (kGroups == 16 && Format::kHasOffset) {
+#pragma GCC unroll 1
+      for (int group = 0; group < kGroups; ++group) find_factors(group);
+    } else {
+#pragma GCC unroll 16
+      for (int group = 0; group < kGroups; ++group) find_factors(group);
+    }
+    if constexpr (kGroups > 1) asm("" : "+m"(scales), "+m"(offsets));
+#pragma GCC unroll 16
+    for (int group = 0; group < kGroups; ++group) {
+      std::array<Words, kGroupRuns> codes;
+      for (int i = 0; i < kGroupRuns; ++i)
+        codes[i] = Format::codes(RunReader{blocks}, group * kGroupRuns + i);
+      body(first + group * Format::kGroup, group % 2, codes,
+           Factors{scales[group], offsets[group]});
+    }
+  }
+}
+
+// Calls `body(column, parity, run)` for the runs that cover `count` values. Only an unquantized row
+// can end within a run, which zeros then fill.
+template <class Format, class Body>
+void for_each_run(const uint8_t* blocks, int64_t count, Body body) {
+  if constexpr (kIsQuantized<Format>) {
+    for_each_group<Format>(
+        blocks, count,
+        [&](int64_t column, int parity, const auto& codes, Factors factors) {
+          for (size_t i = 0; i < codes.size(); ++i)
+            body(column + i * kRun, codes.size() == 1 ? parity : i,
+                 decode<Format>(codes[i], factors));
+        });
+  } else {
+    using Stored = cpu::Floats::Type<Format::kDType>;
+    const auto* stored = reinterpret_cast<const Stored*>(blocks);
+    int64_t first = 0;
+    for (; first + 2 * kRun <= count; first += 2 * kRun) {
+      body(first, 0, widen(stored + first));
+      body(first + kRun, 1, widen(stored + first + kRun));
+    }
+    for (; first < count; first += kRun) {
+      Stored rest[kRun] = {};
+      std::memcpy(rest, stored + first, lesser<int64_t>(count - first, kRun) * sizeof(Stored));
+      body(first, 0, widen(rest));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace opkiln::kernels::gguf

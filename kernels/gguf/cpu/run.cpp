@@ -1,0 +1,51 @@
+#include <ATen/Parallel.h>
+#include <sys/mman.h>
+
+#include "kernels/gguf/cpu/cpu_tier.h"
+#include "kernels/gguf/formats/split_q4_k.h"
+
+namespace opkiln::kernels::gguf {
+namespace {
+
+template <class Params>
+void run_in_parallel(const Params& params, int64_t items, int64_t values_per_item) {
+  // Fewer values than this do not repay waking another thread.
+  constexpr int64_t kGrain = 32768;
+  at::parallel_for(0, items, ceil_div(kGrain, values_per_item), [&](int64_t begin, int64_t end) {
+    cpu::dispatch_tier(cpu::best_tier(),
+                       [&]<cpu::Tier kTier>() { run_range<kTier>(params, begin, end); });
+  });
+}
+
+// Faulting in a new result 4 KB at a time takes several times as long as computing it.
+void ask_for_huge_pages(void* memory, int64_t bytes) {
+  constexpr int64_t kHugePage = int64_t{2} << 20;
+  const int64_t head = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(memory) % kHugePage);
+  if (bytes - head < kHugePage) return;
+  madvise(static_cast<char*>(memory) + head, (bytes - head) / kHugePage * kHugePage, MADV_HUGEPAGE);
+}
+
+}  // namespace
+
+void run_cpu(const Expansion& expansion) {
+  const int64_t columns = expansion.weight.columns;
+  ask_for_huge_pages(expansion.out, expansion.rows * columns * size_of(expansion.dtype));
+  run_in_parallel(expansion, expansion.rows * ceil_div(columns, kCpuStretch),
+                  lesser(columns, kCpuStretch));
+}
+
+void run_cpu(const SplitExpansion& expansion) {
+  constexpr int64_t kValues = SplitQ4_K::kValues;
+  run_in_parallel(expansion, expansion.rows * ceil_div(expansion.columns, kValues), kValues);
+}
+
+// With more rows BLAS makes up for the trip of the expanded weight through the cache.
+bool cpu_takes(const Product& product) {
+  return product.dtype == DType::kFloat32 && product.rows <= 48;
+}
+
+void run_cpu(const Product& product) {
+  run_in_parallel(product, product.weight.rows, product.rows * product.weight.columns);
+}
+
+}  // namespace opkiln::kernels::gguf

@@ -1,0 +1,157 @@
+// From the sums that the warps of mainloop.cuh keep to the product's results.
+#pragma once
+
+#include "kernels/cuda/ptx/cluster.cuh"
+#include "kernels/cuda/ptx/warp.cuh"
+#include "kernels/gguf/cuda/epilogue.cuh"
+#include "kernels/gguf/cuda/gemv/rms_norm.cuh"
+#include "kernels/gguf/cuda/gemv/producer.cuh"
+
+namespace opkiln::kernels::gguf {
+
+// For each tile, pair of rows of x and warp, the four results of eight lanes. Only pairs that exist
+// have a place, which leaves more room for the ring.
+class WarpSums {
+ public:
+  using Four = cuda::Pack<float>;
+
+  __device__ WarpSums(uint8_t* shared, const FewRowsPlan& plan)
+      : all_(reinterpret_cast<Four*>(shared)), plan_(plan) {}
+
+  __device__ bool has(int octet) const { return own_pair(octet) < plan_.pairs; }
+  __device__ Four& at(int tile, int warp, int octet) const {
+    return first(tile, threadIdx.x / 4, own_pair(octet))[kLanes * warp];
+  }
+
+  // For PairProduct, whose lanes have one value each.
+  __device__ float& single(int tile, int warp) const {
+    return all_[(tile * plan_.warps() + warp) * kLanes + threadIdx.x / 4 % kLanes]
+        .values[threadIdx.x % 4];
+  }
+
+  // The first warp's sums of one row of a tile with a pair of rows of x.
+  __device__ float2* column(int tile, unsigned row, int pair) const {
+    return reinterpret_cast<float2*>(first(tile, row, pair)) + row / kLanes;
+  }
+
+  template <int kMostWarps>
+  __device__ __forceinline__ float2 total(const float2* column) const {
+    float2 sums[2] = {};
+#pragma unroll
+    for (int warp = 0; warp < kMostWarps; ++warp) {
+      const float2 more = warp < plan_.warps() ? column[2 * kLanes * warp] : float2{};
+      sums[warp % 2] = warp < 2 ? more : add(sums[warp % 2], more);
+    }
+    return add(sums[0], sums[1]);
+  }
+
+ private:
+  static constexpr unsigned kLanes = 8;
+
+  __device__ static int own_pair(int octet) { return 4 * octet + threadIdx.x % 4; }
+  // The lanes are rotated to avoid bank conflicts.
+  __device__ Four* first(int tile, unsigned row, unsigned pair) const {
+    return all_ + (tile * plan_.pairs + pair) * plan_.warps() * kLanes + (row + pair * 2) % kLanes;
+  }
+
+  Four* all_;
+  const FewRowsPlan& plan_;
+};
+
+// The next kernel waits for this, so it is short and spread thinly. A thread keeps to one row of
+// some tiles, and to one pair of rows of x. The two blocks of a cluster take the tiles in turn.
+template <class T, int kMostWarps>
+class FewResults {
+ public:
+  // Asks for the first tile's bias, which would otherwise hold up the block's end.
+  __device__ FewResults(const Product& p, const FewRowsPlan& plan, const Assignment& mine)
+      : p_(p), plan_(plan), mine_(mine) {
+    if (p.bias != nullptr) load_bias(first_tile(mine.split));
+  }
+
+  // By all multiplying warps, once their sums are complete.
+  __device__ __forceinline__ void store(WarpSums sums, RowNorm norm) {
+    ptx::sync_threads(plan_.warps() * cuda::kWarpSize);
+    if (plan_.splits > 1) share(sums);
+    T* const out = static_cast<T*>(p_.out) + (mine_.first_x_row + 2 * pair()) * p_.out_stride;
+    float2 scales = {1, 1};
+    int tile = first_tile(mine_.split);
+    if (p_.norm_weight != nullptr) {
+      float2 squares = RowNorm::total(norm.column(pair()));
+      if (plan_.splits > 1)
+        squares = add(squares, RowNorm::total(in_other_block(norm.column(pair()))));
+      scales = RowNorm::scales(p_, squares);
+    }
+#pragma unroll 1
+    while (__any_sync(cuda::kAllLanes, x_rows_in(tile) > 0)) {
+      const int x_rows = x_rows_in(tile);
+      const int row = row_in(tile);
+      float2 total = {};
+      if (x_rows > 0) {
+        const float2* column = sums.column(tile, threadIdx.x % kTileRows, pair());
+        if (plan_.splits > 1) total = *in_other_block(column);
+        total = add(sums.total<kMostWarps>(column), total);
+      }
+      total = {fmaf(total.x, scales.x, float(bias_[0])), fmaf(total.y, scales.y, float(bias_[1]))};
+      if (p_.is_gated) {
+        // The gate's lane takes the first row of x, and its neighbour the second.
+        const bool is_up = threadIdx.x % 2 != 0;
+        const float other = __shfl_xor_sync(cuda::kAllLanes, is_up ? total.x : total.y, 1);
+        const T value = gated<T>(is_up ? other : total.x, is_up ? total.y : other);
+        if (x_rows > is_up) out[(is_up ? p_.out_stride : 0) + (row >> 1)] = value;
+      } else {
+        if (x_rows > 0) out[row] = T(total.x);
+        if (x_rows > 1) out[p_.out_stride + row] = T(total.y);
+      }
+      tile += plan_.tiles_at_once * plan_.splits;
+      if (p_.bias != nullptr) load_bias(tile);
+    }
+    if (plan_.splits > 1) ptx::meet_cluster();  // The other block may still read these sums.
+  }
+
+ private:
+  static constexpr unsigned kTileRows = FewRowsPlan::kTileRows;
+
+  __device__ int pair() const { return threadIdx.x / kTileRows & ((1 << plan_.pairs_log2) - 1); }
+  __device__ int first_tile(int split) const {
+    const int turn = threadIdx.x / kTileRows >> plan_.pairs_log2;
+    return turn < plan_.tiles_at_once ? turn * plan_.splits + split : mine_.tiles;
+  }
+  __device__ int row_in(int tile) const {
+    return mine_.first_row + tile * kTileRows + threadIdx.x % kTileRows;
+  }
+  // From this thread's pair on, or none if the thread has no result in the tile.
+  __device__ int x_rows_in(int tile) const {
+    return tile < mine_.tiles && row_in(tile) < int(p_.weight.rows) ? mine_.x_rows - 2 * pair() : 0;
+  }
+
+  __device__ __forceinline__ void load_bias(int tile) {
+    const T* first = static_cast<const T*>(p_.bias) + row_in(tile) +
+                     (mine_.first_x_row + 2 * pair()) * p_.bias_stride;
+    if (x_rows_in(tile) > 0) bias_[0] = first[0];
+    if (x_rows_in(tile) > 1) bias_[1] = first[p_.bias_stride];
+  }
+
+  // Adds up the other block's tiles for it, since its own reads of them would be slow.
+  __device__ __forceinline__ void share(WarpSums sums) const {
+#pragma unroll 1
+    for (int tile = first_tile(mine_.split ^ 1); x_rows_in(tile) > 0;
+         tile += 2 * plan_.tiles_at_once) {
+      float2* column = sums.column(tile, threadIdx.x % kTileRows, pair());
+      *column = sums.total<kMostWarps>(column);
+    }
+    ptx::sync_cluster_shared();
+  }
+
+  template <class Field>
+  __device__ const Field* in_other_block(const Field* shared) const {
+    return ptx::in_cluster_block(mine_.split ^ 1, shared);
+  }
+
+  const Product& p_;
+  const FewRowsPlan& plan_;
+  const Assignment& mine_;
+  T bias_[2] = {};
+};
+
+}  // namespace opkiln::kernels::gguf

@@ -1,0 +1,40 @@
+// Copies part of a packed row to shared memory, whatever the row's alignment.
+#pragma once
+
+#include "kernels/core/portability.h"
+#include "kernels/cuda/ptx/cp_async.cuh"
+#include "kernels/gguf/gguf.h"
+
+namespace opkiln::kernels::gguf {
+
+// How far into its row of shared memory the byte at `first` lands.
+template <int kAlignment>
+__device__ __forceinline__ int shift_of(const uint8_t* first) {
+  return kAlignment == 16 ? 0 : reinterpret_cast<uintptr_t>(first) % 16;
+}
+
+template <class Format>
+OPKILN_SHARED const uint8_t* end_of(const Weight& weight) {
+  return weight.data + (weight.rows - 1) * weight.row_stride +
+         uint64_t(weight.columns) / Format::kValues * Format::kBytes;
+}
+
+// Fills the 16 bytes at `at` of such a row. Only `bytes` from `first` on are read, and zeros follow
+// them: a block of zeros has values of zero in every format. The copy may start up to 14 bytes
+// before `first`, which never leaves an allocation. `end` is that of the whole tensor.
+template <int kAlignment>
+__device__ __forceinline__ void copy_piece(uint8_t* row, int at, const uint8_t* first, int bytes,
+                                           const uint8_t* end) {
+  const int from = at - shift_of<kAlignment>(first);
+  const int size = lesser(greater(bytes - from, 0), 16);
+  if (kAlignment == 16 || size % 16 == 0 || first + from + 32 <= end) {
+    ptx::copy_up_to_16_bytes(row + at, first + from, size);
+  } else {
+    // compute-sanitizer can flag a shortened copy near a tensor's end, so the tail goes by hand.
+#pragma unroll 1
+    for (int i = 0; i < 16; ++i) row[at + i] = i < size ? first[from + i] : 0;
+    __threadfence_block();  // The caller reports only the asynchronous copies as done.
+  }
+}
+
+}  // namespace opkiln::kernels::gguf

@@ -1,0 +1,84 @@
+// What a GGUF block format provides, and what follows from that.
+//
+// A quantized value is scale * (code - kZero) + offset. A format states kId and kName as ggml does,
+// kValues and kBytes of a block, kCodeBits, kZero, kHasOffset, and kGroup, the number of values
+// that share a scale and an offset. It has two functions, which CPU and CUDA kernels share:
+//
+//   codes(block, run)      the unsigned codes of values [16 * run, 16 * run + 16), one to a byte
+//   factors(block, group)  the scale and offset of a group
+//
+// `block` is the caller's reader. A CPU reader takes a whole run into a vector of 32-bit words, and
+// a CUDA thread's takes four of its values into one word, so the same masks and shifts serve both:
+//
+//   bytes(at)              the reader's share of the 16 bytes that start at `at`
+//   bits(at)               its share of the 16 bits there, each as the lowest bit of a byte
+//   look_up(table, codes)  replaces each byte, which is below 16, by its entry in the table
+//   byte(at), word(at)     single fields of 8 and 32 bits
+//   half(at), signed_byte(at)       single fields, as floats
+//   real(word), signed_real(word)   an integer as a float
+//
+// A reader of several rows at once has vectors for single fields too, so they are declared `auto`.
+//
+// A format may also have factor_pair(block, pair, two), if unpacking groups 2 * pair and 2 * pair +
+// 1 together saves a CUDA thread instructions. Only kernels/gguf/cuda/reader.cuh has what it reads with.
+//
+// In every format the product with the scale is exact in float32. Only the addition rounds, so a
+// fused multiply-add gives the same bits as separate steps.
+#pragma once
+
+#include <cstdint>
+#include <numeric>
+#include <utility>
+
+#include "kernels/core/dtype.h"
+#include "kernels/core/portability.h"
+
+namespace opkiln::kernels::gguf {
+
+inline constexpr int kRun = 16;
+
+template <class Real>
+struct FactorsOf {
+  Real scale;
+  Real offset = {};
+};
+
+using Factors = FactorsOf<float>;
+// What `factors` gives a reader.
+template <class Block>
+using FactorsFor = FactorsOf<decltype(std::declval<Block>().half(0))>;
+
+// Sixteen bytes, the first entry in the lowest byte of the first word.
+struct Table {
+  uint32_t words[4];
+};
+
+// The same `kBits` bits of every byte, from bit `first` on.
+template <int kBits, class Word>
+OPKILN_SHARED Word field(Word bytes, int first) {
+  return (bytes >> first) & (((1u << kBits) - 1) * 0x01010101u);
+}
+
+// Unquantized formats have blocks of one value, and a kDType in place of codes and factors.
+template <class Format>
+inline constexpr bool kIsQuantized = Format::kValues > 1;
+
+// Of every block, in an array that starts at a multiple of 16.
+template <class Format>
+inline constexpr int kAlignment = std::gcd(Format::kBytes, 16);
+
+// These two count runs and groups over consecutive blocks. `skip(n)` is a reader n bytes further
+// on.
+template <class Format, class Reader>
+OPKILN_SHARED auto codes_in(Reader blocks, unsigned run) {
+  constexpr unsigned kRuns = Format::kValues / kRun;
+  return Format::codes(blocks.skip(run / kRuns * Format::kBytes), run % kRuns);
+}
+
+template <class Format, class Reader>
+OPKILN_SHARED Factors factors_in(Reader blocks, unsigned group) {
+  constexpr unsigned kGroups = Format::kValues / Format::kGroup;
+  return Format::factors(blocks.skip(group / kGroups * Format::kBytes), group % kGroups);
+}
+
+}  // namespace opkiln::kernels::gguf

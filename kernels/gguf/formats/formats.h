@@ -1,0 +1,38 @@
+// The list of formats, and the step from a ggml type id to one of them.
+#pragma once
+
+#include "kernels/gguf/formats/floats.h"
+#include "kernels/gguf/formats/iq4_nl.h"
+#include "kernels/gguf/formats/iq4_xs.h"
+#include "kernels/gguf/formats/q2_k.h"
+#include "kernels/gguf/formats/q3_k.h"
+#include "kernels/gguf/formats/q4_0.h"
+#include "kernels/gguf/formats/q4_1.h"
+#include "kernels/gguf/formats/q4_k.h"
+#include "kernels/gguf/formats/q5_0.h"
+#include "kernels/gguf/formats/q5_1.h"
+#include "kernels/gguf/formats/q5_k.h"
+#include "kernels/gguf/formats/q6_k.h"
+#include "kernels/gguf/formats/q8_0.h"
+
+namespace opkiln::kernels::gguf {
+
+template <class... Format>
+struct FormatList {
+  static bool has(int64_t id) { return ((id == Format::kId) || ...); }
+
+  // Calls `body.operator()<Format>()` for the format with this id, if there is one.
+  template <class Body>
+  static void dispatch(int64_t id, Body&& body) {
+    ((id == Format::kId ? body.template operator()<Format>() : void()), ...);
+  }
+};
+
+using Formats = FormatList<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL,
+                           IQ4_XS, F32, F16, BF16>;
+
+// What llama.cpp's usual mixes have for Q and K, and for V beside them.
+using CoarseFormats = FormatList<Q3_K, Q4_K, Q5_K>;
+using FineFormats = FormatList<Q4_K, Q5_K, Q6_K>;
+
+}  // namespace opkiln::kernels::gguf

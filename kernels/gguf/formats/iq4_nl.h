@@ -1,0 +1,31 @@
+// Laid out as Q4_0, but a nibble picks one of 16 unevenly spaced levels.
+#pragma once
+
+#include "kernels/gguf/formats/block.h"
+
+namespace opkiln::kernels::gguf {
+
+template <class Block, class Word>
+OPKILN_SHARED Word iq4_levels(Block block, Word nibbles) {
+  // 128 more than -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89 and 113.
+  return block.look_up(Table{{0x3f2d1801, 0x766a5d4f, 0xa6998d81, 0xf1d9c5b5}}, nibbles);
+}
+
+struct IQ4_NL {
+  static constexpr const char* kName = "IQ4_NL";
+  static constexpr int kId = 20, kValues = 32, kBytes = 18;
+  static constexpr int kCodeBits = 8, kZero = 128, kGroup = 32;
+  static constexpr bool kHasOffset = false;
+
+  template <class Block>
+  OPKILN_SHARED static auto codes(Block block, unsigned run) {
+    return iq4_levels(block, field<4>(block.bytes(2), 4 * run));
+  }
+
+  template <class Block>
+  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned /*group*/) {
+    return {block.half(0)};
+  }
+};
+
+}  // namespace opkiln::kernels::gguf

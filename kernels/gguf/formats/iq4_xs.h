@@ -1,0 +1,29 @@
+// Bytes 0-1: the float16 scale.
+// Bytes 2-7: for each group a six-bit multiple of it, less 32. Eight bit pairs come first, which
+// are the upper bits, then eight nibbles. Bytes 8-135: for each group, 16 bytes as in IQ4_NL.
+#pragma once
+
+#include "kernels/gguf/formats/iq4_nl.h"
+
+namespace opkiln::kernels::gguf {
+
+struct IQ4_XS {
+  static constexpr const char* kName = "IQ4_XS";
+  static constexpr int kId = 23, kValues = 256, kBytes = 136;
+  static constexpr int kCodeBits = 8, kZero = 128, kGroup = 32;
+  static constexpr bool kHasOffset = false;
+
+  template <class Block>
+  OPKILN_SHARED static auto codes(Block block, unsigned run) {
+    return iq4_levels(block, field<4>(block.bytes(8 + run / 2 * kRun), run % 2 * 4));
+  }
+
+  template <class Block>
+  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned group) {
+    const auto low = block.word(4) >> (4 * group) & 15;
+    const auto high = block.word(0) >> (16 + 2 * group) & 3;
+    return {block.half(0) * block.signed_real((low | high << 4) - 32)};
+  }
+};
+
+}  // namespace opkiln::kernels::gguf

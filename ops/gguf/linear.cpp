@@ -1,0 +1,158 @@
+// The operators that multiply by a GGUF weight: their checks and shapes.
+
+#include <ATen/ops/cat.h>
+#include <ATen/ops/empty.h>
+
+#include "ops/backend.h"
+#include "ops/gguf/gguf.h"
+#include "ops/gguf/gemm.h"
+#include "ops/rms_norm.h"
+
+namespace opkiln::ops {
+namespace {
+
+using at::Tensor;
+
+Tensor as_rows(const Tensor& tensor) {
+  return tensor.dim() == 2 ? tensor : tensor.reshape({-1, tensor.size(-1)});
+}
+
+GgufWeight check_factors(Operator op, Named dense, const Tensor& data, int64_t type) {
+  check_float_or_double(op, dense.name, dense.tensor.scalar_type());
+  TORCH_CHECK(dense.tensor.dim() > 0, op, dense.name, " must be [..., features], but has shape []");
+  check_rank(op, "data", data, 2, "[rows, bytes_per_row]");
+  check_same_device(op, {"data", data}, dense);
+  return {op, data, type};
+}
+
+GgufWeight check_linear(Operator op, const Tensor& x, const Tensor& data, int64_t type) {
+  GgufWeight weight = check_factors(op, {"x", x}, data, type);
+  TORCH_SYM_CHECK(x.sym_size(-1).sym_eq(weight.columns()), op, "x must end in the ",
+                  weight.columns(), " values of a ", weight.layout().name,
+                  " row of data, but has shape ", x.sym_sizes());
+  return weight;
+}
+
+at::SymDimVector shape_with_width(const Tensor& like, c10::SymInt width) {
+  at::SymDimVector shape(like.sym_sizes().begin(), like.sym_sizes().end());
+  shape.back() = std::move(width);
+  return shape;
+}
+
+Tensor empty_with_width(const Tensor& like, c10::SymInt width) {
+  return at::empty_symint(shape_with_width(like, std::move(width)), like.options());
+}
+
+// With the leading dimensions of x. An operator's result must not be a view.
+Tensor shaped_like(const Tensor& x, Tensor rows) {
+  if (x.dim() != 2) rows.resize__symint(shape_with_width(x, rows.size(1)));
+  return rows;
+}
+
+void check_bias(Operator op, Named bias, const Tensor& x, const Tensor& data, bool may_be_whole) {
+  check_same_dtype(op, bias, {"x", x});
+  check_same_device(op, bias, {"x", x});
+  const at::SymDimVector whole = shape_with_width(x, data.sym_size(0));
+  const bool is_whole = may_be_whole && bias.tensor.dim() != 1;
+  TORCH_CHECK(
+      have_same_sizes(bias.tensor.sym_sizes(), is_whole ? whole : data.sym_sizes().slice(0, 1)), op,
+      bias.name, " must have one value for each of the ", data.sym_size(0), " rows of data",
+      may_be_whole ? ", or the result's shape" : "", ", but has shape ", bias.tensor.sym_sizes());
+}
+
+void check_pairs(Operator op, const Tensor& data) {
+  TORCH_SYM_CHECK((data.sym_size(0) % 2).sym_eq(0), op,
+                  "data must have the rows of gate and up in turn, but has ", data.sym_size(0),
+                  " rows");
+}
+
+std::vector<WeightPart> check_parts(const Tensor& x, const Tensor& norm_weight, double epsilon,
+                                    at::TensorList data, at::IntArrayRef types,
+                                    at::TensorList biases, bool gated) {
+  const Operator op{"gguf_normed_linear"};
+  TORCH_CHECK(
+      !data.empty() && types.size() == data.size() &&
+          (biases.empty() || biases.size() == data.size()),
+      op,
+      "data needs at least one part, and types and any biases one for each, but their lengths are ",
+      data.size(), ", ", types.size(), " and ", biases.size());
+  std::vector<WeightPart> parts;
+  for (size_t i = 0; i < data.size(); ++i) {
+    // The dispatcher, which would undo a lazy negation, does not look into an optional list.
+    parts.push_back({check_linear(op, x, data[i], types[i]),
+                     biases.empty() ? Tensor() : biases[i].resolve_neg()});
+    if (!biases.empty()) check_bias(op, {"bias", biases[i]}, x, data[i], /*may_be_whole=*/false);
+  }
+  check_norm_settings(op, {"x", x}, {"norm_weight", norm_weight}, epsilon);
+  if (gated) {
+    TORCH_CHECK(data.size() == 1 && biases.empty(), op,
+                "a gated product takes one part of data and no bias");
+    check_pairs(op, data[0]);
+  }
+  return parts;
+}
+
+}  // namespace
+
+Tensor gguf_linear(const Tensor& x, const Tensor& data, int64_t type,
+                   const std::optional<Tensor>& bias) {
+  const Operator op{"gguf_linear"};
+  const GgufWeight weight = check_linear(op, x, data, type);
+  const Tensor added = bias.value_or(Tensor());
+  if (added.defined()) check_bias(op, {"bias", added}, x, data, /*may_be_whole=*/true);
+
+  Tensor out = empty_with_width(x, data.sym_size(0));
+  if (!has_work(out)) return out;
+  if (x.size(-1) == 0) return added.defined() ? out.copy_(added) : out.zero_();
+  multiply(as_rows(out), as_rows(x), weight,
+           added.defined() && added.dim() > 1 ? as_rows(added) : added);
+  return out;
+}
+
+Tensor gguf_gated_linear(const Tensor& x, const Tensor& data, int64_t type) {
+  const Operator op{"gguf_gated_linear"};
+  const GgufWeight weight = check_linear(op, x, data, type);
+  check_pairs(op, data);
+  if (x.is_meta()) return empty_with_width(x, data.sym_size(0) / 2);
+  if (x.numel() == 0 || data.numel() == 0) return empty_with_width(x, data.size(0) / 2).zero_();
+  return shaped_like(x, multiply_gated(as_rows(x), weight));
+}
+
+void check_normed_linear(const Tensor& x, const Tensor& norm_weight, double epsilon,
+                         at::TensorList data, at::IntArrayRef types, at::TensorList biases,
+                         bool gated) {
+  check_parts(x, norm_weight, epsilon, data, types, biases, gated);
+}
+
+Tensor gguf_normed_linear(const Tensor& x, const Tensor& norm_weight, double epsilon,
+                          at::TensorList data, at::IntArrayRef types,
+                          std::optional<at::TensorList> given_biases, bool gated) {
+  const at::TensorList biases = given_biases.value_or(at::TensorList());
+  std::vector<WeightPart> parts = check_parts(x, norm_weight, epsilon, data, types, biases, gated);
+  c10::SymInt width = 0;
+  for (const Tensor& part : data) width += part.sym_size(0);
+  if (gated) width /= 2;
+  if (x.is_meta()) return empty_with_width(x, width);
+  if (x.numel() == 0 || width == 0) {
+    Tensor out = empty_with_width(x, width);
+    return biases.empty() ? out.zero_() : out.copy_(at::cat(biases));
+  }
+  std::erase_if(parts, [](const WeightPart& part) { return part.weight.data().size(0) == 0; });
+  return shaped_like(x, multiply_normed(as_rows(x), norm_weight, epsilon, parts, gated));
+}
+
+Tensor gguf_linear_backward(const Tensor& grad_output, const Tensor& data, int64_t type) {
+  const Operator op{"gguf_linear_backward"};
+  const GgufWeight weight = check_factors(op, {"grad_output", grad_output}, data, type);
+  TORCH_SYM_CHECK(grad_output.sym_size(-1).sym_eq(data.sym_size(0)), op,
+                  "grad_output must end in the ", data.sym_size(0), " rows of data, but has shape ",
+                  grad_output.sym_sizes());
+
+  Tensor out = empty_with_width(grad_output, weight.columns());
+  if (!has_work(out)) return out;
+  if (data.size(0) == 0) return out.zero_();
+  multiply_backward(as_rows(out), as_rows(grad_output), weight);
+  return out;
+}
+
+}  // namespace opkiln::ops

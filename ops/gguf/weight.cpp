@@ -1,0 +1,101 @@
+#include "ops/gguf/weight.h"
+
+#include <algorithm>
+#include <map>
+#include <string>
+
+#include "ops/backend.h"
+
+namespace opkiln::ops {
+namespace {
+
+using kernels::gguf::Layout;
+
+std::string describe_unsupported(int64_t type) {
+  static const std::map<int64_t, const char*> names{
+      {9, "Q8_1"},   {15, "Q8_K"},  {16, "IQ2_XXS"}, {17, "IQ2_XS"}, {18, "IQ3_XXS"},
+      {19, "IQ1_S"}, {21, "IQ3_S"}, {22, "IQ2_S"},   {24, "I8"},     {25, "I16"},
+      {26, "I32"},   {27, "I64"},   {28, "F64"},     {29, "IQ1_M"},  {34, "TQ1_0"},
+      {35, "TQ2_0"}, {39, "MXFP4"}, {40, "NVFP4"},   {41, "Q1_0"}};
+  const auto found = names.find(type);
+  return c10::str(found == names.end() ? "unknown" : found->second, " (", type, ")");
+}
+
+const Layout* check_type(Operator op, int64_t type) {
+  for (const Layout& layout : kernels::gguf::layouts()) {
+    if (layout.id == type) return &layout;
+  }
+  std::string choices;
+  for (const Layout& layout : kernels::gguf::layouts())
+    choices += c10::str(choices.empty() ? "" : ", ", layout.name, " (", layout.id, ")");
+  TORCH_CHECK(false, op, "type must be one of ", choices, ", but is ", describe_unsupported(type));
+}
+
+bool stores(const Layout& layout, at::ScalarType dtype) {
+  return (dtype == at::kFloat || dtype == at::kHalf || dtype == at::kBFloat16) &&
+         layout.dtype == dtype_of(dtype);
+}
+
+}  // namespace
+
+GgufWeight::GgufWeight(Operator op, const at::Tensor& data, int64_t type)
+    : data_(data), layout_(check_type(op, type)) {
+  // The gguf package holds F32 and F16 tensors as floats.
+  if (!stores(*layout_, data.scalar_type()))
+    check_dtype(op, "data", data.scalar_type(), {at::kByte});
+  TORCH_CHECK(data.dim() > 0, op, "data must be [..., bytes_per_row], but has shape []");
+  const c10::SymInt bytes = data.sym_size(-1) * data.element_size();
+  TORCH_SYM_CHECK((bytes % layout_->block_bytes).sym_eq(0), op, "a row of data must be whole ",
+                  layout_->name, " blocks of ", layout_->block_bytes, " bytes, but has ", bytes,
+                  " bytes");
+}
+
+c10::SymInt GgufWeight::columns() const {
+  return data_.sym_size(-1) * data_.element_size() / layout_->block_bytes * layout_->block_values;
+}
+
+GgufWeight GgufWeight::as_matrix() const { return {data_.reshape({-1, data_.size(-1)}), layout_}; }
+
+GgufWeight GgufWeight::rows(int64_t first, int64_t count) const {
+  return {count >= data_.size(0) ? data_ : data_.slice(0, first, first + count), layout_};
+}
+
+bool GgufWeight::is_readable() const {
+  const kernels::gguf::Weight weight = for_kernels();
+  return (data_.stride(1) == 1 || data_.size(1) == 1) &&
+         (reinterpret_cast<uintptr_t>(weight.data) | weight.row_stride) % layout_->alignment == 0;
+}
+
+GgufWeight GgufWeight::readable() const {
+  return is_readable() ? *this : GgufWeight(data_.clone(at::MemoryFormat::Contiguous), layout_);
+}
+
+kernels::gguf::Weight GgufWeight::for_kernels() const {
+  return {
+      .type = layout_->id,
+      .data = static_cast<const uint8_t*>(data_.const_data_ptr()),
+      .rows = data_.size(0),
+      .columns = columns().expect_int(),
+      .row_stride = (data_.size(0) > 1 ? data_.stride(0) : data_.size(1)) * data_.element_size()};
+}
+
+std::optional<at::Tensor> GgufWeight::viewed_as(at::ScalarType dtype) const {
+  if (data_.scalar_type() == dtype) return data_;
+  if (!stores(*layout_, dtype) || !is_readable()) return std::nullopt;
+  const bool can_view = (data_.storage_offset() | data_.stride(0)) % layout_->block_bytes == 0;
+  return can_view ? std::optional(data_.view(dtype)) : std::nullopt;
+}
+
+void GgufWeight::expand_into(const at::Tensor& out, const at::Tensor& ids) const {
+  const GgufWeight source = readable();
+  const at::Tensor dense_ids = ids.defined() ? ids.contiguous() : ids;
+  run_on(out.device(),
+         kernels::gguf::Expansion{.weight = source.for_kernels(),
+                                  .ids = ids.defined() ? dense_ids.const_data_ptr() : nullptr,
+                                  .has_wide_ids = ids.defined() && ids.scalar_type() == at::kLong,
+                                  .rows = out.numel() / out.size(-1),
+                                  .dtype = dtype_of(out),
+                                  .out = out.mutable_data_ptr()});
+}
+
+}  // namespace opkiln::ops
