@@ -24,11 +24,11 @@ Params shape_of(int batch, int queries, int kv_heads, int group, int dim, DType 
           .dim = dim,
           .capacity = 1 << 20,
           .queries = queries,
-          .window = kMostCount};
+          .window = kMaxCount};
 }
 
 TEST(Divisor, AgreesWithDivision) {
-  for (const int value : {1, 2, 3, 5, 7, 16, 641, 65535, 65537, kMostCount - 1, kMostCount}) {
+  for (const int value : {1, 2, 3, 5, 7, 16, 641, 65535, 65537, kMaxCount - 1, kMaxCount}) {
     const Divisor divisor(value);
     for (const int dividend : {0, 1, value - 1, value, INT32_MAX / value * value - 1, INT32_MAX}) {
       EXPECT_EQ(dividend / divisor, dividend / value);
@@ -40,7 +40,7 @@ TEST(Divisor, AgreesWithDivision) {
 void expect_sound(const Params& p, const Gpu& gpu) {
   const Plan plan = plan_for(p, gpu);
   EXPECT_GT(plan.decode.blocks + plan.prefill.blocks, 0);
-  EXPECT_EQ(plan.decode.blocks, plan.teams * plan.team_size);
+  EXPECT_EQ(plan.decode.blocks, plan.kv_splits * plan.blocks_per_split);
   EXPECT_LE(plan.decode.shared_bytes, gpu.shared_bytes);
   EXPECT_LE(plan.prefill.shared_bytes, gpu.shared_bytes);
   EXPECT_GE(plan.padded_dim, p.dim);
@@ -70,7 +70,7 @@ TEST(AttentionPlan, DividesKeysOnlyWhereItMay) {
   EXPECT_TRUE(plan_for(p, kCards[0]).decode.may_split);
   p.window = 64;
   EXPECT_EQ(plan_for(p, kCards[0]).workspace_bytes, 0);
-  p.window = kMostCount;
+  p.window = kMaxCount;
   p.batch_invariant = true;
   EXPECT_EQ(plan_for(p, kCards[0]).workspace_bytes, 0);
 }
@@ -110,7 +110,7 @@ TEST(AttentionCpu, EveryTierMatchesATen) {
       cpu::dispatch_tier(static_cast<cpu::Tier>(tier),
                          [&]<cpu::Tier kTier>() { run_task<kTier>(p, task, states.data()); });
       for (int row = 0; row < kRows; ++row) {
-        const at::Tensor ours = at::from_blob(states[row].sums, {kDim}) / states[row].total;
+        const at::Tensor ours = at::from_blob(states[row].acc, {kDim}) / states[row].row_sum;
         EXPECT_TRUE(at::allclose(ours, expected[row], 1e-4, 1e-4)) << "tier " << tier;
       }
     }

@@ -11,8 +11,8 @@
 namespace opkiln::kernels::matmul {
 namespace {
 
-constexpr Gpu kH100{.multiprocessors = 132, .shared_bytes = 227 * 1024, .hopper = true};
-constexpr Gpu kConsumerCard{.multiprocessors = 46, .shared_bytes = kPortableSharedBytes};
+constexpr Gpu kH100{.sms = 132, .shared_bytes = 227 * 1024, .hopper = true};
+constexpr Gpu kConsumerCard{.sms = 46, .shared_bytes = kPortableSharedBytes};
 
 Params row_major(DType dtype, const Shape& shape) {
   return {.dtype = dtype,
@@ -56,7 +56,7 @@ TEST(MatmulPlan, EveryPlanKeepsItsLimits) {
     ASSERT_LE(plan.a_panel_bytes + plan.b_panel_bytes, kMaxPanelBytes);
     ASSERT_LE(plan.partial_sum_bytes, kMaxPartialSumBytes);
     if (plan.route == Route::kTiled) {
-      ASSERT_EQ(plan.tiled.split_depth % kTiles[plan.tiled.tile].depth, 0);
+      ASSERT_EQ(plan.tiled.split_k % kTiles[plan.tiled.tile].tile_k, 0);
     }
     if (plan.route != Route::kPanels) continue;
 
@@ -65,7 +65,7 @@ TEST(MatmulPlan, EveryPlanKeepsItsLimits) {
     ASSERT_TRUE(part.m == shape.m || part.m % kPanelRows == 0);
     ASSERT_TRUE(part.n == shape.n || part.n % format.columns == 0);
     ASSERT_TRUE(dtype == DType::kFloat32 || part.k == shape.k);
-    ASSERT_GE(ceil_div<int64_t>(lesser(part.k, shape.k), format.depth), plan.panels.splits);
+    ASSERT_GE(ceil_div<int64_t>(min(part.k, shape.k), format.tile_k), plan.panels.splits);
   }
 }
 

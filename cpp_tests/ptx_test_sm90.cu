@@ -1,4 +1,4 @@
-// The Hopper wrappers by themselves: two bulk copies through one barrier feed wgmma.
+// The Hopper wrappers by themselves: two TMA copies through one barrier feed wgmma.
 
 #include <gtest/gtest.h>
 
@@ -11,8 +11,8 @@
 namespace opkiln::kernels::ptx {
 namespace {
 
-constexpr int kRows = Fragment::kRows;
-constexpr int kColumns = Fragment::kColumns;
+constexpr int kRows = Accumulators::kRows;
+constexpr int kColumns = Accumulators::kColumns;
 
 // [piece][row][depth within the piece]
 template <class T>
@@ -30,29 +30,29 @@ struct Problem {
 template <class T>
 __global__ void add_two_products(Problem<T>* problem) {
   __shared__ Factors<T> factors;
-  __shared__ Barrier landed;
+  __shared__ Mbarrier landed;
   if (threadIdx.x == 0) {
     landed.init(1);
-    publish_barriers();
+    fence_proxy_async();
   }
-  Fragment sum;
+  Accumulators sum;
   for (float& value : sum.values) value = NAN;  // which the first product must not add to
   for (int round = 0; round < 2; ++round) {
     __syncthreads();
     if (threadIdx.x == 0) {
-      landed.arrive_expecting(sizeof(factors));
-      bulk_copy(&factors, &problem->rounds[round], sizeof(factors), landed);
+      landed.arrive_expect_tx(sizeof(factors));
+      cp_async_bulk(&factors, &problem->rounds[round], sizeof(factors), landed);
     }
     landed.wait(round);
     __syncwarp();
-    wgmma_begin(sum);
-    wgmma<T>(sum, Operand(factors.a, sizeof(factors.a[0])).descriptor(0),
-             Operand(factors.b, sizeof(factors.b[0])).descriptor(0), round > 0);
-    wgmma_commit();
-    wgmma_await<0>(sum);
+    wgmma_fence(sum);
+    wgmma<T>(sum, SmemDescriptor(factors.a, sizeof(factors.a[0])).descriptor(0),
+             SmemDescriptor(factors.b, sizeof(factors.b[0])).descriptor(0), round > 0);
+    wgmma_commit_group();
+    wgmma_wait_group<0>(sum);
   }
-  for (int i = 0; i < Fragment::kSize; ++i) {
-    problem->sum[threadIdx.x / 32 * 16 + Fragment::row_of(i)][Fragment::column_of(i)] =
+  for (int i = 0; i < Accumulators::kSize; ++i) {
+    problem->sum[threadIdx.x / 32 * 16 + Accumulators::row_of(i)][Accumulators::column_of(i)] =
         sum.values[i];
   }
 }

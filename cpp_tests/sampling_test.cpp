@@ -10,7 +10,7 @@
 namespace opkiln::kernels::sampling {
 namespace {
 
-constexpr Gpu kH100{.multiprocessors = 132, .shared_bytes = 227 * 1024, .hopper = true};
+constexpr Gpu kH100{.sms = 132, .shared_bytes = 227 * 1024, .hopper = true};
 
 // Tries the scores on both sides of every edge.
 template <class Weights>
@@ -106,8 +106,9 @@ TEST(Plan, EveryClusterHoldsItsRowWithinTheCardsLimits) {
         const std::optional<Plan> plan = plan_cluster(kH100, max_size, batch, bytes, true);
         ASSERT_TRUE(plan || bytes > max_size * 200'000);
         if (!plan) continue;
-        ASSERT_TRUE(plan->team_size >= 1 && plan->team_size <= max_size);
-        ASSERT_GE(int64_t{16} * plan->packs_per_thread * kClusterThreads * plan->team_size, bytes);
+        ASSERT_TRUE(plan->cluster_size >= 1 && plan->cluster_size <= max_size);
+        ASSERT_GE(int64_t{16} * plan->packs_per_thread * kClusterThreads * plan->cluster_size,
+                  bytes);
         ASSERT_LE(plan->shared_bytes, kH100.shared_bytes);
       }
     }

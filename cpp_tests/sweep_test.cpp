@@ -7,8 +7,8 @@
 namespace opkiln::kernels::sweep {
 namespace {
 
-constexpr Gpu kHopper{.multiprocessors = 132, .shared_bytes = 227 * 1024, .hopper = true};
-constexpr Gpu kConsumer{.multiprocessors = 28, .shared_bytes = 99 * 1024, .hopper = false};
+constexpr Gpu kHopper{.sms = 132, .shared_bytes = 227 * 1024, .hopper = true};
+constexpr Gpu kConsumer{.sms = 28, .shared_bytes = 99 * 1024, .hopper = false};
 constexpr Traits kLargestRule{.inputs = 2, .summary_size = 3, .factor_count = 4};
 
 template <class Body>
@@ -48,7 +48,7 @@ TEST(SweepPlan, ColumnsAreCoveredAndFitTheCard) {
 
 TEST(SweepPlan, OneVeryWideRowFillsTheCard) {
   const RunsPlan plan = plan_runs(Lines::along_middle(1, 1 << 24, 1), DType::kFloat32, {}, kHopper);
-  EXPECT_GT(plan.blocks, 4 * kHopper.multiprocessors);
+  EXPECT_GT(plan.blocks, 4 * kHopper.sms);
 }
 
 }  // namespace

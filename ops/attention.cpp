@@ -11,15 +11,15 @@ namespace opkiln::ops {
 namespace {
 
 using at::Tensor;
-using kernels::attention::kMostCount;
-using kernels::attention::kMostDims;
+using kernels::attention::kMaxCount;
+using kernels::attention::kMaxDims;
 
 constexpr Operator kOp{"flash_attention_paged"};
 
 void check_heads(const Tensor& q, const Tensor& k_cache) {
   const c10::SymInt dim = q.sym_size(-1);
-  TORCH_SYM_CHECK((dim % 8).sym_eq(0) & dim.sym_ge(8) & dim.sym_le(kMostDims), kOp,
-                  "the head size must be a multiple of 8 up to ", kMostDims, ", but q has shape ",
+  TORCH_SYM_CHECK((dim % 8).sym_eq(0) & dim.sym_ge(8) & dim.sym_le(kMaxDims), kOp,
+                  "the head size must be a multiple of 8 up to ", kMaxDims, ", but q has shape ",
                   q.sym_sizes());
   TORCH_SYM_CHECK(k_cache.sym_size(3).sym_eq(dim), kOp,
                   "k_cache must have the head size of q, but their shapes are ",
@@ -45,7 +45,7 @@ void check_indices(const char* name, const Tensor& tensor, const Tensor& q, int6
 void check_count(const char* what, const c10::SymInt& count) {
   // A guard on a symbolic size would narrow the range of an exported program.
   const int64_t known = count.maybe_as_int().value_or(0);
-  TORCH_CHECK(known <= kMostCount, kOp, what, " must be at most 2^30, but is ", known);
+  TORCH_CHECK(known <= kMaxCount, kOp, what, " must be at most 2^30, but is ", known);
 }
 
 bool is_float32(double value) { return std::isfinite(static_cast<float>(value)); }
@@ -98,10 +98,10 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
     queries = queries.clone(at::MemoryFormat::Contiguous);
   }
   const auto limited = [](int64_t count) {
-    return static_cast<int>(std::min<int64_t>(count, kMostCount));
+    return static_cast<int>(std::min<int64_t>(count, kMaxCount));
   };
   const int64_t tokens = queries.size(0);
-  const int64_t most_queries = max_queries.has_value() ? max_queries->expect_int() : tokens;
+  const int64_t query_limit = max_queries.has_value() ? max_queries->expect_int() : tokens;
   run_on(q.device(),
          kernels::attention::Params{
              .dtype = dtype_of(q),
@@ -121,11 +121,11 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
                  k_cache.size(0) == 0 ? 0 : limited(limited(page_table.size(1)) * k_cache.size(1)),
              .lengths = indices_of(seq_lens),
              .offsets = is_ragged ? indices_of(offsets) : kernels::attention::Indices{},
-             .queries = limited(is_ragged ? std::min(tokens, most_queries) : q.size(1)),
+             .queries = limited(is_ragged ? std::min(tokens, query_limit) : q.size(1)),
              .scale = static_cast<float>(scale.value_or(1 / std::sqrt(q.size(-1)))),
              .softcap = static_cast<float>(softcap),
-             .window = limited(window.value_or(kMostCount)),
-             .lookahead = limited(causal ? lookahead : kMostCount),
+             .window = limited(window.value_or(kMaxCount)),
+             .lookahead = limited(causal ? lookahead : kMaxCount),
              .batch_invariant = batch_invariant,
              .out = out.mutable_data_ptr(),
              .lse = lse.mutable_data_ptr<float>()});

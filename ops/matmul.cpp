@@ -21,7 +21,9 @@ bool run_own_kernel([[maybe_unused]] const Tensor& out, [[maybe_unused]] const T
 #if OPKILN_WITH_CUDA
   if (!out.is_cuda()) return false;
   const int64_t batch = out.dim() == 3 ? out.size(0) : 1;
-  const auto batch_stride = [&](const Tensor& factor) { return batch > 1 ? factor.stride(0) : 0; };
+  const auto batch_stride = [&](const Tensor& operand) {
+    return batch > 1 ? operand.stride(0) : 0;
+  };
   const kernels::matmul::Params params{
       .dtype = dtype_of(out),
       .shape = {batch, out.size(-2), out.size(-1), a.size(-1)},

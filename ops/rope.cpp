@@ -13,15 +13,15 @@ namespace {
 using at::Tensor;
 
 // A token's angles must fit in shared memory, and its elements be counted by an int.
-constexpr int64_t kMostDims = 4096;
-constexpr int64_t kMostHeads = 65536;
+constexpr int64_t kMaxDims = 4096;
+constexpr int64_t kMaxHeads = 65536;
 
 void check_heads(Operator op, Named heads) {
   const Tensor& x = heads.tensor;
   // A guard on a symbolic size would narrow the range of an exported program.
-  TORCH_CHECK(x.sym_size(-1).maybe_as_int().value_or(0) <= kMostDims &&
-                  x.sym_size(-2).maybe_as_int().value_or(0) <= kMostHeads,
-              op, heads.name, " must have at most ", kMostHeads, " heads of at most ", kMostDims,
+  TORCH_CHECK(x.sym_size(-1).maybe_as_int().value_or(0) <= kMaxDims &&
+                  x.sym_size(-2).maybe_as_int().value_or(0) <= kMaxHeads,
+              op, heads.name, " must have at most ", kMaxHeads, " heads of at most ", kMaxDims,
               " values, but has shape ", x.sym_sizes());
 }
 

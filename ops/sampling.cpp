@@ -165,7 +165,7 @@ bool can_draw_directly(const Tensor& scores, const Filters& filters) {
   return OPKILN_WITH_CUDA && scores.is_cuda() && is_plain(scores) &&
          is_plain(filters.temperature) && is_plain(filters.top_k) && is_plain(filters.top_p) &&
          is_plain(filters.min_p) && scores.dim() == 2 && scores.size(0) > 0 &&
-         scores.size(0) <= sampling::GeneratorState::kMostRows;
+         scores.size(0) <= sampling::GeneratorState::kMaxRows;
 }
 
 std::tuple<Tensor, Tensor> draw_directly(Operator op, Named scores, const Filters& filters,

@@ -9,9 +9,9 @@
 
 namespace opkiln::kernels::attention {
 
-inline constexpr int kMostDims = 256;
+inline constexpr int kMaxDims = 256;
 // Of tokens times heads, sequences, pages and a sequence's keys. The difference of two fits an int.
-inline constexpr int kMostCount = 1 << 30;
+inline constexpr int kMaxCount = 1 << 30;
 
 // int32 or int64 values.
 struct Indices {
@@ -19,7 +19,7 @@ struct Indices {
   int64_t stride;
   bool is_wide;
 
-  OPKILN_SHARED int64_t operator[](int64_t i) const {
+  OPKILN_HOST_DEVICE int64_t operator[](int64_t i) const {
     return is_wide ? static_cast<const int64_t*>(data)[i * stride]
                    : static_cast<const int32_t*>(data)[i * stride];
   }
@@ -31,7 +31,7 @@ struct Vectors {
   int64_t token_stride;
   int64_t head_stride;
 
-  OPKILN_SHARED const char* at(int64_t token, int64_t head) const {
+  OPKILN_HOST_DEVICE const char* at(int64_t token, int64_t head) const {
     return data + token * token_stride + head * head_stride;
   }
   bool is_aligned() const {
@@ -46,7 +46,7 @@ struct Cache {
   int64_t slot_stride;
   int64_t head_stride;
 
-  OPKILN_SHARED char* at(int64_t page, int64_t slot, int64_t head) const {
+  OPKILN_HOST_DEVICE char* at(int64_t page, int64_t slot, int64_t head) const {
     return data + page * page_stride + slot * slot_stride + head * head_stride;
   }
   bool is_aligned() const {
@@ -77,17 +77,17 @@ struct Params {
 
   float scale;
   float softcap;  // or 0
-  int window;     // keys that a query sees up to its own; kMostCount for all
-  int lookahead;  // keys that it sees after its own; kMostCount for all
+  int window;     // keys that a query sees up to its own; kMaxCount for all
+  int lookahead;  // keys that it sees after its own; kMaxCount for all
   bool batch_invariant;
 
   void* out;  // dense, at a multiple of 16
   float* lse;
   void* workspace = nullptr;
 
-  OPKILN_SHARED int heads() const { return kv_heads * group; }
-  OPKILN_SHARED bool is_ragged() const { return offsets.data != nullptr; }
-  OPKILN_SHARED Indices pages_of(int sequence) const {
+  OPKILN_HOST_DEVICE int heads() const { return kv_heads * group; }
+  OPKILN_HOST_DEVICE bool is_ragged() const { return offsets.data != nullptr; }
+  OPKILN_HOST_DEVICE Indices pages_of(int sequence) const {
     const int64_t row = sequence * table_row_stride * (page_table.is_wide ? 8 : 4);
     return {static_cast<const char*>(page_table.data) + row, page_table.stride, page_table.is_wide};
   }
@@ -110,7 +110,7 @@ struct CacheWrite {
   int64_t pages;
   int64_t page_size;
 
-  OPKILN_SHARED bool has(int64_t slot) const { return slot >= 0 && slot < pages * page_size; }
+  OPKILN_HOST_DEVICE bool has(int64_t slot) const { return slot >= 0 && slot < pages * page_size; }
 };
 
 void run_cpu(const CacheWrite& write);

@@ -6,7 +6,7 @@ namespace opkiln::kernels::attention {
 namespace {
 
 constexpr int kReservedBytes = 1024;  // of shared memory, by the driver for each block
-constexpr int kMostClusterSize = 8;   // 16 blocks take 3 us longer to start and to meet
+constexpr int kMaxClusterSize = 8;    // 16 blocks take 3 us longer to start and to meet
 
 // With two blocks on an SM, one works while the other starts a task.
 int blocks_per_sm(const Tiling& tiling, const Gpu& gpu) {
@@ -20,7 +20,7 @@ int crowding_bytes(int blocks, const Gpu& gpu) {
 }
 
 // The most tiles of keys that `queries` neighbouring queries can need.
-int64_t most_key_tiles(const Params& p, const Tiling& tiling, int queries) {
+int64_t max_key_tiles(const Params& p, const Tiling& tiling, int queries) {
   return ceil_div<int64_t>(
       std::min<int64_t>(p.capacity, int64_t{p.window} + p.lookahead + queries - 1), tiling.keys);
 }
@@ -28,35 +28,34 @@ int64_t most_key_tiles(const Params& p, const Tiling& tiling, int queries) {
 void plan_decode(Plan& plan, const Params& p, const Gpu& gpu) {
   const Tiling tiling = decode_tiling(size_of(p.dtype), plan.padded_dim);
   const int queries = std::min(p.queries, plan.short_queries);
-  const int64_t tiles = most_key_tiles(p, tiling, queries);
-  plan.team_size = p.kv_heads * ceil_div<int>(p.group, tiling.rows);
+  const int64_t tiles = max_key_tiles(p, tiling, queries);
+  plan.blocks_per_split = p.kv_heads * ceil_div<int>(p.group, tiling.rows);
   // Fewer blocks leave fewer parts to merge, and with few sequences they seldom start a task.
   const bool one_is_enough = size_of(p.dtype) == 2 && tiling.warps == 4 &&
-                             int64_t{p.batch} * plan.team_size <= gpu.multiprocessors;
+                             int64_t{p.batch} * plan.blocks_per_split <= gpu.sms;
   const int blocks = one_is_enough ? 1 : blocks_per_sm(tiling, gpu);
-  plan.teams =
-      std::clamp<int64_t>(blocks * gpu.multiprocessors / plan.team_size, 1, p.batch * (tiles + 1));
-  plan.decode = {.blocks = plan.teams * plan.team_size,
+  plan.kv_splits =
+      std::clamp<int64_t>(blocks * gpu.sms / plan.blocks_per_split, 1, p.batch * (tiles + 1));
+  plan.decode = {.blocks = plan.kv_splits * plan.blocks_per_split,
                  .shared_bytes = std::max(tiling.shared_bytes(), crowding_bytes(blocks, gpu)),
-                 .may_split = !p.batch_invariant && tiles > 1 && plan.teams > 1,
+                 .may_split = !p.batch_invariant && tiles > 1 && plan.kv_splits > 1,
                  .slot_rows = std::min(tiling.rows, queries * p.group),
-                 .opening_slots = plan.teams * plan.team_size};
+                 .opening_slots = plan.kv_splits * plan.blocks_per_split};
 }
 
 // For calls so brief that starting and merging would take most of their time. Each sequence has the
 // same blocks whatever its length, so even the longest that the table allows must be brief.
 void plan_clusters(Plan& plan, const Params& p, const Gpu& gpu) {
   const Tiling tiling = decode_tiling(size_of(p.dtype), plan.padded_dim);
-  const int64_t tiles = most_key_tiles(p, tiling, p.queries);
-  const int64_t clusters = int64_t{p.batch} * plan.team_size;
-  if (clusters > gpu.multiprocessors) return;
+  const int64_t tiles = max_key_tiles(p, tiling, p.queries);
+  const int64_t clusters = int64_t{p.batch} * plan.blocks_per_split;
+  if (clusters > gpu.sms) return;
   // A cluster lies within one group of SMs, so large ones cannot fill the card.
-  const int64_t most = greater(gpu.multiprocessors * 3 / 4 / clusters,
-                               lesser<int64_t>(gpu.multiprocessors / clusters, 2));
-  const int size = std::clamp<int64_t>(lesser(most, tiles), 1, kMostClusterSize);
+  const int64_t most = max(gpu.sms * 3 / 4 / clusters, min<int64_t>(gpu.sms / clusters, 2));
+  const int size = std::clamp<int64_t>(min(most, tiles), 1, kMaxClusterSize);
   // Few blocks cannot keep memory busy, so they may have less to do.
-  const int most_tiles = 2 * clusters * size >= gpu.multiprocessors ? 16 : 8;
-  if (tiles > int64_t{most_tiles} * size) return;
+  const int max_tiles = 2 * clusters * size >= gpu.sms ? 16 : 8;
+  if (tiles > int64_t{max_tiles} * size) return;
   plan.cluster_size = size;
   plan.decode.blocks = clusters * size;
   plan.decode.may_split = false;
@@ -67,14 +66,14 @@ void plan_prefill(Plan& plan, const Params& p, const Gpu& gpu) {
   const Tiling tiling = plan.uses_wgmma ? wgmma_tiling(plan.padded_dim)
                                         : prefill_tiling(size_of(p.dtype), plan.padded_dim);
   // Eight warps take over half of the registers.
-  const int blocks = (tiling.warps == 8 ? 1 : blocks_per_sm(tiling, gpu)) * gpu.multiprocessors;
+  const int blocks = (tiling.warps == 8 ? 1 : blocks_per_sm(tiling, gpu)) * gpu.sms;
   const int64_t row_tiles =
       p.is_ragged() ? 1 : int64_t{p.batch} * ceil_div(p.queries * p.group, tiling.rows);
   const bool may_idle = 2 * row_tiles * p.kv_heads <= blocks;
   plan.prefill = {
       .blocks = blocks,
       .shared_bytes = tiling.shared_bytes(),
-      .may_split = !p.batch_invariant && may_idle && most_key_tiles(p, tiling, p.queries) > 1,
+      .may_split = !p.batch_invariant && may_idle && max_key_tiles(p, tiling, p.queries) > 1,
       .slot_rows = std::min(tiling.rows, p.queries * p.group)};
 }
 
@@ -105,7 +104,7 @@ Plan plan_for(const Params& p, const Gpu& gpu) {
   plan.short_queries = std::max(1, decode_tiling(2, 64).rows / p.group);
   plan.is_aligned = p.k.is_aligned() && p.v.is_aligned();
   plan.uses_wgmma = gpu.hopper && plan.is_aligned && size_of(p.dtype) == 2;
-  plan.starts_early = gpu.hopper;
+  plan.pdl = gpu.hopper;
   if (p.batch == 0 || p.queries == 0) return plan;
 
   if (p.is_ragged() || p.queries <= plan.short_queries) plan_decode(plan, p, gpu);

@@ -9,23 +9,23 @@
 
 namespace opkiln::kernels::attention {
 
-// A block holds `rows` queries in shared memory, and a ring of tiles of K and V in turn.
+// A block holds `rows` queries in shared memory, and a pipeline of tiles of K and V in turn.
 struct Tiling {
   int row_bytes;
   int warps;  // that multiply
   int rows;
   int keys;
-  int entries;  // of the ring
+  int entries;  // of the pipeline
   int query_buffers = 1;
   bool warps_share_rows = false;  // and divide a tile's keys; otherwise it is the other way round
 
-  OPKILN_SHARED constexpr int query_bytes() const { return rows * row_bytes; }
-  OPKILN_SHARED constexpr int entry_bytes() const { return keys * row_bytes; }
+  OPKILN_HOST_DEVICE constexpr int query_bytes() const { return rows * row_bytes; }
+  OPKILN_HOST_DEVICE constexpr int entry_bytes() const { return keys * row_bytes; }
   // The rest is for barriers and notes.
-  OPKILN_SHARED constexpr int tile_bytes() const {
+  OPKILN_HOST_DEVICE constexpr int tile_bytes() const {
     return query_buffers * query_bytes() + entries * entry_bytes();
   }
-  OPKILN_SHARED constexpr int shared_bytes() const { return tile_bytes() + 512; }
+  OPKILN_HOST_DEVICE constexpr int shared_bytes() const { return tile_bytes() + 512; }
 };
 
 // In these three, `dim` is 64, 128 or 256. Other head sizes are padded with zeros.
@@ -33,7 +33,7 @@ constexpr Tiling decode_tiling(int element_bytes, int dim) {
   const int row_bytes = element_bytes * dim;
   const int keys = 16384 / row_bytes;
   return {.row_bytes = row_bytes,
-          .warps = lesser(4, keys / 16),
+          .warps = min(4, keys / 16),
           .rows = 16,
           .keys = keys,
           .entries = 4,
@@ -87,12 +87,13 @@ struct Pass {
 
 struct Plan {
   int padded_dim;
-  int teams;
-  int short_queries;  // a sequence with no more goes to the decode kernel
-  Divisor team_size;  // decode blocks that take the same keys: one for each tile of a token's rows
-  bool is_aligned;    // the caches allow 16-byte copies
+  int kv_splits;
+  int short_queries;         // a sequence with no more goes to the decode kernel
+  Divisor blocks_per_split;  // decode blocks that take the same keys: one for each tile of a
+                             // token's rows
+  bool is_aligned;           // the caches allow 16-byte copies
   bool uses_wgmma;
-  bool starts_early;
+  bool pdl;
   int cluster_size;  // of decode/cluster.cu, if that runs in place of the other kernels; or 0
   Pass decode;
   Pass prefill;

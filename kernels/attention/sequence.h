@@ -11,88 +11,89 @@ struct Range {
   int begin;
   int end;
 
-  OPKILN_SHARED int size() const { return end - begin; }
-  OPKILN_SHARED bool has(int value) const { return begin <= value && value < end; }
+  OPKILN_HOST_DEVICE int size() const { return end - begin; }
+  OPKILN_HOST_DEVICE bool has(int value) const { return begin <= value && value < end; }
 };
 
 // The tokens that exist between a sequence's two offsets.
-struct Claim {
+struct QueryRange {
   Range tokens;
-  bool is_sound;  // the offsets do not decrease, leave the range or lie too far apart
+  bool is_valid;  // the offsets do not decrease, leave the range or lie too far apart
 };
 
-OPKILN_SHARED Claim claim_of(const Params& p, int sequence) {
+OPKILN_HOST_DEVICE QueryRange query_range_of(const Params& p, int sequence) {
   if (!p.is_ragged()) return {{sequence * p.queries, (sequence + 1) * p.queries}, true};
   const int64_t first = p.offsets[sequence];
   const int64_t last = p.offsets[sequence + 1];
   const auto clamped = [&](int64_t offset) {
-    return static_cast<int>(greater<int64_t>(0, lesser<int64_t>(offset, p.tokens)));
+    return static_cast<int>(max<int64_t>(0, min<int64_t>(offset, p.tokens)));
   };
-  return {{clamped(lesser(first, last)), clamped(greater(first, last))},
+  return {{clamped(min(first, last)), clamped(max(first, last))},
           0 <= first && first <= last && last <= p.tokens && last - first <= p.queries};
 }
 
-enum class Fate : uint8_t { kComputed, kPadding, kUndefined };
+enum class TokenStatus : uint8_t { kComputed, kPadding, kUndefined };
 
-// Two sound claims overlap only if an unsound one comes between them.
-OPKILN_SHARED Fate fate_of_token(int sound_claims, int unsound_claims) {
-  if (sound_claims == 1) return Fate::kComputed;
-  return sound_claims + unsound_claims == 0 ? Fate::kPadding : Fate::kUndefined;
+// Two valid claims overlap only if an invalid one comes between them.
+OPKILN_HOST_DEVICE TokenStatus status_of_token(int valid_ranges, int invalid_ranges) {
+  if (valid_ranges == 1) return TokenStatus::kComputed;
+  return valid_ranges + invalid_ranges == 0 ? TokenStatus::kPadding : TokenStatus::kUndefined;
 }
 
 struct Sequence {
   int index;
   int first_token;
-  int queries;  // 0 if its claim is unsound
+  int queries;  // 0 if its claim is invalid
   int keys;     // 0 if it is bad
-  bool has_sound_claim;
+  bool has_valid_range;
   bool is_bad;  // its results are NaN
 
   // Among the keys. It is negative for a query that comes before them all.
-  OPKILN_SHARED int first_position() const { return keys - queries; }
+  OPKILN_HOST_DEVICE int first_position() const { return keys - queries; }
 
-  OPKILN_SHARED void condemn() {
+  OPKILN_HOST_DEVICE void invalidate() {
     keys = 0;
     is_bad = true;
   }
 };
 
-OPKILN_SHARED Sequence sequence_at(const Params& p, int index) {
+OPKILN_HOST_DEVICE Sequence sequence_at(const Params& p, int index) {
   const int64_t keys = p.lengths[index];
-  const Claim claim = claim_of(p, index);
+  const QueryRange range = query_range_of(p, index);
   Sequence sequence{index,
-                    claim.tokens.begin,
-                    claim.is_sound ? claim.tokens.size() : 0,
+                    range.tokens.begin,
+                    range.is_valid ? range.tokens.size() : 0,
                     static_cast<int>(keys),
-                    claim.is_sound,
+                    range.is_valid,
                     false};
-  if (keys < 0 || keys > p.capacity) sequence.condemn();
+  if (keys < 0 || keys > p.capacity) sequence.invalidate();
   return sequence;
 }
 
 // Those of the first `keys` keys that the query at `position` sees.
-OPKILN_SHARED Range visible_keys(const Params& p, int position, int keys) {
-  const int end = greater(0, lesser(position + 1, keys - p.lookahead) + p.lookahead);
-  return {lesser(end, greater(0, position + 1 - p.window)), end};
+OPKILN_HOST_DEVICE Range visible_keys(const Params& p, int position, int keys) {
+  const int end = max(0, min(position + 1, keys - p.lookahead) + p.lookahead);
+  return {min(end, max(0, position + 1 - p.window)), end};
 }
 
 // The keys that any of the queries from `first` to `last` sees.
-OPKILN_SHARED Range needed_keys(const Params& p, const Sequence& sequence, int first, int last) {
+OPKILN_HOST_DEVICE Range needed_keys(const Params& p, const Sequence& sequence, int first,
+                                     int last) {
   return {visible_keys(p, sequence.first_position() + first, sequence.keys).begin,
           visible_keys(p, sequence.first_position() + last, sequence.keys).end};
 }
 
-OPKILN_SHARED Range needed_keys(const Params& p, const Sequence& sequence) {
+OPKILN_HOST_DEVICE Range needed_keys(const Params& p, const Sequence& sequence) {
   return needed_keys(p, sequence, 0, sequence.queries - 1);
 }
 
 // The entries of a sequence's page table that hold these keys.
-OPKILN_SHARED Range entries_for(const Params& p, Range keys) {
+OPKILN_HOST_DEVICE Range entries_for(const Params& p, Range keys) {
   if (keys.size() <= 0) return {};
   return {keys.begin / p.page_size, (keys.end - 1) / p.page_size + 1};
 }
 
-OPKILN_SHARED bool is_page(const Params& p, int64_t id) { return id >= 0 && id < p.pages; }
+OPKILN_HOST_DEVICE bool is_page(const Params& p, int64_t id) { return id >= 0 && id < p.pages; }
 
 // A row is one query head of one token. The rows that share a sequence and a KV head are numbered
 // token by token, so that the heads of a group fill a tile together.
@@ -102,15 +103,15 @@ struct Rows {
   int first;
   int count;
 
-  OPKILN_SHARED int query(const Params& p, int row) const { return (first + row) / p.group; }
-  OPKILN_SHARED int head(const Params& p, int row) const {
+  OPKILN_HOST_DEVICE int query(const Params& p, int row) const { return (first + row) / p.group; }
+  OPKILN_HOST_DEVICE int head(const Params& p, int row) const {
     return kv_head * p.group + (first + row) % p.group;
   }
-  OPKILN_SHARED const char* source(const Params& p, int row) const {
+  OPKILN_HOST_DEVICE const char* source(const Params& p, int row) const {
     return p.q.at(first_token + query(p, row), head(p, row));
   }
   // The row's place in `lse`.
-  OPKILN_SHARED int64_t place(const Params& p, int row) const {
+  OPKILN_HOST_DEVICE int64_t place(const Params& p, int row) const {
     return (first_token + query(p, row)) * p.heads() + head(p, row);
   }
 };
@@ -126,16 +127,16 @@ struct Task {
   int slot;  // for the partial results, if the rows have other keys too; or kWhole
   bool is_bad;
 
-  OPKILN_SHARED Range keys_of(const Params& p, int row) const {
+  OPKILN_HOST_DEVICE Range keys_of(const Params& p, int row) const {
     return visible_keys(p, first_position + rows.query(p, row), keys.end);
   }
 };
 
-// Up to `most_rows` rows with all the keys that they need.
-OPKILN_SHARED Task whole_task(const Params& p, const Sequence& sequence, int kv_head, int first_row,
-                              int most_rows) {
+// Up to `max_rows` rows with all the keys that they need.
+OPKILN_HOST_DEVICE Task whole_task(const Params& p, const Sequence& sequence, int kv_head,
+                                   int first_row, int max_rows) {
   const Rows rows{sequence.first_token, kv_head, first_row,
-                  lesser(most_rows, sequence.queries * p.group - first_row)};
+                  min(max_rows, sequence.queries * p.group - first_row)};
   return {rows,           needed_keys(p, sequence, rows.query(p, 0), rows.query(p, rows.count - 1)),
           sequence.index, sequence.first_position(),
           Task::kWhole,   sequence.is_bad};

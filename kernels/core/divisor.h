@@ -16,12 +16,12 @@ class Divisor {
         shift_(31 + std::bit_width(static_cast<uint32_t>(value - 1))),
         multiplier_(ceil_div<uint64_t>(uint64_t{1} << shift_, value)) {}
 
-  OPKILN_SHARED operator int() const { return value_; }
+  OPKILN_HOST_DEVICE operator int() const { return value_; }
 
-  OPKILN_SHARED friend int operator/(int dividend, const Divisor& d) {
+  OPKILN_HOST_DEVICE friend int operator/(int dividend, const Divisor& d) {
     return static_cast<int>(uint64_t{static_cast<uint32_t>(dividend)} * d.multiplier_ >> d.shift_);
   }
-  OPKILN_SHARED friend int operator%(int dividend, const Divisor& d) {
+  OPKILN_HOST_DEVICE friend int operator%(int dividend, const Divisor& d) {
     return dividend - dividend / d * d.value_;
   }
 

@@ -4,9 +4,9 @@ namespace opkiln::kernels {
 
 // What launch planning needs to know of a card.
 struct Gpu {
-  int multiprocessors;
+  int sms;
   int shared_bytes;  // the most that one block may have
-  bool hopper;       // whether the kernels that use clusters, bulk copies and wgmma may run
+  bool hopper;       // whether the kernels that use clusters, TMA copies and wgmma may run
 };
 
 // The shared memory of sm_86, sm_89 and sm_120. Every portable kernel fits in it.

@@ -13,13 +13,13 @@ using Vector = at::vec::Vectorized<Compute<T>>;
 
 // GCC otherwise warns that ATen's partial loads and stores may overrun.
 template <class T>
-OPKILN_SHARED void assume_within_vector(int count) {
+OPKILN_HOST_DEVICE void assume_within_vector(int count) {
   if (count < 0 || count > Vector<T>::size()) __builtin_unreachable();
 }
 
 // Lanes past `count` are 0.
 template <class T>
-OPKILN_SHARED Vector<T> load(const T* from, int count = Vector<T>::size()) {
+OPKILN_HOST_DEVICE Vector<T> load(const T* from, int count = Vector<T>::size()) {
   assume_within_vector<T>(count);
   if constexpr (sizeof(T) == 2) {
     T padded[Vector<T>::size()] = {};
@@ -36,7 +36,7 @@ OPKILN_SHARED Vector<T> load(const T* from, int count = Vector<T>::size()) {
 }
 
 template <class T>
-OPKILN_SHARED void store(T* to, Vector<T> values, int count = Vector<T>::size()) {
+OPKILN_HOST_DEVICE void store(T* to, Vector<T> values, int count = Vector<T>::size()) {
   assume_within_vector<T>(count);
   if constexpr (sizeof(T) == 2) {
     at::vec::convert<T>(values).store(to, count);

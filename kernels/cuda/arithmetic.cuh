@@ -17,7 +17,7 @@ struct Arithmetic<V> {
   __device__ static V exp(V x) { return ::exp(x); }
   template <bool kMayBeRough>
   __device__ static V decay(V x) {
-    return kMayBeRough ? ptx::exp2_flushed(x * std::numbers::log2e_v<V>) : ::exp(x);
+    return kMayBeRough ? ptx::ex2_approx_ftz(x * std::numbers::log2e_v<V>) : ::exp(x);
   }
   __device__ static V max(V a, V b) { return ::fmax(a, b); }
   __device__ static V sqrt(V x) { return ::sqrt(x); }
@@ -29,7 +29,7 @@ struct Arithmetic<V> {
   }
   __device__ static V reciprocal(V x) {
     if constexpr (std::same_as<V, float>) {
-      return ptx::reciprocal(x);
+      return ptx::rcp_approx_ftz(x);
     } else {
       return 1 / x;
     }

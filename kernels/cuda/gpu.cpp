@@ -23,7 +23,7 @@ Gpu describe(int device) {
   };
   const int shared_bytes = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin);
   return {
-      .multiprocessors = attribute(cudaDevAttrMultiProcessorCount),
+      .sms = attribute(cudaDevAttrMultiProcessorCount),
       .shared_bytes = portable ? std::min(shared_bytes, kPortableSharedBytes) : shared_bytes,
       .hopper =
           OPKILN_WITH_HOPPER && !portable && attribute(cudaDevAttrComputeCapabilityMajor) == 9,

@@ -28,9 +28,9 @@ class Lanes {
         Pack<T> pack;
 #pragma unroll
         for (int j = 0; j < kSize; ++j) pack.values[j] = part[j];
-        ptx::store_whole_pack(to + i, pack);
+        ptx::st_global_v4(to + i, pack);
       } else {
-        ptx::store_whole_pack(to + i, narrow<T>(part));
+        ptx::st_global_v4(to + i, narrow<T>(part));
       }
     }
   }

@@ -21,18 +21,18 @@ struct Launch {
   int shared_bytes = 0;  // a kernel that takes over 48 KB declares no static shared memory
   int cluster_size = 0;  // Hopper; 0 launches no clusters
   // Hopper: the kernel may start while the one before it still runs. It must call
-  // await_previous_kernel() before it touches global memory.
-  bool starts_early = false;
+  // pdl_wait() before it touches global memory.
+  bool pdl = false;
 };
 
 // For kernels that start early, or that come before one. Both do nothing before Hopper.
-__device__ __forceinline__ void await_previous_kernel() {
+__device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
 #endif
 }
 
-__device__ __forceinline__ void release_next_kernel() {
+__device__ __forceinline__ void pdl_trigger() {
 #if __CUDA_ARCH__ >= 900
   cudaTriggerProgrammaticLaunchCompletion();
 #endif
@@ -65,7 +65,7 @@ class LaunchConfig {
     if (shape.cluster_size > 0) {
       add(cudaLaunchAttributeClusterDimension).clusterDim = {unsigned(shape.cluster_size), 1, 1};
     }
-    if (shape.starts_early) {
+    if (shape.pdl) {
       add(cudaLaunchAttributeProgrammaticStreamSerialization)
           .programmaticStreamSerializationAllowed = 1;
     }

@@ -5,10 +5,10 @@
 
 namespace opkiln::kernels::cuda {
 
-// Each side walks the ring with a Turn of its own.
+// Each side walks the pipeline with a Turn of its own.
 template <int kSlots>
-struct Ring {
-  struct Turn {
+struct Pipeline {
+  struct State {
     int slot = 0;
     uint32_t parity = 0;
 
@@ -19,22 +19,22 @@ struct Ring {
     }
   };
 
-  ptx::Barrier filled[kSlots];
-  ptx::Barrier emptied[kSlots];
+  ptx::Mbarrier full[kSlots];
+  ptx::Mbarrier empty[kSlots];
 
-  // By one thread. `fillers` counts the arrivals at `filled`.
+  // By one thread. `fillers` counts the arrivals at `full`.
   __device__ void init(int fillers, int reading_warps) {
     for (int slot = 0; slot < kSlots; ++slot) {
-      filled[slot].init(fillers);
-      emptied[slot].init(reading_warps * 32);
+      full[slot].init(fillers);
+      empty[slot].init(reading_warps * 32);
     }
   }
 
-  __device__ void await_empty(Turn turn) { emptied[turn.slot].wait(turn.parity ^ 1); }
-  __device__ void await_full(Turn turn) { filled[turn.slot].wait(turn.parity); }
+  __device__ void producer_acquire(State turn) { empty[turn.slot].wait(turn.parity ^ 1); }
+  __device__ void consumer_wait(State turn) { full[turn.slot].wait(turn.parity); }
 
   // By every reading thread. One lane could speak for its warp, but racecheck does not follow that.
-  __device__ void release(Turn turn) { emptied[turn.slot].arrive(); }
+  __device__ void release(State turn) { empty[turn.slot].arrive(); }
 };
 
 }  // namespace opkiln::kernels::cuda

@@ -23,7 +23,7 @@ struct alignas(16) Pack {
   T values[kSize];
 };
 
-OPKILN_SHARED bool is_pack_aligned(const void* address) {
+OPKILN_HOST_DEVICE bool is_pack_aligned(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % 16 == 0;
 }
 
@@ -42,11 +42,11 @@ __device__ __forceinline__ void store_pack(T* address, const Pack<T>& pack) {
 
 // Two 16-bit values in one register, the first in the low half.
 template <class T>
-using Pair = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
+using Half2 = std::conditional_t<std::is_same_v<T, __half>, __half2, __nv_bfloat162>;
 
 template <class T>
-__device__ __forceinline__ uint32_t narrow_pair(float first, float second) {
-  Pair<T> pair;
+__device__ __forceinline__ uint32_t pack_half2(float first, float second) {
+  Half2<T> pair;
   if constexpr (std::is_same_v<T, __half>) {
     pair = __floats2half2_rn(first, second);
   } else {
@@ -62,7 +62,7 @@ __device__ __forceinline__ Pack<T> narrow(const Compute<T> (&values)[Pack<T>::kS
 #pragma unroll
   for (int i = 0; i < Pack<T>::kSize; i += 2) {
     if constexpr (sizeof(T) == 2) {
-      reinterpret_cast<uint32_t&>(pack.values[i]) = narrow_pair<T>(values[i], values[i + 1]);
+      reinterpret_cast<uint32_t&>(pack.values[i]) = pack_half2<T>(values[i], values[i + 1]);
     } else {
       pack.values[i] = values[i];
       pack.values[i + 1] = values[i + 1];

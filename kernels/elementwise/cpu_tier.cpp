@@ -51,7 +51,7 @@ const T* collect(const Params& params, int input, int64_t begin, int64_t count, 
   for (int64_t done = 0; done < count;) {
     const Place place = params.walk.place_of(begin + done);
     const T* from = data + place.offsets[input];
-    const int64_t run = lesser(place.run, count - done);
+    const int64_t run = min(place.run, count - done);
     if (stride == 1 && run == count) return from;
     if (stride == 0) {
       std::fill_n(buffer + done, run, *from);
@@ -72,7 +72,7 @@ void walk(const Params& params, int64_t begin, int64_t end, int input_count,
   alignas(64) T buffers[kMaxInputs][kBufferSize];
   while (begin < end) {
     const int64_t count =
-        lesser(end - begin, has_long_runs ? params.walk.place_of(begin).run : kBufferSize);
+        min(end - begin, has_long_runs ? params.walk.place_of(begin).run : kBufferSize);
     const T* a = collect(params, 0, begin, count, buffers[0]);
     const T* b = input_count == 2 ? collect(params, 1, begin, count, buffers[1]) : a;
     map(static_cast<T*>(params.out) + begin, a, b, count);

@@ -17,7 +17,7 @@ inline constexpr int kInputCount =
         : 2;
 
 template <Function kFunction, class V>
-OPKILN_SHARED V evaluate(V a, [[maybe_unused]] V b) {
+OPKILN_HOST_DEVICE V evaluate(V a, [[maybe_unused]] V b) {
   using enum Function;
   using F = math::Activations<V>;
   using Scalar = typename F::Scalar;

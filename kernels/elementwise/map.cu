@@ -37,8 +37,8 @@ __global__ void __launch_bounds__(kThreads)
     map_dense(T* out, const T* a, const T* b, int64_t count) {
   constexpr bool kHasB = kInputCount<kFunction> == 2;
   const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * Pack<T>::kSize;
-  cuda::release_next_kernel();
-  cuda::await_previous_kernel();
+  cuda::pdl_trigger();
+  cuda::pdl_wait();
   if (first + Pack<T>::kSize <= count) {
     const Pack<T> as = cuda::load_pack(a + first);
     cuda::store_pack(out + first,
@@ -67,8 +67,8 @@ __global__ void __launch_bounds__(kThreads) map_strided(const __grid_constant__ 
   constexpr int kSize = Pack<T>::kSize;
   constexpr int kSecond = kInputCount<kFunction> - 1;
   const int64_t first = (int64_t{blockIdx.x} * kThreads + threadIdx.x) * kSize;
-  cuda::release_next_kernel();
-  cuda::await_previous_kernel();
+  cuda::pdl_trigger();
+  cuda::pdl_wait();
   if (first >= params.count) return;
   T* out = static_cast<T*>(params.out);
 
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(kThreads) map_strided(const __grid_constant__ 
 
   // This pack crosses the end of the innermost axis.
 #pragma unroll 1
-  for (int64_t i = first; i < lesser(first + kSize, params.count); ++i) {
+  for (int64_t i = first; i < min(first + kSize, params.count); ++i) {
     place = params.walk.place_of(i);
     out[i] = evaluate_one<kFunction>(
         static_cast<const T*>(params.inputs[0])[place.offsets[0]],
@@ -101,7 +101,7 @@ void run_cuda(const Params& params, Stream stream) {
                              .stream = stream,
                              .blocks = ceil_div(params.count, per_block),
                              .threads = kThreads,
-                             .starts_early = current_gpu().hopper};
+                             .pdl = current_gpu().hopper};
     dispatch_function(params.function, [&]<Function kFunction>() {
       if (!is_dense) return cuda::launch(map_strided<kFunction, T>, shape, params);
       cuda::launch(map_dense<kFunction, T>, shape, static_cast<T*>(params.out),

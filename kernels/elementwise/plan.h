@@ -44,7 +44,7 @@ struct Walk {
 
   bool is_dense() const { return rank == 1 && axes[0].strides[0] == 1 && axes[0].strides[1] == 1; }
 
-  OPKILN_SHARED Place place_of(int64_t index) const {
+  OPKILN_HOST_DEVICE Place place_of(int64_t index) const {
     Place place{};
     for (int i = 0; i < rank; ++i) {
       const int64_t outer = i + 1 < rank ? index / axes[i].size : 0;

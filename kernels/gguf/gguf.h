@@ -34,7 +34,7 @@ struct Weight {
 };
 
 // out[i] = weight[ids[i]], or NaN where there is no such row. Without ids, out[i] = weight[i].
-struct Expansion {
+struct DequantizeParams {
   Weight weight;
   const void* ids;  // dense
   bool has_wide_ids;
@@ -43,7 +43,7 @@ struct Expansion {
   void* out;  // dense, at a multiple of 16
 
   // Negative for an id that is out of range.
-  OPKILN_SHARED int64_t source_of(int64_t row) const {
+  OPKILN_HOST_DEVICE int64_t source_of(int64_t row) const {
     if (ids == nullptr) return row;
     const int64_t id = has_wide_ids ? static_cast<const int64_t*>(ids)[row]
                                     : static_cast<const int32_t*>(ids)[row];
@@ -51,12 +51,12 @@ struct Expansion {
   }
 };
 
-void run_cpu(const Expansion& expansion);
-void run_cuda(const Expansion& expansion, Stream stream);
+void run_cpu(const DequantizeParams& params);
+void run_cuda(const DequantizeParams& params, Stream stream);
 
-// Blocks of gguf/formats/split_q4_k.h. A row's last block may be cut short. All arrays are dense, and
-// `packed` starts at a multiple of 16.
-struct SplitExpansion {
+// Blocks of gguf/formats/split_q4_k.h. A row's last block may be cut short. All arrays are dense,
+// and `packed` starts at a multiple of 16.
+struct SplitDequantizeParams {
   const uint8_t* packed;
   const void* scales;
   const void* mins;
@@ -65,11 +65,11 @@ struct SplitExpansion {
   void* out;  // float16, at a multiple of 16
 };
 
-void run_cpu(const SplitExpansion& expansion);
-void run_cuda(const SplitExpansion& expansion, Stream stream);
+void run_cpu(const SplitDequantizeParams& params);
+void run_cuda(const SplitDequantizeParams& params, Stream stream);
 
 // out = x * weight^T + bias, straight from the packed bytes. No size is zero.
-struct Product {
+struct GemmParams {
   Weight weight;
   DType dtype;  // of x, bias and out; float32 on the CPU
   const void* x;
@@ -88,23 +88,23 @@ struct Product {
   void* workspace = nullptr;
 };
 
-// Whether the kernels here take such a product. If not, the caller expands the weight in parts and
-// multiplies dense matrices. None looks at an address or a stride.
-bool cpu_takes(const Product& product);
-bool cuda_takes(const Product& product);
-bool cuda_normalizes(const Product& product);
+// Whether the kernels here take such a product. If not, the caller dequantizes the weight in parts
+// and multiplies dense matrices. None looks at an address or a stride.
+bool cpu_takes(const GemmParams& product);
+bool cuda_takes(const GemmParams& product);
+bool cuda_normalizes(const GemmParams& product);
 
-void run_cpu(const Product& product);
-int64_t cuda_workspace_bytes(const Product& product);
-void run_cuda(const Product& product, Stream stream);
+void run_cpu(const GemmParams& product);
+int64_t cuda_workspace_bytes(const GemmParams& product);
+void run_cuda(const GemmParams& product, Stream stream);
 
 // Two products of one x that cuda_normalizes. Some pairs can share a launch.
-struct ProductPair {
-  Product first;
-  Product second;
+struct DualGemmParams {
+  GemmParams first;
+  GemmParams second;
 };
 
-bool cuda_takes(const ProductPair& pair);
-void run_cuda(const ProductPair& pair, Stream stream);
+bool cuda_takes(const DualGemmParams& dual);
+void run_cuda(const DualGemmParams& dual, Stream stream);
 
 }  // namespace opkiln::kernels::gguf

@@ -11,9 +11,9 @@ constexpr int kThreads = 128;
 
 template <class Piece>
 __global__ void __launch_bounds__(kThreads) write_cache(const CacheWrite w) {
-  cuda::release_next_kernel();
+  cuda::pdl_trigger();
   const int64_t pieces = w.head_bytes / sizeof(Piece);
-  cuda::await_previous_kernel();
+  cuda::pdl_wait();
   for (int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
        index < w.tokens * w.heads * pieces; index += int64_t{gridDim.x} * kThreads) {
     const int64_t piece = index % pieces;
@@ -35,9 +35,9 @@ void launch_write(const CacheWrite& write, Stream stream) {
   cuda::launch(write_cache<Piece>,
                {.action = "kv_cache_write",
                 .stream = stream,
-                .blocks = lesser(cuda::kMaxBlocks, ceil_div<int64_t>(pieces, kThreads)),
+                .blocks = min(cuda::kMaxBlocks, ceil_div<int64_t>(pieces, kThreads)),
                 .threads = kThreads,
-                .starts_early = current_gpu().hopper},
+                .pdl = current_gpu().hopper},
                write);
 }
 

@@ -22,39 +22,39 @@ struct Activations {
   using M = Arithmetic<V>;
   using Scalar = typename M::Scalar;
 
-  OPKILN_SHARED static V relu(V x) { return M::if_less(x, of(0), of(0), x); }
+  OPKILN_HOST_DEVICE static V relu(V x) { return M::if_less(x, of(0), of(0), x); }
 
-  OPKILN_SHARED static V sigmoid(V x) { return logistic(x).value; }
+  OPKILN_HOST_DEVICE static V sigmoid(V x) { return logistic(x).value; }
 
-  OPKILN_SHARED static V silu(V x) { return floored(x, kFarForSilu) * logistic(x).value; }
+  OPKILN_HOST_DEVICE static V silu(V x) { return floored(x, kFarForSilu) * logistic(x).value; }
 
-  OPKILN_SHARED static V silu_slope(V x) {
+  OPKILN_HOST_DEVICE static V silu_slope(V x) {
     const Logistic s = logistic(x);
     return M::fma(clamped(x, kFarForSilu), s.slope, s.value);
   }
 
   // x * Phi(x).
-  OPKILN_SHARED static V gelu(V x) { return floored(x) * normal_cdf(x); }
+  OPKILN_HOST_DEVICE static V gelu(V x) { return floored(x) * normal_cdf(x); }
 
-  OPKILN_SHARED static V gelu_slope(V x) {
+  OPKILN_HOST_DEVICE static V gelu_slope(V x) {
     return M::fma(clamped(x), normal_pdf(x), normal_cdf(x));
   }
 
-  OPKILN_SHARED static V gelu_curvature(V x) {
+  OPKILN_HOST_DEVICE static V gelu_curvature(V x) {
     const V near = clamped(x);
     return (of(2) - near * near) * normal_pdf(x);
   }
 
   // x * (1 + tanh(u)) / 2, which is x * sigmoid(z) for z = 2u = x * (kLinear + kCubic * x^2).
-  OPKILN_SHARED static V tanh_gelu(V x) { return floored(x) * logistic(cubic(x)).value; }
+  OPKILN_HOST_DEVICE static V tanh_gelu(V x) { return floored(x) * logistic(cubic(x)).value; }
 
-  OPKILN_SHARED static V tanh_gelu_slope(V x) {
+  OPKILN_HOST_DEVICE static V tanh_gelu_slope(V x) {
     const V near = clamped(x);
     const Logistic s = logistic(cubic(near));
     return M::fma(near * s.slope, cubic_slope(near), s.value);
   }
 
-  OPKILN_SHARED static V tanh_gelu_curvature(V x) {
+  OPKILN_HOST_DEVICE static V tanh_gelu_curvature(V x) {
     const V near = clamped(x);
     const Logistic s = logistic(cubic(near));
     const V rise = cubic_slope(near);
@@ -74,30 +74,32 @@ struct Activations {
     V slope;
   };
 
-  OPKILN_SHARED static V of(double constant) { return V(static_cast<Scalar>(constant)); }
+  OPKILN_HOST_DEVICE static V of(double constant) { return V(static_cast<Scalar>(constant)); }
 
-  OPKILN_SHARED static V floored(V x, double far = kFar) {
+  OPKILN_HOST_DEVICE static V floored(V x, double far = kFar) {
     return M::if_less(x, of(-far), of(-far), x);
   }
-  OPKILN_SHARED static V clamped(V x, double far = kFar) {
+  OPKILN_HOST_DEVICE static V clamped(V x, double far = kFar) {
     return M::if_less(of(far), x, of(far), floored(x, far));
   }
 
-  OPKILN_SHARED static V cubic(V x) { return x * M::fma(of(kCubic), x * x, of(kLinear)); }
-  OPKILN_SHARED static V cubic_slope(V x) { return M::fma(of(3 * kCubic), x * x, of(kLinear)); }
+  OPKILN_HOST_DEVICE static V cubic(V x) { return x * M::fma(of(kCubic), x * x, of(kLinear)); }
+  OPKILN_HOST_DEVICE static V cubic_slope(V x) {
+    return M::fma(of(3 * kCubic), x * x, of(kLinear));
+  }
 
-  OPKILN_SHARED static Logistic logistic(V z) {
+  OPKILN_HOST_DEVICE static Logistic logistic(V z) {
     const V decay = M::exp(M::abs(z) * of(-1));
     const V larger = M::reciprocal(of(1) + decay);
     const V smaller = decay * larger;
     return {M::if_less(z, of(0), smaller, larger), smaller * larger};
   }
 
-  OPKILN_SHARED static V bell(V x) { return M::exp(x * of(-0.5) * x); }
+  OPKILN_HOST_DEVICE static V bell(V x) { return M::exp(x * of(-0.5) * x); }
 
-  OPKILN_SHARED static V normal_pdf(V x) { return bell(x) * of(0.3989422804014327); }
+  OPKILN_HOST_DEVICE static V normal_pdf(V x) { return bell(x) * of(0.3989422804014327); }
 
-  OPKILN_SHARED static V normal_cdf(V x) {
+  OPKILN_HOST_DEVICE static V normal_cdf(V x) {
     if constexpr (std::is_same_v<Scalar, double>) {
       return of(0.5) * M::erfc(x * of(-0.7071067811865476));
     } else {

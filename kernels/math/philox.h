@@ -12,7 +12,7 @@ struct Bits128 {
   uint64_t high;
 };
 
-OPKILN_SHARED Bits128 philox(uint64_t key, Bits128 counter) {
+OPKILN_HOST_DEVICE Bits128 philox(uint64_t key, Bits128 counter) {
   const auto low = [](uint64_t pair) { return static_cast<uint32_t>(pair); };
   const auto high = [](uint64_t pair) { return static_cast<uint32_t>(pair >> 32); };
   const auto join = [](uint32_t first, uint32_t second) { return uint64_t{second} << 32 | first; };

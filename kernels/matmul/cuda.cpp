@@ -17,8 +17,8 @@ void multiply_parts(const Params& params, const Plan& plan, Suspects* suspects, 
       for (int64_t n = 0; n < whole.n; n += most.n) {
         for (int64_t k = 0; k < whole.k; k += most.k) {
           const Part part{{batch, m, n, k},
-                          {lesser(most.batch, whole.batch - batch), lesser(most.m, whole.m - m),
-                           lesser(most.n, whole.n - n), lesser(most.k, whole.k - k)}};
+                          {min(most.batch, whole.batch - batch), min(most.m, whole.m - m),
+                           min(most.n, whole.n - n), min(most.k, whole.k - k)}};
           launch_packing(params, part, a_panels, b_panels, stream);
           launch_panels(params, part, plan.panels.splits, a_panels, b_panels, suspects, gpu,
                         stream);
@@ -57,8 +57,9 @@ void run_cuda(const Params& params, Stream stream) {
   if (plan.route == Route::kPanels) multiply_parts(split, plan, suspects, gpu, stream);
 #endif
   if (splits > 1) {
-    launch_split_sum(static_cast<float*>(params.out), static_cast<const float*>(split.out),
-                     params.shape.batch * params.shape.m * params.shape.n, splits, gpu, stream);
+    launch_split_k_reduce(static_cast<float*>(params.out), static_cast<const float*>(split.out),
+                          params.shape.batch * params.shape.m * params.shape.n, splits, gpu,
+                          stream);
   }
   if (plan.suspect_bytes > 0) launch_repair(params, suspects, splits, stream);
 }

@@ -44,9 +44,8 @@ __device__ __forceinline__ bool write_staged(const Staging& staging, const Desti
   constexpr int kBatch = 4;  // reads of earlier parts' sums that go out together
   const int column = threadIdx.x % kLanesInRow * kWidth;
   const int first_row = threadIdx.x % cuda::kWarpSize / kLanesInRow;
-  const int rows = first_column + column < to.columns
-                       ? static_cast<int>(lesser<int64_t>(to.rows, kWarpRows))
-                       : 0;
+  const int rows =
+      first_column + column < to.columns ? static_cast<int>(min<int64_t>(to.rows, kWarpRows)) : 0;
 
   bool has_suspect = false;
 #pragma unroll 1
@@ -82,20 +81,21 @@ __device__ __forceinline__ bool write_staged(const Staging& staging, const Desti
 
 // Returns whether this lane saw a result that float32's split may have spoiled.
 template <class T>
-__device__ __forceinline__ bool store_rows(const TileSums<T>& sums, const Destination<T>& to,
+__device__ __forceinline__ bool store_rows(const TileAccumulators<T>& acc, const Destination<T>& to,
                                            Staging& staging) {
-  using ptx::Fragment;
-  constexpr int kValuesPerTurn = Fragment::kSize * Staging::kColumns / Fragment::kColumns;
+  using ptx::Accumulators;
+  constexpr int kValuesPerTurn = Accumulators::kSize * Staging::kColumns / Accumulators::kColumns;
   bool has_suspect = false;
 #pragma unroll
   for (int column = 0; column < format_for(sizeof(T)).columns; column += Staging::kColumns) {
-    const int panel = column / Fragment::kColumns;
-    const int first = column % Fragment::kColumns / Staging::kColumns * kValuesPerTurn;
+    const int panel = column / Accumulators::kColumns;
+    const int first = column % Accumulators::kColumns / Staging::kColumns * kValuesPerTurn;
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kValuesPerTurn; i += 2) {
-      reinterpret_cast<float2&>(staging.values[Fragment::row_of(i)][Fragment::column_of(i)]) = {
-          sums.at(panel, first + i), sums.at(panel, first + i + 1)};
+      reinterpret_cast<float2&>(
+          staging.values[Accumulators::row_of(i)][Accumulators::column_of(i)]) = {
+          acc.at(panel, first + i), acc.at(panel, first + i + 1)};
     }
     __syncwarp();
     has_suspect |= to.row_stride % 4 == 0 ? write_staged<T, 4>(staging, to, column)

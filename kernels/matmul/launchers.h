@@ -11,8 +11,8 @@ void launch_plain(const Params& params, Stream stream);
 // float32. With several splits, params.out takes their partial sums: [split, batch, m, n].
 void launch_tiled(const Params& params, const TiledPlan& plan, Stream stream);
 
-void launch_split_sum(float* out, const float* partial, int64_t count, int64_t splits,
-                      const Gpu& gpu, Stream stream);
+void launch_split_k_reduce(float* out, const float* partial, int64_t count, int64_t splits,
+                           const Gpu& gpu, Stream stream);
 
 // Hopper, float32: computes anew what has suspects, which are [split, batch, panel of a, panel of
 // b].
@@ -24,8 +24,8 @@ struct Part {
   Shape size;
 };
 
-// Hopper: fill the panels of a part, and multiply them. Past the first depth, results are added up.
-// Splits are as for launch_tiled, and divide each part's depth.
+// Hopper: fill the panels of a part, and multiply them. Past the first K, results are added up.
+// Splits are as for launch_tiled, and divide each part's K.
 void launch_packing(const Params& params, const Part& part, void* a_panels, void* b_panels,
                     Stream stream);
 void launch_panels(const Params& params, const Part& part, int64_t splits, const void* a_panels,

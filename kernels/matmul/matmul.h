@@ -8,13 +8,13 @@
 
 namespace opkiln::kernels::matmul {
 
-// A factor, seen as [batch, rows, depth]. Depth is the dimension that is summed over, so the right
-// factor appears transposed and the two are alike. Strides are in elements, and may be anything.
-struct Factor {
+// An operand, seen as [batch, rows, K]. K is the dimension that is summed over, so the right
+// operand appears transposed and the two are alike. Strides are in elements, and may be anything.
+struct Operand {
   const void* data;
   int64_t batch_stride;
   int64_t row_stride;
-  int64_t depth_stride;
+  int64_t k_stride;
 };
 
 // All positive.
@@ -29,8 +29,8 @@ struct Shape {
 struct Params {
   DType dtype;
   Shape shape;
-  Factor a;
-  Factor b;
+  Operand a;
+  Operand b;
   void* out;      // dense [batch, m, n]
   bool is_plain;  // one thread for each output
   void* workspace = nullptr;

@@ -1,4 +1,4 @@
-// Rewrites both factors as panels (panels.h), whatever their strides and alignment.
+// Rewrites both operands as panels (panels.h), whatever their strides and alignment.
 //
 // A block makes one step of one panel. A thread reads eight depths of a row and writes them as one
 // 16-byte piece in each plane. The lanes of a warp lie so that both reads and writes fill sectors.
@@ -15,10 +15,10 @@ constexpr int kThreads = 256;
 constexpr int kPiece = 8;
 
 struct Source {
-  Factor factor;  // from the part's corner on
+  Operand operand;  // from the part's corner on
   int64_t rows;
   unsigned panels;  // in each matrix
-  bool along_depth;
+  bool along_k;
   uint4* out;
 };
 
@@ -59,20 +59,20 @@ __device__ void write_piece(const uint16_t (&values)[kPiece], uint4* out, int /*
 template <class T>
 __global__ void __launch_bounds__(kThreads) pack_panels(const __grid_constant__ Packing packing) {
   constexpr Format kFormat = format_for(sizeof(T));
-  constexpr int kPiecesInRow = kFormat.depth / kPiece;
+  constexpr int kPiecesInRow = kFormat.tile_k / kPiece;
   constexpr int kPiecesInPlane = kPiecesInRow * kPanelRows;
   constexpr int kPiecesPerThread = kPiecesInPlane / kThreads;
-  cuda::release_next_kernel();
+  cuda::pdl_trigger();
 
   const bool is_second = blockIdx.x >= packing.first_blocks;
   const Source& source = packing.sources[is_second ? 1 : 0];
-  const Factor& factor = source.factor;
+  const Operand& operand = source.operand;
   const unsigned block = blockIdx.x - (is_second ? packing.first_blocks : 0);
   // Neighbouring blocks read neighbouring memory.
   const unsigned matrix = block / (packing.steps * source.panels);
   const unsigned within = block % (packing.steps * source.panels);
-  const unsigned step = source.along_depth ? within % packing.steps : within / source.panels;
-  const unsigned panel = source.along_depth ? within / packing.steps : within % source.panels;
+  const unsigned step = source.along_k ? within % packing.steps : within / source.panels;
+  const unsigned panel = source.along_k ? within / packing.steps : within % source.panels;
   uint4* out = source.out + ((int64_t{matrix} * source.panels + panel) * packing.steps + step) *
                                 kFormat.planes * kPiecesInPlane;
 
@@ -81,24 +81,23 @@ __global__ void __launch_bounds__(kThreads) pack_panels(const __grid_constant__ 
 #pragma unroll
   for (int i = 0; i < kPiecesPerThread; ++i) {
     const int index = i * kThreads + threadIdx.x;
-    const int row = source.along_depth ? index / kPiecesInRow : index % kPanelRows;
-    const int piece = source.along_depth ? index % kPiecesInRow : index / kPanelRows;
+    const int row = source.along_k ? index / kPiecesInRow : index % kPanelRows;
+    const int piece = source.along_k ? index % kPiecesInRow : index / kPanelRows;
     places[i] = piece * kPanelRows + row;
 
     const int64_t own_row = int64_t{panel} * kPanelRows + row;
-    const int64_t depth = int64_t{step} * kFormat.depth + piece * kPiece;
+    const int64_t kk = int64_t{step} * kFormat.tile_k + piece * kPiece;
     const auto count =
-        static_cast<int>(own_row < source.rows ? lesser<int64_t>(packing.k - depth, kPiece) : 0);
-    const T* from = static_cast<const T*>(factor.data) + matrix * factor.batch_stride +
-                    own_row * factor.row_stride + depth * factor.depth_stride;
-    if (count == kPiece && factor.depth_stride == 1 && cuda::is_pack_aligned(from)) {
+        static_cast<int>(own_row < source.rows ? min<int64_t>(packing.k - kk, kPiece) : 0);
+    const T* from = static_cast<const T*>(operand.data) + matrix * operand.batch_stride +
+                    own_row * operand.row_stride + kk * operand.k_stride;
+    if (count == kPiece && operand.k_stride == 1 && cuda::is_pack_aligned(from)) {
 #pragma unroll
       for (int j = 0; j < kPiece; j += cuda::Pack<T>::kSize)
         cuda::store_pack(&values[i][j], cuda::load_pack(from + j));
     } else {
 #pragma unroll
-      for (int j = 0; j < kPiece; ++j)
-        values[i][j] = j < count ? from[j * factor.depth_stride] : T{0};
+      for (int j = 0; j < kPiece; ++j) values[i][j] = j < count ? from[j * operand.k_stride] : T{0};
     }
   }
 #pragma unroll
@@ -112,17 +111,17 @@ void launch_packing(const Params& params, const Part& part, void* a_panels, void
                     Stream stream) {
   const int element_bytes = size_of(params.dtype);
   const Format format = format_for(element_bytes);
-  const auto source_of = [&](Factor factor, int64_t first_row, int64_t rows, int64_t tile,
+  const auto source_of = [&](Operand operand, int64_t first_row, int64_t rows, int64_t tile,
                              void* out) {
-    const int64_t offset = part.start.batch * factor.batch_stride + first_row * factor.row_stride +
-                           part.start.k * factor.depth_stride;
-    factor.data = static_cast<const std::byte*>(factor.data) + offset * element_bytes;
-    return Source{factor, rows, static_cast<unsigned>(round_up(rows, tile) / kPanelRows),
-                  runs_along_depth(factor, rows), static_cast<uint4*>(out)};
+    const int64_t offset = part.start.batch * operand.batch_stride +
+                           first_row * operand.row_stride + part.start.k * operand.k_stride;
+    operand.data = static_cast<const std::byte*>(operand.data) + offset * element_bytes;
+    return Source{operand, rows, static_cast<unsigned>(round_up(rows, tile) / kPanelRows),
+                  runs_along_k(operand, rows), static_cast<uint4*>(out)};
   };
   const Source a = source_of(params.a, part.start.m, part.size.m, kPanelRows, a_panels);
   const Source b = source_of(params.b, part.start.n, part.size.n, format.columns, b_panels);
-  const auto steps = static_cast<unsigned>(ceil_div<int64_t>(part.size.k, format.depth));
+  const auto steps = static_cast<unsigned>(ceil_div<int64_t>(part.size.k, format.tile_k));
   const auto blocks_per_panel = static_cast<unsigned>(part.size.batch * steps);
   cuda::launch(element_bytes == 4 ? pack_panels<float> : pack_panels<uint16_t>,
                {.action = "matmul",

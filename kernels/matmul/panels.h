@@ -1,8 +1,8 @@
-// The form in which the tensor-core kernel reads its factors.
+// The form in which the tensor-core kernel reads its operands.
 //
-// A factor is cut into panels of 128 rows, padded with zeros, and a panel into steps along the
-// depth. One step of one panel is contiguous, and is exactly what wgmma wants in shared memory:
-// [plane][8 depths][row][depth]. A 16-bit factor has one plane. A float32 one has three of
+// An operand is cut into panels of 128 rows, padded with zeros, and a panel into steps along the
+// K. One step of one panel is contiguous, and is exactly what wgmma wants in shared memory:
+// [plane][8 depths][row][K]. A 16-bit operand has one plane. A float32 one has three of
 // bfloat16, which add up to it exactly.
 #pragma once
 
@@ -19,8 +19,8 @@ inline constexpr int kPanelRows = 128;
 using Suspects = uint64_t;
 
 // `matrix` runs over splits and the batch.
-OPKILN_SHARED constexpr int64_t suspects_index(const Shape& shape, int64_t matrix, int64_t row,
-                                               int64_t column) {
+OPKILN_HOST_DEVICE constexpr int64_t suspects_index(const Shape& shape, int64_t matrix, int64_t row,
+                                                    int64_t column) {
   return (matrix * ceil_div<int64_t>(shape.m, kPanelRows) + row / kPanelRows) *
              ceil_div<int64_t>(shape.n, kPanelRows) +
          column / kPanelRows;
@@ -28,15 +28,16 @@ OPKILN_SHARED constexpr int64_t suspects_index(const Shape& shape, int64_t matri
 
 struct Format {
   int planes;
-  int depth;    // of one step
+  int tile_k;   // of one step
   int columns;  // of a block's tile, which has one panel's rows
 
-  OPKILN_SHARED constexpr int plane_bytes() const { return 2 * kPanelRows * depth; }
-  OPKILN_SHARED constexpr int step_bytes() const { return planes * plane_bytes(); }
+  OPKILN_HOST_DEVICE constexpr int plane_bytes() const { return 2 * kPanelRows * tile_k; }
+  OPKILN_HOST_DEVICE constexpr int step_bytes() const { return planes * plane_bytes(); }
   // With the padding to whole tiles, of `tile` rows each.
-  OPKILN_SHARED constexpr int64_t bytes(int64_t batch, int64_t rows, int64_t tile,
-                                        int64_t k) const {
-    return batch * (round_up(rows, tile) / kPanelRows) * ceil_div<int64_t>(k, depth) * step_bytes();
+  OPKILN_HOST_DEVICE constexpr int64_t bytes(int64_t batch, int64_t rows, int64_t tile,
+                                             int64_t k) const {
+    return batch * (round_up(rows, tile) / kPanelRows) * ceil_div<int64_t>(k, tile_k) *
+           step_bytes();
   }
 };
 

@@ -1,21 +1,21 @@
-// The tensor-core product of two factors that have been packed into panels.
+// The tensor-core product of two operands that have been packed into panels.
 //
-// One block stays on each multiprocessor and takes tile after tile. A producer thread keeps a ring
-// of stages filled by bulk copies, running on into the next tile while the last is stored. Two
+// One block stays on each SM and takes tile after tile. A producer thread keeps a pipeline
+// of stages filled by TMA copies, running on into the next tile while the last is stored. Two
 // warpgroups each multiply 64 of the tile's rows (wgmma_tile.cuh) and store them (epilogue.cuh).
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx/tma.cuh"
 #include "kernels/cuda/types.cuh"
 
-#include "kernels/matmul/launchers.h"
 #include "kernels/matmul/epilogue.cuh"
+#include "kernels/matmul/launchers.h"
 #include "kernels/matmul/wgmma_tile.cuh"
 
 namespace opkiln::kernels::matmul {
 namespace {
 
-constexpr int kConsumers = kPanelRows / ptx::Fragment::kRows;
+constexpr int kConsumers = kPanelRows / ptx::Accumulators::kRows;
 constexpr int kConsumerWarps = kConsumers * ptx::kWarpgroupSize / cuda::kWarpSize;
 constexpr int kThreads = (kConsumers + 1) * ptx::kWarpgroupSize;
 constexpr int kStages = 4;
@@ -23,11 +23,11 @@ constexpr int kStageBytes = 48 * 1024;
 // Tiles are taken in bands of so many rows of tiles, so that a wave shares its panels in L2.
 constexpr unsigned kBand = 12;
 
-struct Ring {
+struct Pipeline {
   alignas(128) std::byte stages[kStages][kStageBytes];
   Staging staging[kConsumerWarps];
-  ptx::Barrier filled[kStages];
-  ptx::Barrier drained[kStages];
+  ptx::Mbarrier full[kStages];
+  ptx::Mbarrier empty[kStages];
 };
 
 struct Work {
@@ -62,7 +62,7 @@ struct Place {
 
     const unsigned within = tile % (work.tiles_m * work.tiles_n);
     const unsigned band_start = within / (kBand * work.tiles_n) * kBand;
-    const unsigned height = lesser(kBand, work.tiles_m - band_start);
+    const unsigned height = min(kBand, work.tiles_m - band_start);
     const unsigned in_band = within - band_start * work.tiles_n;
     row = band_start + in_band % height;
     column = in_band / height;
@@ -70,7 +70,7 @@ struct Place {
 };
 
 template <class T>
-__device__ void produce(const Work& work, Ring& ring) {
+__device__ void produce(const Work& work, Pipeline& pipeline) {
   constexpr Format kFormat = format_for(sizeof(T));
   constexpr int kBytes = kFormat.step_bytes();
   constexpr int kPanelsOfB = kFormat.columns / kPanelRows;
@@ -87,20 +87,20 @@ __device__ void produce(const Work& work, Ring& ring) {
                          int64_t{place.first_step} * kBytes;
     for (unsigned step = 0; step < place.steps; ++step, ++turn, a += kBytes, b += kBytes) {
       const unsigned stage = turn % kStages;
-      ring.drained[stage].wait(turn / kStages % 2 ^ 1);
-      ring.filled[stage].arrive_expecting(kStageBytes);
-      ptx::bulk_copy(ring.stages[stage], a, kBytes, ring.filled[stage]);
+      pipeline.empty[stage].wait(turn / kStages % 2 ^ 1);
+      pipeline.full[stage].arrive_expect_tx(kStageBytes);
+      ptx::cp_async_bulk(pipeline.stages[stage], a, kBytes, pipeline.full[stage]);
       for (int i = 0; i < kPanelsOfB; ++i) {
-        ptx::bulk_copy(ring.stages[stage] + (1 + i) * kBytes, b + i * panel_bytes, kBytes,
-                       ring.filled[stage]);
+        ptx::cp_async_bulk(pipeline.stages[stage] + (1 + i) * kBytes, b + i * panel_bytes, kBytes,
+                           pipeline.full[stage]);
       }
     }
   }
 }
 
 template <class T>
-__device__ __forceinline__ void store(const Work& work, const Place& place, const TileSums<T>& sums,
-                                      Ring& ring) {
+__device__ __forceinline__ void store(const Work& work, const Place& place,
+                                      const TileAccumulators<T>& acc, Pipeline& pipeline) {
   const Shape& whole = work.whole;
   const int warp = threadIdx.x / cuda::kWarpSize;
   const int64_t matrix = place.split * whole.batch + work.part.start.batch + place.matrix;
@@ -111,7 +111,7 @@ __device__ __forceinline__ void store(const Work& work, const Place& place, cons
   const Destination<T> to{static_cast<T*>(work.out) + (matrix * whole.m + row) * whole.n + column,
                           whole.n, whole.m - row, whole.n - column,
                           std::is_same_v<T, float> && work.part.start.k > 0};
-  const bool has_suspect = store_rows(sums, to, ring.staging[warp]);
+  const bool has_suspect = store_rows(acc, to, pipeline.staging[warp]);
   if constexpr (std::is_same_v<T, float>) {
     static_assert(kConsumerWarps == sizeof(Suspects));
     const bool any = __any_sync(cuda::kAllLanes, has_suspect);
@@ -123,51 +123,51 @@ __device__ __forceinline__ void store(const Work& work, const Place& place, cons
 }
 
 template <class T>
-__device__ __forceinline__ void consume(const Work& work, Ring& ring, int consumer) {
+__device__ __forceinline__ void consume(const Work& work, Pipeline& pipeline, int consumer) {
   const auto drain = [&](unsigned turn) {
-    if (threadIdx.x % cuda::kWarpSize == 0) ring.drained[turn % kStages].arrive();
+    if (threadIdx.x % cuda::kWarpSize == 0) pipeline.empty[turn % kStages].arrive();
   };
   unsigned turn = 0;
   for (unsigned tile = blockIdx.x; tile < work.tiles; tile += gridDim.x) {
     const Place place(work, tile);
     if (place.steps == 0) continue;  // a short last part leaves this split's sum as it is
-    TileSums<T> sums;
+    TileAccumulators<T> acc;
     for (unsigned step = 0; step < place.steps; ++step, ++turn) {
-      const std::byte* stage = ring.stages[turn % kStages];
-      ring.filled[turn % kStages].wait(turn / kStages % 2);
+      const std::byte* stage = pipeline.stages[turn % kStages];
+      pipeline.full[turn % kStages].wait(turn / kStages % 2);
       __syncwarp();
-      sums.add({stage + consumer * ptx::Fragment::kRows * 16, kPieceStride},
-               {stage + format_for(sizeof(T)).step_bytes(), kPieceStride}, step == 0);
+      acc.add({stage + consumer * ptx::Accumulators::kRows * 16, kPieceStride},
+              {stage + format_for(sizeof(T)).step_bytes(), kPieceStride}, step == 0);
       if (step > 0) drain(turn - 1);
     }
-    sums.finish();
+    acc.finish();
     drain(turn - 1);
-    store(work, place, sums, ring);
+    store(work, place, acc, pipeline);
   }
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 1) multiply_panels(const __grid_constant__ Work work) {
+__global__ void __launch_bounds__(kThreads, 1) gemm_wgmma(const __grid_constant__ Work work) {
   extern __shared__ __align__(128) std::byte shared[];
-  Ring& ring = *reinterpret_cast<Ring*>(shared);
+  Pipeline& pipeline = *reinterpret_cast<Pipeline*>(shared);
   if (threadIdx.x < kStages) {
-    ring.filled[threadIdx.x].init(1);
-    ring.drained[threadIdx.x].init(kConsumerWarps);
-    ptx::publish_barriers();
+    pipeline.full[threadIdx.x].init(1);
+    pipeline.empty[threadIdx.x].init(kConsumerWarps);
+    ptx::fence_proxy_async();
   }
   __syncthreads();
-  cuda::await_previous_kernel();
-  cuda::release_next_kernel();
+  cuda::pdl_wait();
+  cuda::pdl_trigger();
 
   // The shuffle tells the compiler that a warp agrees, which keeps descriptors in uniform
   // registers.
   const int warpgroup = __shfl_sync(cuda::kAllLanes, threadIdx.x / ptx::kWarpgroupSize, 0);
   if (warpgroup == kConsumers) {
-    ptx::shrink_registers<40>();
-    if (threadIdx.x % ptx::kWarpgroupSize == 0) produce<T>(work, ring);
+    ptx::setmaxnreg_dec<40>();
+    if (threadIdx.x % ptx::kWarpgroupSize == 0) produce<T>(work, pipeline);
   } else {
-    ptx::grow_registers<232>();
-    consume<T>(work, ring, warpgroup);
+    ptx::setmaxnreg_inc<232>();
+    consume<T>(work, pipeline, warpgroup);
   }
 }
 
@@ -190,16 +190,16 @@ void launch_panels(const Params& params, const Part& part, int64_t splits, const
                   tiles_m,
                   tiles_n,
                   static_cast<unsigned>(part.size.batch * splits) * tiles_m * tiles_n,
-                  count(part.size.k, format.depth),
+                  count(part.size.k, format.tile_k),
                   static_cast<unsigned>(splits)};
   cuda::Floats::dispatch(params.dtype, [&]<class T>() {
-    cuda::launch(multiply_panels<T>,
+    cuda::launch(gemm_wgmma<T>,
                  {.action = "matmul",
                   .stream = stream,
-                  .blocks = lesser<int64_t>(work.tiles, gpu.multiprocessors),
+                  .blocks = min<int64_t>(work.tiles, gpu.sms),
                   .threads = kThreads,
-                  .shared_bytes = sizeof(Ring),
-                  .starts_early = true},
+                  .shared_bytes = sizeof(Pipeline),
+                  .pdl = true},
                  work);
   });
 }

@@ -8,18 +8,18 @@ namespace opkiln::kernels::matmul {
 namespace {
 
 constexpr int kThreads = 256;
-// Short runs are summed first, so that rounding errors grow far more slowly with the depth.
+// Short runs are summed first, so that rounding errors grow far more slowly with K.
 constexpr int64_t kRun = 64;
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) multiply_plainly(const Params params) {
+__global__ void __launch_bounds__(kThreads) gemm_naive(const Params params) {
   const auto [batch, m, n, k] = params.shape;
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (index >= batch * m * n) return;
-  const auto row_of = [&](const Factor& factor, int64_t row) {
-    return static_cast<const T*>(factor.data) +
-           index / (params.shape.m * params.shape.n) * factor.batch_stride +
-           row * factor.row_stride;
+  const auto row_of = [&](const Operand& operand, int64_t row) {
+    return static_cast<const T*>(operand.data) +
+           index / (params.shape.m * params.shape.n) * operand.batch_stride +
+           row * operand.row_stride;
   };
   const T* a = row_of(params.a, index / n % m);
   const T* b = row_of(params.b, index % n);
@@ -27,9 +27,8 @@ __global__ void __launch_bounds__(kThreads) multiply_plainly(const Params params
   Compute<T> sum = 0;
   for (int64_t start = 0; start < k; start += kRun) {
     Compute<T> run = 0;
-    for (int64_t depth = start; depth < lesser(start + kRun, k); ++depth) {
-      run += Compute<T>(a[depth * params.a.depth_stride]) *
-             Compute<T>(b[depth * params.b.depth_stride]);
+    for (int64_t kk = start; kk < min(start + kRun, k); ++kk) {
+      run += Compute<T>(a[kk * params.a.k_stride]) * Compute<T>(b[kk * params.b.k_stride]);
     }
     sum += run;
   }
@@ -41,7 +40,7 @@ __global__ void __launch_bounds__(kThreads) multiply_plainly(const Params params
 void launch_plain(const Params& params, Stream stream) {
   const int64_t outputs = params.shape.batch * params.shape.m * params.shape.n;
   cuda::Floats::dispatch_with_float64(params.dtype, [&]<class T>() {
-    cuda::launch(multiply_plainly<T>,
+    cuda::launch(gemm_naive<T>,
                  {.action = "matmul",
                   .stream = stream,
                   .blocks = ceil_div<int64_t>(outputs, kThreads),

@@ -16,10 +16,10 @@ constexpr double kPanelStepMicroseconds = 0.91;
 constexpr double kPanelFixedSteps = 3.7;
 // More splits leave the kernel that adds them waiting on long chains of reads.
 constexpr int64_t kMaxSplits = 256;
-// The tensor-core kernel adds this much depth into one float32 sum. Rounding errors grow with it.
-constexpr int64_t kMaxRunDepth = 8192;
-// A 16-bit part has the whole depth, and one tile of this much still fits.
-constexpr int64_t kMax16BitDepth = int64_t{1} << 19;
+// The tensor-core kernel adds this much K into one float32 sum. Rounding errors grow with it.
+constexpr int64_t kMaxChunkK = 8192;
+// A 16-bit part has the whole K, and one tile of this much still fits.
+constexpr int64_t kMax16BitK = int64_t{1} << 19;
 
 template <class Choice>
 struct Timed {
@@ -32,7 +32,7 @@ struct Timed {
 };
 
 int64_t result_bytes(const Shape& shape) { return 4 * shape.batch * shape.m * shape.n; }
-double factor_bytes(const Shape& shape) {
+double operand_bytes(const Shape& shape) {
   return 4.0 * shape.batch * (shape.m + shape.n) * shape.k;
 }
 
@@ -41,7 +41,7 @@ int64_t allowed_splits(const Shape& shape, int64_t wanted) {
       1, std::min({wanted, kMaxSplits, kMaxPartialSumBytes / result_bytes(shape)}));
 }
 
-double split_sum_microseconds(const Shape& shape, int64_t splits) {
+double reduce_microseconds(const Shape& shape, int64_t splits) {
   return splits == 1 ? 0 : 1.6 + 0.7 * splits * result_bytes(shape) / kBytesPerMicrosecond;
 }
 
@@ -52,22 +52,22 @@ Timed<TiledPlan> best_tiled(const Shape& shape, const Gpu& gpu) {
     const bool swaps = tile.rows < tile.columns && shape.n < shape.m;
     const int64_t tiles =
         tile.count_in(swaps ? Shape{shape.batch, shape.n, shape.m, shape.k} : shape);
-    const int resident = tile.blocks_per_multiprocessor;
+    const int resident = tile.blocks_per_sm;
     for (const int64_t fill : {0, 1, 2, resident, 2 * resident}) {
-      const int64_t wanted = allowed_splits(shape, fill * gpu.multiprocessors / tiles);
-      const int64_t steps = ceil_div<int64_t>(ceil_div(shape.k, wanted), tile.depth);
-      const TiledPlan plan{index, swaps, steps * tile.depth};
+      const int64_t wanted = allowed_splits(shape, fill * gpu.sms / tiles);
+      const int64_t steps = ceil_div<int64_t>(ceil_div(shape.k, wanted), tile.tile_k);
+      const TiledPlan plan{index, swaps, steps * tile.tile_k};
       const int64_t splits = plan.splits(shape);
-      const auto blocks = ceil_div<int64_t>(tiles * splits, gpu.multiprocessors);
+      const auto blocks = ceil_div<int64_t>(tiles * splits, gpu.sms);
 
       const double busy = blocks * (steps + tile.fixed_steps) * tile.step_microseconds;
       const double waiting = kLoadMicroseconds * ceil_div<int64_t>(blocks, resident) * steps;
       const double moving =
-          (factor_bytes(shape) + splits * result_bytes(shape)) / kBytesPerMicrosecond;
+          (operand_bytes(shape) + splits * result_bytes(shape)) / kBytesPerMicrosecond;
       const double computing = std::sqrt(busy * busy + waiting * waiting);
       // Among tiles that all wait for memory, the least busy is the safest.
       best.consider(plan, 1.4 + std::max(computing, moving) + 0.01 * computing +
-                              split_sum_microseconds(shape, splits));
+                              reduce_microseconds(shape, splits));
     }
   }
   return best;
@@ -86,15 +86,15 @@ int64_t b_bytes(const Format& format, const Shape& part) {
 }
 
 // Halves the batch, and then the longest side, until the panels fit.
-Shape fitting_part(const Format& format, Shape part, bool may_cut_depth) {
+Shape fitting_part(const Format& format, Shape part, bool may_cut_k) {
   const auto halve = [](int64_t& size, int64_t unit) {
     size = round_up(ceil_div<int64_t>(size, 2), unit);
   };
   while (a_bytes(format, part) + b_bytes(format, part) > kMaxPanelBytes) {
     if (part.batch > 1) {
       halve(part.batch, 1);
-    } else if (may_cut_depth && part.k >= std::max(part.m, part.n)) {
-      halve(part.k, format.depth);
+    } else if (may_cut_k && part.k >= std::max(part.m, part.n)) {
+      halve(part.k, format.tile_k);
     } else if (part.n > std::max<int64_t>(part.m, format.columns)) {
       halve(part.n, format.columns);
     } else {
@@ -107,10 +107,11 @@ Shape fitting_part(const Format& format, Shape part, bool may_cut_depth) {
 Timed<int64_t> best_panel_splits(const Shape& shape, const Gpu& gpu) {
   constexpr Format kFormat = format_for(4);
   const int64_t tiles = panel_tiles(kFormat, shape);
-  const auto steps = ceil_div<int64_t>(shape.k, kFormat.depth);
-  const double packing = (factor_bytes(shape) + a_bytes(kFormat, shape) + b_bytes(kFormat, shape)) /
-                         kBytesPerMicrosecond;
-  const int64_t count = gpu.multiprocessors;
+  const auto steps = ceil_div<int64_t>(shape.k, kFormat.tile_k);
+  const double packing =
+      (operand_bytes(shape) + a_bytes(kFormat, shape) + b_bytes(kFormat, shape)) /
+      kBytesPerMicrosecond;
+  const int64_t count = gpu.sms;
 
   Timed<int64_t> best;
   for (const int64_t wanted : std::initializer_list<int64_t>{1, 2, 4, count / 2 / tiles,
@@ -119,8 +120,7 @@ Timed<int64_t> best_panel_splits(const Shape& shape, const Gpu& gpu) {
     const double multiplying = ceil_div(tiles * splits, count) *
                                (ceil_div(steps, splits) + kPanelFixedSteps) *
                                kPanelStepMicroseconds;
-    best.consider(splits,
-                  3.2 + packing + multiplying + 1.2 * split_sum_microseconds(shape, splits));
+    best.consider(splits, 3.2 + packing + multiplying + 1.2 * reduce_microseconds(shape, splits));
   }
   return best;
 }
@@ -149,8 +149,8 @@ Plan plan_float32(const Shape& shape, const Gpu& gpu) {
   const int64_t splits = panels.choice;
   Shape part = shape;
   part.k =
-      round_up<int64_t>(ceil_div(shape.k, ceil_div(shape.k, kMaxRunDepth * splits)), kFormat.depth);
-  Plan plan = plan_panels(kFormat, fitting_part(kFormat, part, /*may_cut_depth=*/true), splits);
+      round_up<int64_t>(ceil_div(shape.k, ceil_div(shape.k, kMaxChunkK * splits)), kFormat.tile_k);
+  Plan plan = plan_panels(kFormat, fitting_part(kFormat, part, /*may_cut_k=*/true), splits);
   plan.partial_sum_bytes = partial_sum_bytes(shape, splits);
   plan.suspect_bytes =
       splits * panel_tiles(kFormat, shape) * static_cast<int64_t>(sizeof(Suspects));
@@ -158,10 +158,10 @@ Plan plan_float32(const Shape& shape, const Gpu& gpu) {
 }
 
 // cuBLAS has its Hopper kernels only for matrices whose lines all start on 16 bytes.
-bool has_aligned_lines(const Factor& factor) {
-  const int64_t line_stride = factor.depth_stride == 1 ? factor.row_stride : factor.depth_stride;
-  return reinterpret_cast<uintptr_t>(factor.data) % 16 == 0 && line_stride % 8 == 0 &&
-         factor.batch_stride % 8 == 0;
+bool has_aligned_lines(const Operand& operand) {
+  const int64_t line_stride = operand.k_stride == 1 ? operand.row_stride : operand.k_stride;
+  return reinterpret_cast<uintptr_t>(operand.data) % 16 == 0 && line_stride % 8 == 0 &&
+         operand.batch_stride % 8 == 0;
 }
 
 }  // namespace
@@ -171,7 +171,7 @@ Plan plan_for(const Params& params, const Gpu& gpu) {
   if (params.dtype == DType::kFloat32) return plan_float32(params.shape, gpu);
   if (!beats_cublas(params, gpu)) return {};
   constexpr Format kFormat = format_for(2);
-  return plan_panels(kFormat, fitting_part(kFormat, params.shape, /*may_cut_depth=*/false), 1);
+  return plan_panels(kFormat, fitting_part(kFormat, params.shape, /*may_cut_k=*/false), 1);
 }
 
 bool beats_cublas(const Params& params, const Gpu& gpu) {
@@ -181,8 +181,8 @@ bool beats_cublas(const Params& params, const Gpu& gpu) {
   // Packing and padding have to be repaid, and the tiles have to fill a good part of the card.
   const bool is_large = std::min({shape.m, shape.n, shape.k}) >= 128 &&
                         1.0 * shape.m * shape.n * shape.k >= 1e9 &&
-                        4 * panel_tiles(format_for(2), shape) >= gpu.multiprocessors;
-  return gpu.hopper && !is_aligned && is_large && shape.k <= kMax16BitDepth;
+                        4 * panel_tiles(format_for(2), shape) >= gpu.sms;
+  return gpu.hopper && !is_aligned && is_large && shape.k <= kMax16BitK;
 }
 
 }  // namespace opkiln::kernels::matmul

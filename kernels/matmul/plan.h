@@ -15,21 +15,21 @@ namespace opkiln::kernels::matmul {
 inline constexpr int64_t kMaxPanelBytes = int64_t{512} << 20;
 inline constexpr int64_t kMaxPartialSumBytes = int64_t{64} << 20;
 
-// Whether neighbouring threads should read along the depth, rather than across rows.
-inline bool runs_along_depth(const Factor& factor, int64_t rows) {
-  return rows == 1 || factor.depth_stride == 1 ||
-         (factor.row_stride != 1 && factor.depth_stride < factor.row_stride);
+// Whether neighbouring threads should read along K, rather than across rows.
+inline bool runs_along_k(const Operand& operand, int64_t rows) {
+  return rows == 1 || operand.k_stride == 1 ||
+         (operand.row_stride != 1 && operand.k_stride < operand.row_stride);
 }
 
 // A block of the tiled kernel.
 struct Tile {
   int rows;
   int columns;
-  int depth;
+  int tile_k;
   int thread_rows;
   int thread_columns;
-  int blocks_per_multiprocessor;
-  // For estimates: what one step costs a multiprocessor, and a tile's start and end in steps.
+  int blocks_per_sm;
+  // For estimates: what one step costs a SM, and a tile's start and end in steps.
   double step_microseconds;
   double fixed_steps;
 
@@ -49,11 +49,11 @@ inline constexpr std::array<Tile, 6> kTiles{{
 }};
 
 struct TiledPlan {
-  int tile = 0;             // in kTiles
-  bool swaps = false;       // computes the transpose, so that a flat tile serves a thin result
-  int64_t split_depth = 0;  // each block sums this much of the depth; a multiple of the tile's
+  int tile = 0;         // in kTiles
+  bool swaps = false;   // computes the transpose, so that a flat tile serves a thin result
+  int64_t split_k = 0;  // each block sums this much of K; a multiple of the tile's
 
-  int64_t splits(const Shape& shape) const { return ceil_div(shape.k, split_depth); }
+  int64_t splits(const Shape& shape) const { return ceil_div(shape.k, split_k); }
 };
 
 struct PanelPlan {

@@ -1,4 +1,4 @@
-// Adds up the partial sums of a product whose depth was split over blocks, in a fixed order.
+// Adds up the partial sums of a product whose K was split over blocks, in a fixed order.
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/types.cuh"
@@ -11,9 +11,9 @@ constexpr int kThreads = 256;
 
 // With many splits and few outputs, several lanes share an output.
 __global__ void __launch_bounds__(kThreads)
-    add_splits(float* out, const float* partial, int64_t count, int splits, int lanes_log2) {
-  cuda::await_previous_kernel();
-  cuda::release_next_kernel();
+    split_k_reduce(float* out, const float* partial, int64_t count, int splits, int lanes_log2) {
+  cuda::pdl_wait();
+  cuda::pdl_trigger();
   const int outputs_per_warp = cuda::kWarpSize >> lanes_log2;
   const int lane = threadIdx.x % cuda::kWarpSize;
   const int64_t warp = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / cuda::kWarpSize;
@@ -34,18 +34,17 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_split_sum(float* out, const float* partial, int64_t count, int64_t splits,
-                      const Gpu& gpu, Stream stream) {
+void launch_split_k_reduce(float* out, const float* partial, int64_t count, int64_t splits,
+                           const Gpu& gpu, Stream stream) {
   int lanes_log2 = 0;
-  while (lanes_log2 < 5 && splits >> lanes_log2 > 8 &&
-         count << lanes_log2 < 1024 * gpu.multiprocessors)
+  while (lanes_log2 < 5 && splits >> lanes_log2 > 8 && count << lanes_log2 < 1024 * gpu.sms)
     ++lanes_log2;
-  cuda::launch(add_splits,
+  cuda::launch(split_k_reduce,
                {.action = "matmul",
                 .stream = stream,
                 .blocks = ceil_div<int64_t>(count << lanes_log2, kThreads),
                 .threads = kThreads,
-                .starts_early = gpu.hopper},
+                .pdl = gpu.hopper},
                out, partial, count, static_cast<int>(splits), lanes_log2);
 }
 

@@ -1,6 +1,6 @@
 // float32 on the ordinary arithmetic units, for sm_80 and later.
 //
-// A block makes one tile of the result over one split of the depth. Tiles of the factors alternate
+// A block makes one tile of the result over one split of K. Tiles of the operands alternate
 // between two buffers in shared memory, and the next is in flight while this one is multiplied. A
 // thread holds a few 4 x 4 patches of the result, spaced so that a warp's reads do not conflict.
 
@@ -15,12 +15,12 @@ namespace {
 
 struct Work {
   Shape shape;
-  Factor a;
-  Factor b;
+  Operand a;
+  Operand b;
   float* out;  // [split][batch] matrices
   int64_t out_row_stride;
   int64_t out_column_stride;
-  int64_t split_depth;
+  int64_t split_k;
   const Suspects* suspects;  // if given, tiles without any are skipped
   int suspect_splits;
 };
@@ -47,7 +47,7 @@ __device__ __forceinline__ void read_patches(const float* line, int first,
 
 // Moves a thread's sums, whose first patch is at `first_row` and `first_column`, to the result.
 template <int kIndex, int kM, int kN>
-__device__ __forceinline__ void flush(float (&sums)[kM][kN], const Work& work, int64_t matrix,
+__device__ __forceinline__ void flush(float (&acc)[kM][kN], const Work& work, int64_t matrix,
                                       int64_t first_row, int64_t first_column, bool adds) {
   constexpr Tile kTile = kTiles[kIndex];
   float* out = work.out + matrix * work.shape.m * work.shape.n;
@@ -62,37 +62,36 @@ __device__ __forceinline__ void flush(float (&sums)[kM][kN], const Work& work, i
       if (columns >= 4 && work.out_column_stride == 1 && cuda::is_pack_aligned(to)) {
         cuda::Pack<float> quad = adds ? cuda::load_pack(to) : cuda::Pack<float>{};
 #pragma unroll
-        for (int q = 0; q < 4; ++q) quad.values[q] += std::exchange(sums[i][j + q], 0.0f);
+        for (int q = 0; q < 4; ++q) quad.values[q] += std::exchange(acc[i][j + q], 0.0f);
         cuda::store_pack(to, quad);
         continue;
       }
 #pragma unroll
       for (int q = 0; q < 4; ++q, to += work.out_column_stride) {
-        const float sum = std::exchange(sums[i][j + q], 0.0f);
+        const float sum = std::exchange(acc[i][j + q], 0.0f);
         if (q < columns) *to = sum + (adds ? *to : 0.0f);
       }
     }
   }
 }
 
-template <int kIndex, bool kAAlongDepth, bool kBAlongDepth>
-__global__ void __launch_bounds__(kTiles[kIndex].threads(),
-                                  kTiles[kIndex].blocks_per_multiprocessor)
-    multiply_tiles(const __grid_constant__ Work work) {
+template <int kIndex, bool kAAlongK, bool kBAlongK>
+__global__ void __launch_bounds__(kTiles[kIndex].threads(), kTiles[kIndex].blocks_per_sm)
+    gemm_simt(const __grid_constant__ Work work) {
   constexpr Tile kTile = kTiles[kIndex];
   constexpr int kM = kTile.thread_rows;
   constexpr int kN = kTile.thread_columns;
-  // Short sums keep rounding errors from growing with the depth. Each run of steps is added to the
+  // Short sums keep rounding errors from growing with K. Each run of steps is added to the
   // result in memory and, where registers allow, each step is first summed by itself.
-  constexpr unsigned kRunSteps = 1024 / kTile.depth;
+  constexpr unsigned kRunSteps = 1024 / kTile.tile_k;
   constexpr bool kSumsSteps = kM * kN <= 32;
-  using LoaderA = TileLoader<kTile.rows, kTile.depth, kTile.threads(), kAAlongDepth>;
-  using LoaderB = TileLoader<kTile.columns, kTile.depth, kTile.threads(), kBAlongDepth>;
+  using LoaderA = TileLoader<kTile.rows, kTile.tile_k, kTile.threads(), kAAlongK>;
+  using LoaderB = TileLoader<kTile.columns, kTile.tile_k, kTile.threads(), kBAlongK>;
   __shared__ __align__(16) typename LoaderA::Shared a_tiles[2];
   __shared__ __align__(16) typename LoaderB::Shared b_tiles[2];
 
-  cuda::await_previous_kernel();
-  cuda::release_next_kernel();
+  cuda::pdl_wait();
+  cuda::pdl_trigger();
 
   const auto tiles_m = static_cast<unsigned>(ceil_div<int64_t>(work.shape.m, kTile.rows));
   const auto tiles_n = static_cast<unsigned>(ceil_div<int64_t>(work.shape.n, kTile.columns));
@@ -101,9 +100,9 @@ __global__ void __launch_bounds__(kTiles[kIndex].threads(),
   const unsigned matrix = blockIdx.x / tiles_n / tiles_m;
   if (work.suspects != nullptr && !has_suspects(work, matrix, first_row, first_column)) return;
   const auto batches = static_cast<unsigned>(work.shape.batch);
-  const int64_t first_depth = matrix / batches * work.split_depth;
-  LoaderA a(work.a, matrix % batches, first_row, work.shape.m - first_row, first_depth);
-  LoaderB b(work.b, matrix % batches, first_column, work.shape.n - first_column, first_depth);
+  const int64_t first_k = matrix / batches * work.split_k;
+  LoaderA a(work.a, matrix % batches, first_row, work.shape.m - first_row, first_k);
+  LoaderB b(work.b, matrix % batches, first_column, work.shape.n - first_column, first_k);
 
   // A warp is 4 x 8 threads.
   constexpr int kWarpsAcross = kTile.columns / kN / 8;
@@ -111,15 +110,15 @@ __global__ void __launch_bounds__(kTiles[kIndex].threads(),
   const int own_row = (warp / kWarpsAcross * 4 + threadIdx.x % cuda::kWarpSize / 8) * 4;
   const int own_column = (warp % kWarpsAcross * 8 + threadIdx.x % 8) * 4;
 
-  int64_t remaining = lesser(work.split_depth, work.shape.k - first_depth);
+  int64_t remaining = min(work.split_k, work.shape.k - first_k);
   const auto fetch = [&] {
-    const auto depth = static_cast<int>(lesser<int64_t>(remaining, kTile.depth));
-    a.fetch(depth);
-    b.fetch(depth);
-    remaining -= depth;
+    const auto kk = static_cast<int>(min<int64_t>(remaining, kTile.tile_k));
+    a.fetch(kk);
+    b.fetch(kk);
+    remaining -= kk;
   };
 
-  float sums[kM][kN] = {};
+  float acc[kM][kN] = {};
   fetch();
   for (unsigned steps = 1;; ++steps) {
     const unsigned buffer = steps % 2;
@@ -131,23 +130,23 @@ __global__ void __launch_bounds__(kTiles[kIndex].threads(),
 
     float step[kM][kN];
 #pragma unroll
-    for (int depth = 0; depth < kTile.depth; ++depth) {
+    for (int kk = 0; kk < kTile.tile_k; ++kk) {
       float as[kM];
       float bs[kN];
-      read_patches<kM, kTile.rows>(a_tiles[buffer][depth], own_row, as);
-      read_patches<kN, kTile.columns>(b_tiles[buffer][depth], own_column, bs);
+      read_patches<kM, kTile.rows>(a_tiles[buffer][kk], own_row, as);
+      read_patches<kN, kTile.columns>(b_tiles[buffer][kk], own_column, bs);
 #pragma unroll
       for (int i = 0; i < kM * kN; ++i) {
-        float& sum = (kSumsSteps ? step : sums)[i / kN][i % kN];
-        sum = fmaf(as[i / kN], bs[i % kN], kSumsSteps && depth == 0 ? 0.0f : sum);
+        float& sum = (kSumsSteps ? step : acc)[i / kN][i % kN];
+        sum = fmaf(as[i / kN], bs[i % kN], kSumsSteps && kk == 0 ? 0.0f : sum);
       }
     }
     if constexpr (kSumsSteps) {
 #pragma unroll
-      for (int i = 0; i < kM * kN; ++i) sums[i / kN][i % kN] += step[i / kN][i % kN];
+      for (int i = 0; i < kM * kN; ++i) acc[i / kN][i % kN] += step[i / kN][i % kN];
     }
     if (is_last || steps % kRunSteps == 0) {
-      flush<kIndex>(sums, work, matrix, first_row + own_row, first_column + own_column,
+      flush<kIndex>(acc, work, matrix, first_row + own_row, first_column + own_column,
                     /*adds=*/steps > kRunSteps);
     }
     if (is_last) break;
@@ -155,19 +154,18 @@ __global__ void __launch_bounds__(kTiles[kIndex].threads(),
 }
 
 template <int kIndex>
-void launch_with(const Work& work, int64_t splits, bool starts_early, Stream stream) {
+void launch_with(const Work& work, int64_t splits, bool pdl, Stream stream) {
   constexpr Tile kTile = kTiles[kIndex];
   constexpr void (*kKernels[2][2])(Work) = {
-      {multiply_tiles<kIndex, false, false>, multiply_tiles<kIndex, false, true>},
-      {multiply_tiles<kIndex, true, false>, multiply_tiles<kIndex, true, true>}};
-  cuda::launch(
-      kKernels[runs_along_depth(work.a, work.shape.m)][runs_along_depth(work.b, work.shape.n)],
-      {.action = "matmul",
-       .stream = stream,
-       .blocks = splits * kTile.count_in(work.shape),
-       .threads = kTile.threads(),
-       .starts_early = starts_early},
-      work);
+      {gemm_simt<kIndex, false, false>, gemm_simt<kIndex, false, true>},
+      {gemm_simt<kIndex, true, false>, gemm_simt<kIndex, true, true>}};
+  cuda::launch(kKernels[runs_along_k(work.a, work.shape.m)][runs_along_k(work.b, work.shape.n)],
+               {.action = "matmul",
+                .stream = stream,
+                .blocks = splits * kTile.count_in(work.shape),
+                .threads = kTile.threads(),
+                .pdl = pdl},
+               work);
 }
 
 Work work_of(const Params& params) {
@@ -180,7 +178,7 @@ Work work_of(const Params& params) {
 void launch_tiled(const Params& params, const TiledPlan& plan, Stream stream) {
   const int64_t splits = plan.splits(params.shape);
   Work work = work_of(params);
-  work.split_depth = plan.split_depth;
+  work.split_k = plan.split_k;
 
   if (plan.swaps) {
     std::swap(work.a, work.b);
@@ -199,7 +197,7 @@ void launch_repair(const Params& params, const Suspects* suspects, int64_t split
   Work work = work_of(params);
   work.suspects = suspects;
   work.suspect_splits = static_cast<int>(splits);
-  launch_with<kTile>(work, 1, /*starts_early=*/true, stream);
+  launch_with<kTile>(work, 1, /*pdl=*/true, stream);
 }
 
 }  // namespace opkiln::kernels::matmul

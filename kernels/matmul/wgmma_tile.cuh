@@ -15,12 +15,12 @@ inline constexpr int kProductStride = 2 * kPieceStride;
 
 // float16 and bfloat16: two panels of b, side by side.
 template <class T>
-class TileSums {
+class TileAccumulators {
   static constexpr Format kFormat = format_for(sizeof(T));
 
  public:
-  __device__ __forceinline__ void add(ptx::Operand a, ptx::Operand b, bool is_first) {
-    ptx::wgmma_begin(halves_[0], halves_[1]);
+  __device__ __forceinline__ void add(ptx::SmemDescriptor a, ptx::SmemDescriptor b, bool is_first) {
+    ptx::wgmma_fence(halves_[0], halves_[1]);
 #pragma unroll
     for (int offset = 0; offset < kFormat.plane_bytes(); offset += kProductStride) {
 #pragma unroll
@@ -29,15 +29,15 @@ class TileSums {
                       b.descriptor(half * kFormat.step_bytes() + offset), !is_first || offset > 0);
       }
     }
-    ptx::wgmma_commit();
-    ptx::wgmma_await<1>();
+    ptx::wgmma_commit_group();
+    ptx::wgmma_wait_group<1>();
   }
 
-  __device__ __forceinline__ void finish() { ptx::wgmma_await<0>(halves_[0], halves_[1]); }
+  __device__ __forceinline__ void finish() { ptx::wgmma_wait_group<0>(halves_[0], halves_[1]); }
   __device__ __forceinline__ float at(int panel, int i) const { return halves_[panel].values[i]; }
 
  private:
-  ptx::Fragment halves_[2];
+  ptx::Accumulators halves_[2];
 };
 
 // float32: of the nine products of planes, the six that matter to 24 bits.
@@ -46,12 +46,12 @@ class TileSums {
 // planes starts from zero in each stage and is added to an ordinary float32 sum, while the tensor
 // cores go on with the five corrections. Those are 256 times smaller, and so is their bias.
 template <>
-class TileSums<float> {
+class TileAccumulators<float> {
   static constexpr Format kFormat = format_for(sizeof(float));
 
  public:
-  __device__ __forceinline__ void add(ptx::Operand a, ptx::Operand b, bool is_first) {
-    const auto multiply = [&](ptx::Fragment& into, int a_plane, int b_plane, bool adds) {
+  __device__ __forceinline__ void add(ptx::SmemDescriptor a, ptx::SmemDescriptor b, bool is_first) {
+    const auto multiply = [&](ptx::Accumulators& into, int a_plane, int b_plane, bool adds) {
 #pragma unroll
       for (int offset = 0; offset < kFormat.plane_bytes(); offset += kProductStride) {
         ptx::wgmma<__nv_bfloat16>(into, a.descriptor(a_plane * kFormat.plane_bytes() + offset),
@@ -59,30 +59,30 @@ class TileSums<float> {
                                   adds || offset > 0);
       }
     };
-    ptx::wgmma_begin(leading_);
+    ptx::wgmma_fence(leading_);
     multiply(leading_, 0, 0, false);
-    ptx::wgmma_commit();
+    ptx::wgmma_commit_group();
     multiply(corrections_, 2, 0, !is_first);
     multiply(corrections_, 0, 2, true);
     multiply(corrections_, 1, 1, true);
     multiply(corrections_, 1, 0, true);
     multiply(corrections_, 0, 1, true);
-    ptx::wgmma_commit();
+    ptx::wgmma_commit_group();
 
-    ptx::wgmma_await<1>(leading_);
+    ptx::wgmma_wait_group<1>(leading_);
 #pragma unroll
-    for (int i = 0; i < ptx::Fragment::kSize; ++i) sum_.values[i] += leading_.values[i];
+    for (int i = 0; i < ptx::Accumulators::kSize; ++i) sum_.values[i] += leading_.values[i];
   }
 
-  __device__ __forceinline__ void finish() { ptx::wgmma_await<0>(corrections_); }
+  __device__ __forceinline__ void finish() { ptx::wgmma_wait_group<0>(corrections_); }
   __device__ __forceinline__ float at(int /*panel*/, int i) const {
     return sum_.values[i] + corrections_.values[i];
   }
 
  private:
-  ptx::Fragment sum_ = {};
-  ptx::Fragment leading_;
-  ptx::Fragment corrections_;
+  ptx::Accumulators sum_ = {};
+  ptx::Accumulators leading_;
+  ptx::Accumulators corrections_;
 };
 
 }  // namespace opkiln::kernels::matmul

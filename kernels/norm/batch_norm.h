@@ -15,7 +15,7 @@ struct PerChannel {
   bool is_as_input;
 
   template <class T>
-  OPKILN_SHARED Compute<T> at(int64_t channel) const {
+  OPKILN_HOST_DEVICE Compute<T> at(int64_t channel) const {
     if (data == nullptr) return 0;
     return is_as_input ? Compute<T>(static_cast<const T*>(data)[channel * stride])
                        : static_cast<const Compute<T>*>(data)[channel * stride];

@@ -13,12 +13,13 @@ using sweep::Traits;
 using sweep::Values;
 
 template <class S>
-OPKILN_SHARED S inverse_deviation(const BatchParams& params, S variance) {
+OPKILN_HOST_DEVICE S inverse_deviation(const BatchParams& params, S variance) {
   return 1 / std::sqrt(variance + static_cast<S>(params.epsilon));
 }
 
 template <class S>
-OPKILN_SHARED void write_results(const BatchParams& params, int64_t channel, S first, S second) {
+OPKILN_HOST_DEVICE void write_results(const BatchParams& params, int64_t channel, S first,
+                                      S second) {
   static_cast<S*>(params.results[0])[channel] = first;
   static_cast<S*>(params.results[1])[channel] = second;
 }
@@ -28,14 +29,14 @@ template <class T, Traits kTraits>
 struct Normalizing : sweep::Rule<T, kTraits> {
   using S = Compute<T>;
 
-  OPKILN_SHARED static Values<S, 3> factors_from(const BatchParams& params, int64_t channel, S mean,
-                                                 S variance) {
+  OPKILN_HOST_DEVICE static Values<S, 3> factors_from(const BatchParams& params, int64_t channel,
+                                                      S mean, S variance) {
     return {mean, params.gamma.at<T>(channel) * inverse_deviation(params, variance),
             params.beta.at<T>(channel)};
   }
 
   template <class V>
-  OPKILN_SHARED static V apply(const Values<V, 3>& factors, V x, V /*g*/) {
+  OPKILN_HOST_DEVICE static V apply(const Values<V, 3>& factors, V x, V /*g*/) {
     return math::Arithmetic<V>::fma(x - factors.at[0], factors.at[1], factors.at[2]);
   }
 };
@@ -44,8 +45,8 @@ template <class T>
 struct Infer
     : Normalizing<T,
                   Traits{.factor_count = 3, .summarizes = false, .factors_need_summary = false}> {
-  OPKILN_SHARED static auto factors(const BatchParams& params, int64_t channel,
-                                    const Values<Compute<T>, 1>& /*summary*/) {
+  OPKILN_HOST_DEVICE static auto factors(const BatchParams& params, int64_t channel,
+                                         const Values<Compute<T>, 1>& /*summary*/) {
     return Infer::factors_from(params, channel, params.mean.at<T>(channel),
                                params.variance.at<T>(channel));
   }
@@ -60,8 +61,8 @@ struct Train : Normalizing<T, Traits{.summary_size = 3, .factor_count = 3}> {
   using Moments = Values<V, 3>;
 
   template <class V, int kCount>
-  OPKILN_SHARED static Moments<V> summarize(V /*center*/, const V (&x)[kCount],
-                                            const V (&/*g*/)[kCount]) {
+  OPKILN_HOST_DEVICE static Moments<V> summarize(V /*center*/, const V (&x)[kCount],
+                                                 const V (&/*g*/)[kCount]) {
     const V mean = sweep::sum_of<kCount>([&](int i) { return x[i]; }) * V(S{1} / kCount);
     V squares(S{0});
     for (const V& value : x)
@@ -70,7 +71,7 @@ struct Train : Normalizing<T, Traits{.summary_size = 3, .factor_count = 3}> {
   }
 
   template <class V>
-  OPKILN_SHARED static Moments<V> merge(const Moments<V>& a, const Moments<V>& b) {
+  OPKILN_HOST_DEVICE static Moments<V> merge(const Moments<V>& a, const Moments<V>& b) {
     using M = math::Arithmetic<V>;
     const V count = a.at[0] + b.at[0];
     const V gap = b.at[1] - a.at[1];
@@ -78,18 +79,18 @@ struct Train : Normalizing<T, Traits{.summary_size = 3, .factor_count = 3}> {
     return {count, a.at[1] + shift, M::fma(gap * a.at[0], shift, a.at[2] + b.at[2])};
   }
 
-  OPKILN_SHARED static void record(const BatchParams& params, int64_t channel,
-                                   const Moments<S>& moments) {
+  OPKILN_HOST_DEVICE static void record(const BatchParams& params, int64_t channel,
+                                        const Moments<S>& moments) {
     write_results(params, channel, moments.at[1], variance_of(params, moments));
   }
 
-  OPKILN_SHARED static auto factors(const BatchParams& params, int64_t channel,
-                                    const Moments<S>& moments) {
+  OPKILN_HOST_DEVICE static auto factors(const BatchParams& params, int64_t channel,
+                                         const Moments<S>& moments) {
     return Train::factors_from(params, channel, moments.at[1], variance_of(params, moments));
   }
 
  private:
-  OPKILN_SHARED static S variance_of(const BatchParams& params, const Moments<S>& moments) {
+  OPKILN_HOST_DEVICE static S variance_of(const BatchParams& params, const Moments<S>& moments) {
     return moments.at[2] / static_cast<S>(params.operands.lines.length());
   }
 };
@@ -102,22 +103,23 @@ struct Differentiating : sweep::Rule<T, Traits{.inputs = 2,
                                                .factors_need_summary = kIsTraining}> {
   using S = Compute<T>;
 
-  OPKILN_SHARED static S center(const BatchParams& params, int64_t channel) {
+  OPKILN_HOST_DEVICE static S center(const BatchParams& params, int64_t channel) {
     return params.mean.at<T>(channel);
   }
 
   template <class V, int kCount>
-  OPKILN_SHARED static Values<V, 2> summarize(V mean, const V (&x)[kCount], const V (&g)[kCount]) {
+  OPKILN_HOST_DEVICE static Values<V, 2> summarize(V mean, const V (&x)[kCount],
+                                                   const V (&g)[kCount]) {
     return {sweep::sum_of<kCount>([&](int i) { return g[i] * (x[i] - mean); }),
             sweep::sum_of<kCount>([&](int i) { return g[i]; })};
   }
 
-  OPKILN_SHARED static void record(const BatchParams& params, int64_t channel,
-                                   const Values<S, 2>& sums) {
+  OPKILN_HOST_DEVICE static void record(const BatchParams& params, int64_t channel,
+                                        const Values<S, 2>& sums) {
     write_results(params, channel, sums.at[0] * inverse(params, channel), sums.at[1]);
   }
 
-  OPKILN_SHARED static S inverse(const BatchParams& params, int64_t channel) {
+  OPKILN_HOST_DEVICE static S inverse(const BatchParams& params, int64_t channel) {
     return inverse_deviation(params, params.variance.at<T>(channel));
   }
 };
@@ -126,13 +128,13 @@ template <class T>
 struct InferBackward : Differentiating<T, 1, false> {
   using S = Compute<T>;
 
-  OPKILN_SHARED static Values<S, 1> factors(const BatchParams& params, int64_t channel,
-                                            const Values<S, 2>& /*sums*/) {
+  OPKILN_HOST_DEVICE static Values<S, 1> factors(const BatchParams& params, int64_t channel,
+                                                 const Values<S, 2>& /*sums*/) {
     return {params.gamma.at<T>(channel) * InferBackward::inverse(params, channel)};
   }
 
   template <class V>
-  OPKILN_SHARED static V apply(const Values<V, 1>& scale, V /*x*/, V g) {
+  OPKILN_HOST_DEVICE static V apply(const Values<V, 1>& scale, V /*x*/, V g) {
     return g * scale.at[0];
   }
 };
@@ -143,8 +145,8 @@ template <class T>
 struct TrainBackward : Differentiating<T, 4, true> {
   using S = Compute<T>;
 
-  OPKILN_SHARED static Values<S, 4> factors(const BatchParams& params, int64_t channel,
-                                            const Values<S, 2>& sums) {
+  OPKILN_HOST_DEVICE static Values<S, 4> factors(const BatchParams& params, int64_t channel,
+                                                 const Values<S, 2>& sums) {
     const S share = 1 / static_cast<S>(params.operands.lines.length());
     const S inverse = TrainBackward::inverse(params, channel);
     const S scale = params.gamma.at<T>(channel) * inverse;
@@ -155,7 +157,7 @@ struct TrainBackward : Differentiating<T, 4, true> {
   }
 
   template <class V>
-  OPKILN_SHARED static V apply(const Values<V, 4>& factors, V x, V g) {
+  OPKILN_HOST_DEVICE static V apply(const Values<V, 4>& factors, V x, V g) {
     using M = math::Arithmetic<V>;
     return M::fma(g, factors.at[1], M::fma(x - factors.at[0], factors.at[2], factors.at[3]));
   }

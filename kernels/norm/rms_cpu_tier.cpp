@@ -35,7 +35,7 @@ __attribute__((flatten)) void normalize_row(const RmsParams& params, int64_t row
   double totals[2] = {};
   for (int64_t first = 0; first < width; first += kStretch) {
     V sums[2] = {V(0), V(0)};
-    each(first, lesser(first + kStretch, width), [&](int64_t i, int count) {
+    each(first, min(first + kStretch, width), [&](int64_t i, int count) {
       const V values = cpu::load(x + i, count);
       sums[0] = at::vec::fmadd(values, values, sums[0]);
       if (kMode == RmsMode::kBackward)

@@ -16,17 +16,17 @@ namespace {
 
 using cuda::kWarpSize;
 
-constexpr int kMostThreads = 512;
+constexpr int kMaxThreads = 512;
 
 template <class S>
 struct Layout {
-  int team_log2;  // of the threads for a row: up to 32, or the whole block
+  int row_threads_log2;  // of the threads for a row: up to 32, or the whole block
   S inverse_width;
   S epsilon;
 };
 
 template <int kCount, class S>
-__device__ __forceinline__ void add_over_team(S (&sums)[kCount], int team) {
+__device__ __forceinline__ void sum_over_row(S (&sums)[kCount], int row_threads) {
   __shared__ S of_warps[kCount][kWarpSize];
   const auto add_over_lanes = [&] {
 #pragma unroll
@@ -34,35 +34,35 @@ __device__ __forceinline__ void add_over_team(S (&sums)[kCount], int team) {
 #pragma unroll
       for (S& sum : sums) {
         const S other = __shfl_xor_sync(cuda::kAllLanes, sum, distance);
-        sum += distance < team ? other : 0;
+        sum += distance < row_threads ? other : 0;
       }
     }
   };
   add_over_lanes();
-  if (team <= kWarpSize) return;
+  if (row_threads <= kWarpSize) return;
   const int lane = threadIdx.x % kWarpSize;
   for (int i = 0; i < kCount && lane == 0; ++i) of_warps[i][threadIdx.x / kWarpSize] = sums[i];
   __syncthreads();
-  for (int i = 0; i < kCount; ++i) sums[i] = lane < team / kWarpSize ? of_warps[i][lane] : 0;
+  for (int i = 0; i < kCount; ++i) sums[i] = lane < row_threads / kWarpSize ? of_warps[i][lane] : 0;
   add_over_lanes();
 }
 
 template <class T, class Weight, RmsMode kMode, int kLanes>
-__global__ void __launch_bounds__(kMostThreads,
+__global__ void __launch_bounds__(kMaxThreads,
                                   kMode == RmsMode::kBackward || sizeof(T) == 8 ? 2 : 3)
     rms_norm(const __grid_constant__ RmsParams p, const Layout<Compute<T>> layout) {
   using S = Compute<T>;
   using Values = cuda::Lanes<T, kLanes>;
   constexpr bool kIsBackward = kMode == RmsMode::kBackward;
-  cuda::release_next_kernel();
-  const int team = 1 << layout.team_log2;
-  const int64_t row = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) >> layout.team_log2;
+  cuda::pdl_trigger();
+  const int row_threads = 1 << layout.row_threads_log2;
+  const int64_t row = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) >> layout.row_threads_log2;
   const int64_t end = row < p.rows ? p.width : 0;
   const T* x = p.x.at<T>(row);
   const T* other = p.other.at<T>(row);
   const auto* weight = static_cast<const Weight*>(p.weight);
-  int64_t at = (threadIdx.x & (team - 1)) * kLanes;
-  if (weight != nullptr && row == 0 && at < end) ptx::prefetch_line(weight + at);
+  int64_t at = (threadIdx.x & (row_threads - 1)) * kLanes;
+  if (weight != nullptr && row == 0 && at < end) ptx::prefetch_l2(weight + at);
 
   S inputs[kLanes], weighted[kLanes];
   const auto fetch = [&] {
@@ -82,10 +82,10 @@ __global__ void __launch_bounds__(kMostThreads,
     }
   };
 
-  cuda::await_previous_kernel();
+  cuda::pdl_wait();
   S sums[kIsBackward ? 2 : 1] = {};
 #pragma unroll 1
-  for (; at < end; at += team * kLanes) {
+  for (; at < end; at += row_threads * kLanes) {
     fetch();
     S own[2] = {};
 #pragma unroll
@@ -95,10 +95,10 @@ __global__ void __launch_bounds__(kMostThreads,
     if constexpr (kIsBackward) sums[1] += own[1];
     if (kMode == RmsMode::kResidual) Values::store(static_cast<T*>(p.sum) + row * end + at, inputs);
   }
-  add_over_team(sums, team);
+  sum_over_row(sums, row_threads);
 
   const RmsFactors<S> factors(sums[0], sums[kIsBackward], layout.inverse_width, layout.epsilon);
-  at -= team * kLanes;
+  at -= row_threads * kLanes;
 #pragma unroll 1
   while (at >= 0) {
 #pragma unroll
@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kMostThreads,
       if (kIsBackward) weighted[i] += inputs[i] * factors.slope;
     }
     Values::store(static_cast<T*>(p.out) + row * end + at, weighted);
-    if ((at -= team * kLanes) >= 0) fetch();
+    if ((at -= row_threads * kLanes) >= 0) fetch();
   }
 }
 
@@ -122,18 +122,18 @@ void run_cuda(const RmsParams& params, Stream stream) {
              (rows.outer_stride | rows.inner_stride | params.width) % kPack == 0;
     };
     const int lanes = has_packs(params.x) && has_packs(params.other) ? kPack : 1;
-    const int team = lesser<uint64_t>(
-        std::bit_ceil<uint64_t>(ceil_div<int64_t>(params.width, lanes)), kMostThreads);
-    const int threads = team > kWarpSize ? team : 4 * kWarpSize;
-    cuda::launch(
-        lanes == 1 ? rms_norm<T, Weight, kMode, 1> : rms_norm<T, Weight, kMode, kPack>,
-        {.action = "RMS norm",
-         .stream = stream,
-         .blocks = ceil_div<int64_t>(params.rows, threads / team),
-         .threads = threads,
-         .starts_early = current_gpu().hopper},
-        params,
-        Layout<S>{std::countr_zero(unsigned(team)), S(1.0 / params.width), S(params.epsilon)});
+    const int row_threads =
+        min<uint64_t>(std::bit_ceil<uint64_t>(ceil_div<int64_t>(params.width, lanes)), kMaxThreads);
+    const int threads = row_threads > kWarpSize ? row_threads : 4 * kWarpSize;
+    cuda::launch(lanes == 1 ? rms_norm<T, Weight, kMode, 1> : rms_norm<T, Weight, kMode, kPack>,
+                 {.action = "RMS norm",
+                  .stream = stream,
+                  .blocks = ceil_div<int64_t>(params.rows, threads / row_threads),
+                  .threads = threads,
+                  .pdl = current_gpu().hopper},
+                 params,
+                 Layout<S>{std::countr_zero(unsigned(row_threads)), S(1.0 / params.width),
+                           S(params.epsilon)});
   });
 }
 

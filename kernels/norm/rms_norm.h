@@ -18,7 +18,7 @@ struct Rows {
   int64_t inner_stride;
 
   template <class T>
-  OPKILN_SHARED const T* at(int64_t row) const {
+  OPKILN_HOST_DEVICE const T* at(int64_t row) const {
     const int64_t outer = inner == 0 ? 0 : row / inner;
     return static_cast<const T*>(data) + outer * outer_stride +
            (row - outer * inner) * inner_stride;
@@ -49,11 +49,11 @@ struct RmsParams {
 // derivative is g * weight * scale + x * slope.
 template <class S>
 struct RmsFactors {
-  OPKILN_SHARED RmsFactors(S squares, S products, S inverse_width, S epsilon)
+  OPKILN_HOST_DEVICE RmsFactors(S squares, S products, S inverse_width, S epsilon)
       : scale(inverse_root(squares * inverse_width + epsilon)),
         slope(-products * inverse_width * scale * scale * scale) {}
 
-  OPKILN_SHARED static S inverse_root(S value) {
+  OPKILN_HOST_DEVICE static S inverse_root(S value) {
 #ifdef __CUDA_ARCH__
     return rsqrt(value);
 #else

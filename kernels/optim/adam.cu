@@ -31,7 +31,7 @@ __device__ __forceinline__ void update_elements(const Batch& batch, const Slot& 
   cuda::Lanes<Moment, kLanes> ms[kCount], vs[kCount];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const int64_t index = kLanes > 1 ? first : lesser(first + i * kThreads, slot.count - 1);
+    const int64_t index = kLanes > 1 ? first : min(first + i * kThreads, slot.count - 1);
     params[i] = params[i].load(static_cast<const T*>(slot.params) + index);
     grads[i] = grads[i].load(static_cast<const T*>(slot.grads) + index);
     ms[i] = ms[i].load(static_cast<const Moment*>(slot.m) + index);
@@ -82,13 +82,13 @@ __global__ void __launch_bounds__(kThreads, 4)
   const bool has_packs = cuda::is_pack_aligned(slot.params) & cuda::is_pack_aligned(slot.grads) &
                          cuda::is_pack_aligned(slot.m) & cuda::is_pack_aligned(slot.v) &
                          (first + kThreads * kLanes <= slot.count);
-  cuda::await_previous_kernel();
-  cuda::release_next_kernel();
+  cuda::pdl_wait();
+  cuda::pdl_trigger();
   if (has_packs) {
     return update_elements<T, Moment, kLanes, 1>(batch, slot, constants,
                                                  first + threadIdx.x * kLanes);
   }
-  constexpr int kCount = lesser(kLanes, 4);
+  constexpr int kCount = min(kLanes, 4);
 #pragma unroll 1
   for (int i = 0; i < kLanes; i += kCount) {
     update_elements<T, Moment, 1, kCount>(batch, slot, constants,
@@ -98,8 +98,8 @@ __global__ void __launch_bounds__(kThreads, 4)
 
 // A launch of its own, since every block of a tensor reads the old count.
 __global__ void advance_steps(const __grid_constant__ Batch batch) {
-  cuda::await_previous_kernel();
-  cuda::release_next_kernel();
+  cuda::pdl_wait();
+  cuda::pdl_trigger();
   if (!has_overflowed(batch.numbers)) *batch.slots[threadIdx.x].steps_taken += 1;
 }
 
@@ -115,8 +115,8 @@ void run_cuda(const Params& params, Stream stream) {
                          .stream = stream,
                          .blocks = 0,
                          .threads = kThreads,
-                         .starts_early = current_gpu().hopper};
-      batch.size = lesser<size_t>(left.size(), kMaxSlots);
+                         .pdl = current_gpu().hopper};
+      batch.size = min<size_t>(left.size(), kMaxSlots);
       for (int i = 0; i < batch.size; ++i) {
         batch.slots[i] = left[i];
         batch.first_blocks[i] = static_cast<int>(shape.blocks);

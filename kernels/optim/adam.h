@@ -19,7 +19,7 @@ struct Number {
   const void* address;
 
   template <class S>
-  OPKILN_SHARED S read() const {
+  OPKILN_HOST_DEVICE S read() const {
     if (kind == Kind::kFloat32) return *static_cast<const float*>(address);
     if (kind == Kind::kGiven) return static_cast<S>(given);
     if (kind == Kind::kFloat64) return static_cast<S>(*static_cast<const double*>(address));

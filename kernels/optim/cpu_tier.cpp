@@ -30,7 +30,7 @@ __attribute__((flatten)) void update_piece(const Params& params, Constants<Compu
       values.store(lanes);
       for (int first = 0; first < kLanes; first += Noise::kSize) {
         const Noise noise(params.settings.seed, update.step(), slot.stream, array, i + first);
-        for (int lane = first; lane < lesser(first + Noise::kSize, kLanes); ++lane) {
+        for (int lane = first; lane < min(first + Noise::kSize, kLanes); ++lane) {
           lanes[lane] = noise.round(lanes[lane], static_cast<int>((i + lane) % Noise::kSize));
         }
       }
@@ -47,7 +47,7 @@ __attribute__((flatten)) void update_piece(const Params& params, Constants<Compu
     store.template operator()<Moment>(slot.m, m, Noise::kM, i, count);
     store.template operator()<Moment>(slot.v, v, Noise::kV, i, count);
   };
-  const int64_t end = lesser(begin + kPiece, slot.count);
+  const int64_t end = min(begin + kPiece, slot.count);
 #pragma GCC unroll 2
   for (; begin + kLanes <= end; begin += kLanes) take(begin, kLanes);
   if (begin < end) take(begin, static_cast<int>(end - begin));

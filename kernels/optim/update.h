@@ -13,7 +13,7 @@ namespace opkiln::kernels::optim {
 // What the host works out in float64. In float32, 1 - beta2 would keep only four digits.
 template <class S>
 struct Constants {
-  OPKILN_SHARED explicit Constants(const Settings& settings)
+  OPKILN_HOST_DEVICE explicit Constants(const Settings& settings)
       : betas{S(settings.beta1), S(settings.beta2)},
         shares{S(1 - settings.beta1), S(1 - settings.beta2)},
         log_betas{S(std::log(settings.beta1)), S(std::log(settings.beta2))},
@@ -31,7 +31,7 @@ struct Constants {
   S sign;
 };
 
-OPKILN_SHARED bool has_overflowed(const Numbers& numbers) {
+OPKILN_HOST_DEVICE bool has_overflowed(const Numbers& numbers) {
   return numbers.found_inf.read<float>() != 0;
 }
 
@@ -39,7 +39,7 @@ OPKILN_SHARED bool has_overflowed(const Numbers& numbers) {
 template <class S>
 class Update {
  public:
-  OPKILN_SHARED Update(const Constants<S>& constants, const Numbers& numbers, const Slot& slot)
+  OPKILN_HOST_DEVICE Update(const Constants<S>& constants, const Numbers& numbers, const Slot& slot)
       : constants_(constants),
         step_(slot.steps_taken != nullptr ? S(*slot.steps_taken) + 1 : numbers.step.read<S>()),
         is_due_(step_ >= 1 && !has_overflowed(numbers)) {
@@ -51,11 +51,11 @@ class Update {
     root_factor_ = 1 / std::sqrt(-std::expm1(step_ * constants.log_betas[1]));
   }
 
-  OPKILN_SHARED bool is_due() const { return is_due_; }
-  OPKILN_SHARED uint32_t step() const { return static_cast<uint32_t>(lesser<S>(step_, 0x1p31)); }
+  OPKILN_HOST_DEVICE bool is_due() const { return is_due_; }
+  OPKILN_HOST_DEVICE uint32_t step() const { return static_cast<uint32_t>(min<S>(step_, 0x1p31)); }
 
   template <class V>
-  OPKILN_SHARED void apply(V& p, V g, V& m, V& v) const {
+  OPKILN_HOST_DEVICE void apply(V& p, V g, V& m, V& v) const {
     using M = math::Arithmetic<V>;
     const Constants<S>& c = constants_;
     g = g * V(grad_factor_);
@@ -83,11 +83,12 @@ class Noise {
   static constexpr int kSize = 8;
   enum Array : uint8_t { kParams, kM, kV };
 
-  OPKILN_SHARED Noise(uint64_t seed, uint32_t step, uint32_t stream, Array array, int64_t index)
+  OPKILN_HOST_DEVICE Noise(uint64_t seed, uint32_t step, uint32_t stream, Array array,
+                           int64_t index)
       : bits_(math::philox(seed, {static_cast<uint64_t>(index) / kSize << 2 | array,
                                   uint64_t{stream} << 32 | step})) {}
 
-  OPKILN_SHARED float round(float value, int lane) const {
+  OPKILN_HOST_DEVICE float round(float value, int lane) const {
     const auto noise = static_cast<uint32_t>((lane < 4 ? bits_.low : bits_.high) >> lane % 4 * 16);
     const float rounded = math::float_of((math::bits_of(value) + (noise & 0xffff)) & 0xffff0000);
     return std::fabs(value) < math::kInfinity ? rounded : value;

@@ -31,8 +31,8 @@ struct Maxima {
   }
 
   // Lane first + i sees x[i * step], whose index is index + i * index_step.
-  OPKILN_SHARED void take(int first, int count, const T* x, int64_t step, int index,
-                          int index_step) {
+  OPKILN_HOST_DEVICE void take(int first, int count, const T* x, int64_t step, int index,
+                               int index_step) {
     for (int i = 0; i < count; ++i) {
       const S value = x[i * step];
       const bool wins = replaces(value, best[first + i]);
@@ -60,7 +60,7 @@ void pool_flat_row(const Params& params, const T* image, int row, int64_t offset
   const int stride = columns.stride;
   Maxima<T> maxima;
   for (int left = 0; left < columns.windows; left += kTile) {
-    const int right = lesser(left + kTile, columns.windows);
+    const int right = min(left + kTile, columns.windows);
     for (int i = left; i < right; ++i) {
       maxima.reset(i - left, rows.begin(row) * columns.size + columns.begin(i));
     }
@@ -68,8 +68,8 @@ void pool_flat_row(const Params& params, const T* image, int row, int64_t offset
       for (int tap = 0; tap < columns.kernel; ++tap) {
         const int shift = columns.pad - tap;
         if (columns.size + shift <= 0) break;
-        const int first = greater(left, (greater(shift, 0) + stride - 1) / columns.stride);
-        const int count = lesser(right, (columns.size + shift - 1) / columns.stride + 1) - first;
+        const int first = max(left, (max(shift, 0) + stride - 1) / columns.stride);
+        const int count = min(right, (columns.size + shift - 1) / columns.stride + 1) - first;
         if (count <= 0) continue;
         const int index = h * columns.size + (first * stride - shift);
         if (stride == 2) {  // A known stride lets the loads be vectors too.
@@ -92,7 +92,7 @@ void pool_deep_row(const Params& params, const T* image, int row, int64_t offset
   Maxima<T> maxima;
   for (int column = 0; column < columns.windows; ++column) {
     for (int front = 0; front < depth; front += kTile) {
-      const int count = lesser(kTile, params.depth - front);
+      const int count = min(kTile, params.depth - front);
       const int corner = rows.begin(row) * columns.size + columns.begin(column);
       for (int lane = 0; lane < count; ++lane) maxima.reset(lane, corner);
       for (int h = rows.begin(row); h < rows.end(row); ++h) {
@@ -149,14 +149,14 @@ void differentiate(const Params& params) {
   const int64_t windows = int64_t{params.rows.windows} * params.columns.windows;
   // A task is some channels of an image. 32 of them are at least a cache line.
   const int64_t wanted_tiles = ceil_div<int64_t>(cpu::thread_count(), params.images);
-  const int64_t tile = lesser(depth, round_up<int64_t>(ceil_div(depth, wanted_tiles), 32));
+  const int64_t tile = min(depth, round_up<int64_t>(ceil_div(depth, wanted_tiles), 32));
   const auto add = depth == 1 ? scatter<T, true> : scatter<T, false>;
   const int64_t tiles = ceil_div(depth, tile);
   cpu::parallel_for(params.images * tiles, area * tile, [&](int64_t begin, int64_t end) {
     std::vector<Compute<T>> sums(sizeof(T) == 2 ? area * tile : 0);
     for (int64_t task = begin; task < end; ++task) {
       const int64_t front = task % tiles * tile;
-      const int count = static_cast<int>(lesser(tile, depth - front));
+      const int count = static_cast<int>(min(tile, depth - front));
       const int64_t offset = task / tiles * windows * depth + front;
       T* out = static_cast<T*>(params.to) + task / tiles * area * depth + front;
       const auto each_run = [&](const auto& body) {

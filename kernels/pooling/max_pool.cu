@@ -78,8 +78,8 @@ __global__ void __launch_bounds__(kThreads)
   const Axis& rows = params.rows;
   const Axis& columns = params.columns;
   const int thread = blockIdx.x * kThreads + threadIdx.x;
-  cuda::await_previous_kernel();
-  cuda::release_next_kernel();
+  cuda::pdl_wait();
+  cuda::pdl_trigger();
   if (thread >= slice.threads) return;
 
   const Place place = place_of(thread, slice);
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kThreads)
   Maxima<T, kLanes> maxima[kStack];
 #pragma unroll
   for (int i = 0; i < kStack; ++i) {
-    const int row = lesser(place.row * kStack + i, rows.windows - 1);
+    const int row = min(place.row * kStack + i, rows.windows - 1);
     if constexpr (kWindow > 0) {
 #pragma unroll
       for (int tap = 0; tap < kWindow * kWindow; ++tap) {
@@ -135,8 +135,8 @@ __global__ void __launch_bounds__(kThreads)
   const Axis& rows = params.rows;
   const Axis& columns = params.columns;
   const int thread = blockIdx.x * kThreads + threadIdx.x;
-  cuda::await_previous_kernel();
-  cuda::release_next_kernel();
+  cuda::pdl_wait();
+  cuda::pdl_trigger();
   if (thread >= slice.threads) return;
 
   const Place place = place_of(thread, slice);
@@ -183,14 +183,14 @@ using Kernel = void (*)(Params, Slice);
 void launch_slices(Kernel kernel, const Params& params, int rows, int columns, int packs,
                    Stream stream) {
   const int64_t row_threads = int64_t{columns} * packs;
-  const int64_t most_rows = 4 * kMaxExtent / row_threads;
-  for (int64_t row = 0; row < params.images * rows; row += most_rows) {
-    const int threads = lesser(most_rows, params.images * rows - row) * row_threads;
+  const int64_t max_rows = 4 * kMaxExtent / row_threads;
+  for (int64_t row = 0; row < params.images * rows; row += max_rows) {
+    const int threads = min(max_rows, params.images * rows - row) * row_threads;
     const cuda::Launch shape{.action = "max pooling",
                              .stream = stream,
                              .blocks = ceil_div(threads, kThreads),
                              .threads = kThreads,
-                             .starts_early = current_gpu().hopper};
+                             .pdl = current_gpu().hopper};
     cuda::launch(kernel, shape, params,
                  Slice{row / rows, static_cast<int>(row % rows), threads, rows, columns, packs});
   }

@@ -20,16 +20,16 @@ struct Axis {
   Divisor stride;
   int pad;
 
-  OPKILN_SHARED int origin(int window) const { return window * stride - pad; }
-  OPKILN_SHARED int begin(int window) const { return greater(origin(window), 0); }
-  OPKILN_SHARED int end(int window) const { return lesser(origin(window) + kernel, size); }
+  OPKILN_HOST_DEVICE int origin(int window) const { return window * stride - pad; }
+  OPKILN_HOST_DEVICE int begin(int window) const { return max(origin(window), 0); }
+  OPKILN_HOST_DEVICE int end(int window) const { return min(origin(window) + kernel, size); }
 
   // The first window that reaches `place`, and the first that starts after it.
-  OPKILN_SHARED int first_window(int place) const {
+  OPKILN_HOST_DEVICE int first_window(int place) const {
     return place + pad < kernel ? 0 : (place + pad - kernel) / stride + 1;
   }
-  OPKILN_SHARED int end_window(int place) const {
-    return lesser((place + pad) / stride + 1, windows);
+  OPKILN_HOST_DEVICE int end_window(int place) const {
+    return min((place + pad) / stride + 1, windows);
   }
 };
 
@@ -50,7 +50,7 @@ struct Params {
 
 // As in torch, the first of equal values stays, and the last NaN.
 template <class S>
-OPKILN_SHARED bool replaces(S value, S best) {
+OPKILN_HOST_DEVICE bool replaces(S value, S best) {
   return (value > best) | (value != value);  // NOLINT(misc-redundant-expression)
 }
 

@@ -3,7 +3,7 @@
 // A block takes one token, or some of its heads. Its threads first work out one angle each, while
 // their values are on the way, and share them. A thread then has kLanes pairs of one head.
 //
-// A brief launch that starts early first rehearses: it goes through the same code and stores
+// A brief launch that starts early first warms up: it goes through the same code and stores
 // nothing, so that its instructions and parameters are at hand when the previous kernel ends.
 
 #include "kernels/cuda/lanes.cuh"
@@ -18,7 +18,7 @@ constexpr int kThreads = 128;
 struct Layout {
   Divisor blocks;  // for each token
   Divisor shares;  // threads for each head
-  bool rehearses;
+  bool warms_up;
 };
 
 template <class T, int kLanes, bool kIsInterleaved>
@@ -44,7 +44,7 @@ __device__ __forceinline__ void rotate_share(const Params& p, const Layout& layo
                      : value < 0 ? write.k.at(token, key)
                                  : write.v.at(token, value);
 
-  if (is_real) cuda::await_previous_kernel();
+  if (is_real) cuda::pdl_wait();
   const int64_t position = p.positions[token];
   const int64_t slot = key < 0 || !exists ? 0 : write.slots[token];
   Values loaded[2] = {};
@@ -90,9 +90,9 @@ __device__ __forceinline__ void rotate_share(const Params& p, const Layout& layo
 template <class T, int kLanes, bool kIsInterleaved>
 __global__ void __launch_bounds__(kThreads)
     rotate_heads(const __grid_constant__ Params p, const __grid_constant__ Layout layout) {
-  cuda::release_next_kernel();
+  cuda::pdl_trigger();
 #pragma unroll 1
-  for (bool is_real = !layout.rehearses;; is_real = true) {
+  for (bool is_real = !layout.warms_up;; is_real = true) {
     rotate_share<T, kLanes, kIsInterleaved>(p, layout, is_real);
     if (is_real) return;
     __syncthreads();
@@ -104,15 +104,15 @@ void launch_rotation(const Params& p, Stream stream) {
   const int shares = p.dim / (2 * kLanes);
   const int blocks = ceil_div<int64_t>((p.heads + 2 * p.write.heads) * shares, kThreads);
   const Gpu gpu = current_gpu();
-  const bool rehearses = gpu.hopper && p.tokens * blocks <= 2 * gpu.multiprocessors;
+  const bool warms_up = gpu.hopper && p.tokens * blocks <= 2 * gpu.sms;
   cuda::launch(p.is_interleaved ? rotate_heads<T, kLanes, true> : rotate_heads<T, kLanes, false>,
                {.action = "rope",
                 .stream = stream,
                 .blocks = p.tokens * blocks,
                 .threads = kThreads,
                 .shared_bytes = static_cast<int>(2 * p.pairs * sizeof(Compute<T>)),
-                .starts_early = gpu.hopper},
-               p, Layout{blocks, shares, rehearses});
+                .pdl = gpu.hopper},
+               p, Layout{blocks, shares, warms_up});
 }
 
 }  // namespace

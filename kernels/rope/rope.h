@@ -26,7 +26,7 @@ struct Params {
   attention::CacheWrite write;  // whose `heads` may be 0
 
   // The angle over pi, from -1 to 1. In float32, a position of 100,000 would leave it 2 digits.
-  OPKILN_SHARED double half_turns(int64_t position, int pair) const {
+  OPKILN_HOST_DEVICE double half_turns(int64_t position, int pair) const {
     const double frequency = has_float64_frequencies ? static_cast<const double*>(frequencies)[pair]
                                                      : static_cast<const float*>(frequencies)[pair];
     const double turns = static_cast<double>(position) * (std::numbers::inv_pi / 2) * frequency;
@@ -35,7 +35,7 @@ struct Params {
 };
 
 template <class S>
-OPKILN_SHARED void rotate(S& first, S& second, S cosine, S sine) {
+OPKILN_HOST_DEVICE void rotate(S& first, S& second, S cosine, S sine) {
   const S old = first;
   first = old * cosine - second * sine;
   second = second * cosine + old * sine;

@@ -11,7 +11,7 @@ namespace {
 template <class T, class Weights>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     sample_by_block(const Params params, const Plan plan, int64_t first_row) {
-  sample_row<T, Weights, cuda::BlockTeam, kBlockThreads>(params, plan, first_row);
+  sample_row<T, Weights, cuda::SingleBlock, kBlockThreads>(params, plan, first_row);
 }
 
 }  // namespace

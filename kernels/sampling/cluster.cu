@@ -15,11 +15,11 @@ __global__ void __launch_bounds__(kClusterThreads, 3)
     sample_by_cluster(const Params params, const Plan plan, int64_t first_row) {
   Handover<Weights>* handover = nullptr;
   if (plan.hands_over) {
-    cuda::release_next_kernel();
-    handover = static_cast<Handover<Weights>*>(params.workspace) + cuda::ClusterTeam::index();
+    cuda::pdl_trigger();
+    handover = static_cast<Handover<Weights>*>(params.workspace) + cuda::Cluster::index();
   }
-  cuda::await_previous_kernel();
-  sample_row<T, Weights, cuda::ClusterTeam, kClusterThreads>(params, plan, first_row, handover);
+  cuda::pdl_wait();
+  sample_row<T, Weights, cuda::Cluster, kClusterThreads>(params, plan, first_row, handover);
 }
 
 // Every warp goes through the whole sort, so more threads only add instructions.
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kConcludingThreads, 3)
   __shared__ SortArea area;
   __shared__ typename Sort::Scratch scratch;
   Sort::prepare(scratch);
-  cuda::await_previous_kernel();
+  cuda::pdl_wait();
 
   const Handover<Weights>& row =
       static_cast<const Handover<Weights>*>(params.workspace)[blockIdx.x];
@@ -41,12 +41,12 @@ __global__ void __launch_bounds__(kConcludingThreads, 3)
   const Request request = row.request;
   const Decision<Weights> decision = row.decision;
   const Rank split = row.split;
-  const uint64_t policy = ptx::cache_policy(/*is_last_use=*/true);
+  const uint64_t policy = ptx::createpolicy(/*is_last_use=*/true);
   for (int i = 2 * threadIdx.x; i < size; i += 2 * kConcludingThreads) {
-    ptx::copy_16_bytes(&area.first[i], &row.ranks[i], policy);
+    ptx::cp_async_cache_hint(&area.first[i], &row.ranks[i], policy);
   }
-  ptx::commit_copies();
-  ptx::await_copies<0>();
+  ptx::cp_async_commit_group();
+  ptx::cp_async_wait_group<0>();
   __syncthreads();
 
   const Shortlist list = Sort::run(area, scratch, size, split, decision.mass(request));
@@ -55,14 +55,14 @@ __global__ void __launch_bounds__(kConcludingThreads, 3)
   if (threadIdx.x == 0) outcome.store(params, first_row + blockIdx.x);
 }
 
-cuda::Launch shape_for(const Plan& plan, int64_t rows, Stream stream, bool starts_early) {
+cuda::Launch shape_for(const Plan& plan, int64_t rows, Stream stream, bool pdl) {
   return {.action = "sampling",
           .stream = stream,
-          .blocks = rows * plan.team_size,
+          .blocks = rows * plan.cluster_size,
           .threads = kClusterThreads,
           .shared_bytes = plan.shared_bytes,
-          .cluster_size = plan.team_size,
-          .starts_early = starts_early};
+          .cluster_size = plan.cluster_size,
+          .pdl = pdl};
 }
 
 }  // namespace
@@ -71,15 +71,15 @@ void launch_clusters(const Params& params, const Plan& plan, int64_t first_row, 
                      Stream stream) {
   cuda::Floats::dispatch(params.dtype, [&]<class T>() {
     dispatch_weights(params.from_probs, params.temperature.data != nullptr, [&]<class Weights>() {
-      cuda::launch(sample_by_cluster<T, Weights>,
-                   shape_for(plan, rows, stream, /*starts_early=*/true), params, plan, first_row);
+      cuda::launch(sample_by_cluster<T, Weights>, shape_for(plan, rows, stream, /*pdl=*/true),
+                   params, plan, first_row);
       if (!plan.hands_over) return;
       cuda::launch(conclude_rows<Weights>,
                    {.action = "sampling",
                     .stream = stream,
                     .blocks = rows,
                     .threads = kConcludingThreads,
-                    .starts_early = true},
+                    .pdl = true},
                    params, first_row);
     });
   });
@@ -90,10 +90,9 @@ int largest_cluster(const Gpu& gpu) {
   thread_local int known_device = -1;
   thread_local int size = 0;
   if (const int device = cuda::current_device(); device != known_device) {
-    const Plan plan{.team_size = kMaxClusterSize, .shared_bytes = gpu.shared_bytes};
-    const bool runs =
-        cuda::resident_clusters(sample_by_cluster<float, LogitWeights>,
-                                shape_for(plan, 1, nullptr, /*starts_early=*/false)) > 0;
+    const Plan plan{.cluster_size = kMaxClusterSize, .shared_bytes = gpu.shared_bytes};
+    const bool runs = cuda::resident_clusters(sample_by_cluster<float, LogitWeights>,
+                                              shape_for(plan, 1, nullptr, /*pdl=*/false)) > 0;
     size = runs ? kMaxClusterSize : 8;  // 8 is guaranteed
     known_device = device;
   }

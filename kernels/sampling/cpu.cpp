@@ -39,11 +39,11 @@ class CpuRow {
       uint32_t largest = 0;
       for (int32_t i = group * kGroupSize, end = group_end(group); i < end; ++i) {
         const uint32_t key = math::ordered_key(static_cast<float>(scores_[i]));
-        largest = greater(largest, key);
-        lowest = lesser(lowest, key);
+        largest = max(largest, key);
+        lowest = min(lowest, key);
       }
       maxima_[group] = math::value_of_key(largest);
-      highest = greater(highest, largest);
+      highest = max(highest, largest);
     }
     return lowest < math::ordered_key(Weights::kWeightless) ? math::kNan
                                                             : math::value_of_key(highest);
@@ -105,7 +105,7 @@ class CpuRow {
   }
 
  private:
-  int32_t group_end(int32_t group) const { return lesser((group + 1) * kGroupSize, vocabulary_); }
+  int32_t group_end(int32_t group) const { return min((group + 1) * kGroupSize, vocabulary_); }
 
   static bool lies_under(float score, Window window) { return score < score_of(window.low); }
   static bool lies_under(float score, WholeRow /*row*/) { return score == Weights::kWeightless; }

@@ -27,8 +27,7 @@ std::optional<Plan> cluster_plan_for([[maybe_unused]] const Params& params) {
 
 int64_t cuda_workspace_bytes(const Params& params) {
   const std::optional<Plan> plan = cluster_plan_for(params);
-  return plan && plan->hands_over ? kHandoverBytes * lesser<int64_t>(params.batch, kHandoverRows)
-                                  : 0;
+  return plan && plan->hands_over ? kHandoverBytes * min<int64_t>(params.batch, kHandoverRows) : 0;
 }
 
 void run_cuda(const Params& params, Stream stream) {
@@ -36,7 +35,7 @@ void run_cuda(const Params& params, Stream stream) {
   const int64_t rows_per_launch =
       clusters && clusters->hands_over ? kHandoverRows : kMaxClusterBlocks / kMaxClusterSize;
   for (int64_t first = 0; first < params.batch; first += rows_per_launch) {
-    const int64_t rows = lesser(params.batch - first, rows_per_launch);
+    const int64_t rows = min(params.batch - first, rows_per_launch);
 #if OPKILN_WITH_HOPPER
     if (clusters) {
       launch_clusters(params, *clusters, first, rows, stream);

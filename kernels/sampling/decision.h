@@ -22,7 +22,7 @@ struct Shortlist {
 
   // The first position at which `is_past` holds, or `size`.
   template <class Predicate>
-  OPKILN_SHARED int first_where(Predicate is_past) const {
+  OPKILN_HOST_DEVICE int first_where(Predicate is_past) const {
 #ifdef __CUDA_ARCH__
     // The warp tries 32 places at once: the ends of runs of 64, then of 2, then what is left.
     static_assert(kShortlistCapacity <= 32 * 64);
@@ -46,10 +46,10 @@ struct Shortlist {
     return low;
 #endif
   }
-  OPKILN_SHARED int reaching(uint64_t mass) const {
+  OPKILN_HOST_DEVICE int reaching(uint64_t mass) const {
     return first_where([&](int i) { return totals[i] >= mass; });
   }
-  OPKILN_SHARED uint64_t mass_down_to(Rank rank) const {
+  OPKILN_HOST_DEVICE uint64_t mass_down_to(Rank rank) const {
     return totals[first_where([&](int i) { return ranks[i] < rank; }) - 1];
   }
 };
@@ -60,9 +60,9 @@ struct Targets {
   uint64_t drawn;
 
   // `total` is the mass that top-k keeps.
-  OPKILN_SHARED static Targets of(const Request& request, uint64_t total, uint64_t min_p_mass) {
-    const uint64_t reach =
-        request.has_top_p() ? lesser(request.top_p_mass(total), min_p_mass) : total;
+  OPKILN_HOST_DEVICE static Targets of(const Request& request, uint64_t total,
+                                       uint64_t min_p_mass) {
+    const uint64_t reach = request.has_top_p() ? min(request.top_p_mass(total), min_p_mass) : total;
     return {reach, math::multiply_high(request.random.low, reach) + 1};
   }
 };
@@ -81,16 +81,16 @@ struct Decision {
   uint64_t mass_before_list;
   uint64_t mass_through_list;
 
-  OPKILN_SHARED ByMass<Weights> mass(const Request& request) const {
+  OPKILN_HOST_DEVICE ByMass<Weights> mass(const Request& request) const {
     return {Weights(top, request.temperature, Ranking(request.vocabulary).mass_bits())};
   }
 
-  OPKILN_SHARED Outcome make(const Request& request, Shortlist list) const {
+  OPKILN_HOST_DEVICE Outcome make(const Request& request, Shortlist list) const {
     Targets aim = targets;
     uint64_t before = mass_before_list;
     uint64_t unlisted = mass_through_list - list.totals[list.size - 1];
     if (has_whole_top_k) {
-      list.size = lesser(list.size, request.top_k);
+      list.size = min(list.size, request.top_k);
       if (!request.needs_mass()) return {.cut = list.ranks[list.size - 1]};
       const uint64_t total = list.totals[list.size - 1];
       aim = Targets::of(request, total,

@@ -1,7 +1,7 @@
-// A histogram of 64-bit sums that a team fills in parts, one part in each block's shared memory.
+// A histogram of 64-bit sums that a cluster fills in parts, one part in each block's shared memory.
 //
 // The parts are never merged whole. Each block adds its bins up by sections; a search reads all
-// members' section sums, and then the bins of just one section. Every block does the same search,
+// blocks' section sums, and then the bins of just one section. Every block does the same search,
 // so nothing needs to be sent back.
 //
 // The tail bin may take most of a row, so it is spread over the last section, a word for each lane.
@@ -22,25 +22,25 @@ struct HistogramStorage {
   alignas(16) uint32_t low[kBins];
   alignas(16) uint32_t high[kBins];
   uint64_t sections[kSections];
-  uint64_t team_through[kSections];  // running total over the team's sections
+  uint64_t cluster_through[kSections];  // running total over the cluster's sections
   Bin found[2];
 };
 
-template <class Team, int kThreads>
-class TeamHistogram {
+template <class Cluster, int kThreads>
+class ClusterHistogram {
   static constexpr int kQuads = kBins / 4;
   static_assert(kThreads >= kQuads);
 
  public:
   // A block barrier must come before the first add.
-  __device__ explicit TeamHistogram(HistogramStorage& storage) : storage_(storage) { clear(); }
+  __device__ explicit ClusterHistogram(HistogramStorage& storage) : storage_(storage) { clear(); }
 
   __device__ static int own_tail_bin() { return kTailBin + threadIdx.x % cuda::kWarpSize; }
 
   // Amounts will be given without the low bits that `grain` says are zero.
   __device__ void begin(Grain grain = {}) {
     if (is_used_) {
-      Team::sync();  // Others may still be reading the last one.
+      Cluster::sync();  // Others may still be reading the last one.
       clear();
       __syncthreads();
     }
@@ -71,7 +71,7 @@ class TeamHistogram {
     }
   }
 
-  // Returns the total over the team.
+  // Returns the total over the cluster.
   __device__ uint64_t finish() {
     __syncthreads();
     if (threadIdx.x < kQuads) {
@@ -85,13 +85,13 @@ class TeamHistogram {
       const int section = threadIdx.x / kLanes;
       if (threadIdx.x % kLanes == 0) storage_.sections[section] = sum << grain_.zero_bits(section);
     }
-    Team::sync();
+    Cluster::sync();
     if (threadIdx.x < kSections) {
-      storage_.team_through[threadIdx.x] = running_total(
-          sum_over_team([](const HistogramStorage& part) { return part.sections[threadIdx.x]; }));
+      storage_.cluster_through[threadIdx.x] = running_total(sum_over_cluster(
+          [](const HistogramStorage& part) { return part.sections[threadIdx.x]; }));
     }
     __syncthreads();
-    return storage_.team_through[kSections - 1];
+    return storage_.cluster_through[kSections - 1];
   }
 
   // One warp for each target. Targets lie in [1, total].
@@ -101,13 +101,13 @@ class TeamHistogram {
     if (warp < 2) {
       const uint64_t target = warp == 0 ? first : second;
       const int section =
-          __popc(__ballot_sync(cuda::kAllLanes, storage_.team_through[lane] < target));
-      const uint64_t before = section > 0 ? storage_.team_through[section - 1] : 0;
+          __popc(__ballot_sync(cuda::kAllLanes, storage_.cluster_through[lane] < target));
+      const uint64_t before = section > 0 ? storage_.cluster_through[section - 1] : 0;
       const int bin = section * kSectionBins + lane;
       if (bin >= kTailBin) {
-        if (lane == 0) storage_.found[warp] = {kTailBin, before, storage_.team_through[section]};
+        if (lane == 0) storage_.found[warp] = {kTailBin, before, storage_.cluster_through[section]};
       } else {
-        const uint64_t amount = sum_over_team([&](const HistogramStorage& part) {
+        const uint64_t amount = sum_over_cluster([&](const HistogramStorage& part) {
                                   return join(part.low[bin], part.high[bin]);
                                 })
                                 << grain_.zero_bits(section);
@@ -134,16 +134,16 @@ class TeamHistogram {
 
   // Unrolled, so that the remote reads travel together.
   template <class Read>
-  __device__ __forceinline__ uint64_t sum_over_team(Read read) const {
-    constexpr int kBatch = lesser(Team::kMaxSize, 8);
+  __device__ __forceinline__ uint64_t sum_over_cluster(Read read) const {
+    constexpr int kBatch = min(Cluster::kMaxSize, 8);
     uint64_t sum = 0;
 #pragma unroll
-    for (int first = 0; first < Team::kMaxSize; first += kBatch) {
-      if (first >= Team::size()) break;
+    for (int first = 0; first < Cluster::kMaxSize; first += kBatch) {
+      if (first >= Cluster::size()) break;
       uint64_t parts[kBatch] = {};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (first + i < Team::size()) parts[i] = read(*Team::at(first + i, &storage_));
+        if (first + i < Cluster::size()) parts[i] = read(*Cluster::at(first + i, &storage_));
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) sum += parts[i];

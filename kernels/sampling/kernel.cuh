@@ -1,4 +1,4 @@
-// The sampling kernel: one team runs search.h over one row.
+// The sampling kernel: one cluster runs search.h over one row.
 //
 // Each thread keeps to its own slice of the row (slice.cuh), and each block fills its own part of
 // the histogram (histogram.cuh) and its own list of candidates. The lists then move to one block,
@@ -7,8 +7,8 @@
 
 #include <cub/warp/warp_scan.cuh>
 
-#include "kernels/cuda/ptx/arithmetic.cuh"
 #include "kernels/cuda/cluster.cuh"
+#include "kernels/cuda/ptx/arithmetic.cuh"
 #include "kernels/sampling/histogram.cuh"
 #include "kernels/sampling/plan.h"
 #include "kernels/sampling/search.h"
@@ -40,9 +40,9 @@ struct FixedStorage {
   int candidate_count;
 };
 
-template <class T, class Weights, class Team, int kThreads>
-class TeamRow {
-  using RowSlice = Slice<T, Weights, Team, kThreads, (Team::kMaxSize > 1)>;
+template <class T, class Weights, class Cluster, int kThreads>
+class ClusterRow {
+  using RowSlice = Slice<T, Weights, Cluster, kThreads, (Cluster::kMaxSize > 1)>;
   using Scores = typename RowSlice::Scores;
   using Sort = ShortlistSort<kThreads>;
   static constexpr int kStep = RowSlice::kStep;
@@ -54,8 +54,8 @@ class TeamRow {
   static_assert(sizeof(Handover<Weights>) <= kHandoverBytes);
 
  public:
-  __device__ TeamRow(const Params& params, const Plan& plan, int64_t index,
-                     Handover<Weights>* handover, std::byte* shared)
+  __device__ ClusterRow(const Params& params, const Plan& plan, int64_t index,
+                        Handover<Weights>* handover, std::byte* shared)
       : fixed_(*reinterpret_cast<FixedStorage<kThreads>*>(shared)),
         candidates_(reinterpret_cast<Rank*>(shared + kFixedSharedBytes)),
         capacity_(plan.candidates_per_block),
@@ -90,7 +90,7 @@ class TeamRow {
               __vimax3_s32(__float_as_int(maxima_[i]), __float_as_int(a), __float_as_int(b)));
           highest_bits = __vimax3_u32(highest_bits, math::bits_of(a), math::bits_of(b));
         } else {
-          maxima_[i] = ptx::max_keeping_nan(maxima_[i], ptx::max_keeping_nan(a, b));
+          maxima_[i] = ptx::max_nan(maxima_[i], ptx::max_nan(a, b));
         }
       }
     });
@@ -99,16 +99,16 @@ class TeamRow {
         math::ordered_key(highest_bits > math::bits_of(-0.0f) ? math::kNan : largest());
     const uint32_t warps = __reduce_max_sync(cuda::kAllLanes, own);
     if (lane() == 0) fixed_.warp_top_keys[threadIdx.x / cuda::kWarpSize] = warps;
-    Team::sync();
+    Cluster::sync();
 
     // Each lane reads the keys of four warps.
     constexpr int kQuads = kThreads / cuda::kWarpSize / 4;
-    static_assert(kQuads * Team::kMaxSize <= cuda::kWarpSize);
-    const int member = lesser(lane() / kQuads, Team::size() - 1);
+    static_assert(kQuads * Cluster::kMaxSize <= cuda::kWarpSize);
+    const int block_rank = min(lane() / kQuads, Cluster::size() - 1);
     const uint4 keys =
-        *Team::at(member, reinterpret_cast<uint4*>(fixed_.warp_top_keys) + lane() % kQuads);
+        *Cluster::at(block_rank, reinterpret_cast<uint4*>(fixed_.warp_top_keys) + lane() % kQuads);
     return math::value_of_key(
-        __reduce_max_sync(cuda::kAllLanes, max(max(keys.x, keys.y), max(keys.z, keys.w))));
+        __reduce_max_sync(cuda::kAllLanes, ::max(::max(keys.x, keys.y), ::max(keys.z, keys.w))));
   }
 
   // For a window that may hold much of the row.
@@ -194,33 +194,33 @@ class TeamRow {
       return {};
     }
     // From here on the leader's staged scores and histogram are overwritten.
-    if (Team::member() == 0) {
+    if (Cluster::block_rank() == 0) {
       Sort::prepare(fixed_.sort);
       collect_candidates();
       __syncthreads();
     }
     release();
-    if (Team::member() != 0) return {};
+    if (Cluster::block_rank() != 0) return {};
     const Shortlist list =
         Sort::run(*area(), fixed_.sort, list_size_, split_, decision.mass(request));
     return threadIdx.x < cuda::kWarpSize ? decision.make(request, list) : Outcome{};
   }
 
-  // After this no member reads from another, so each may exit.
+  // After this no block reads from another, so each may exit.
   __device__ void release() {
-    if (!is_released_) Team::meet();
+    if (!is_released_) Cluster::sync_relaxed();
     is_released_ = true;
   }
 
-  __device__ static bool is_leader() { return Team::member() == 0 && threadIdx.x == 0; }
+  __device__ static bool is_leader() { return Cluster::block_rank() == 0 && threadIdx.x == 0; }
 
   // Only the leader is sure to know the cut.
   __device__ void write_filtered(float* out, Rank leaders_cut) {
     if (is_leader()) fixed_.cut = leaders_cut;
-    Team::sync();
-    const Rank cut = *Team::at(0, &fixed_.cut);
+    Cluster::sync();
+    const Rank cut = *Cluster::at(0, &fixed_.cut);
     const float temperature = request().temperature;
-    Team::sync();
+    Cluster::sync();
     slice_.for_each_in_global([&](const Scores& logits, unsigned n) {
 #pragma unroll
       for (int start = 0; start < kStep; start += 4) {
@@ -250,8 +250,7 @@ class TeamRow {
   __device__ SortArea* area() const { return reinterpret_cast<SortArea*>(candidates_ + capacity_); }
 
   __device__ float largest() const {
-    return ptx::max_keeping_nan(ptx::max_keeping_nan(maxima_[0], maxima_[1]),
-                                ptx::max_keeping_nan(maxima_[2], maxima_[3]));
+    return ptx::max_nan(ptx::max_nan(maxima_[0], maxima_[1]), ptx::max_nan(maxima_[2], maxima_[3]));
   }
 
   // `upper` does not lie below `lower`. Stops when `visit` returns false.
@@ -275,14 +274,14 @@ class TeamRow {
       return slot < capacity_;
     });
     split_ = upper.low;
-    Team::sync();
+    Cluster::sync();
 
-    member_count_ = lane() < Team::size() ? *Team::at(lane(), &fixed_.candidate_count) : 0;
-    list_size_ = __reduce_add_sync(cuda::kAllLanes, member_count_);
-    if (list_size_ <= kShortlistCapacity && __all_sync(cuda::kAllLanes, member_count_ <= capacity_))
+    block_count_ = lane() < Cluster::size() ? *Cluster::at(lane(), &fixed_.candidate_count) : 0;
+    list_size_ = __reduce_add_sync(cuda::kAllLanes, block_count_);
+    if (list_size_ <= kShortlistCapacity && __all_sync(cuda::kAllLanes, block_count_ <= capacity_))
       return true;
 
-    Team::sync();
+    Cluster::sync();
     if (threadIdx.x == 0) fixed_.candidate_count = 0;
     __syncthreads();
     return false;
@@ -290,7 +289,7 @@ class TeamRow {
 
   __device__ void hand_over(const Decision<Weights>& decision) {
     const int offset =
-        __reduce_add_sync(cuda::kAllLanes, lane() < Team::member() ? member_count_ : 0);
+        __reduce_add_sync(cuda::kAllLanes, lane() < Cluster::block_rank() ? block_count_ : 0);
     for (int i = threadIdx.x; i < fixed_.candidate_count; i += kThreads)
       handover_->ranks[offset + i] = candidates_[i];
     if (is_leader()) {
@@ -301,28 +300,30 @@ class TeamRow {
     }
   }
 
-  // An equal share of the block's threads copies each member's list, a few reads at a time.
+  // An equal share of the block's threads copies each block's list, a few reads at a time.
   __device__ void collect_candidates() {
     constexpr int kInFlight = 5;
-    const int copiers = Team::size() == 1 ? kThreads : kThreads >> (32 - __clz(Team::size() - 1));
-    const int member = threadIdx.x >> (31 - __clz(copiers));  // past the team, the count is 0
+    const int producers =
+        Cluster::size() == 1 ? kThreads : kThreads >> (32 - __clz(Cluster::size() - 1));
+    const int block_rank =
+        threadIdx.x >> (31 - __clz(producers));  // past the cluster, the count is 0
     int offset = 0;
     typename cub::WarpScan<int>::TempStorage unused;
-    cub::WarpScan<int>(unused).ExclusiveSum(member_count_, offset);
-    Rank* to = area()->first + __shfl_sync(cuda::kAllLanes, offset, member);
-    const int count = __shfl_sync(cuda::kAllLanes, member_count_, member);
+    cub::WarpScan<int>(unused).ExclusiveSum(block_count_, offset);
+    Rank* to = area()->first + __shfl_sync(cuda::kAllLanes, offset, block_rank);
+    const int count = __shfl_sync(cuda::kAllLanes, block_count_, block_rank);
 
 #pragma unroll 1
-    for (int first = threadIdx.x & (copiers - 1); first < count; first += kInFlight * copiers) {
-      const Rank* from = Team::at(member, candidates_);
+    for (int first = threadIdx.x & (producers - 1); first < count; first += kInFlight * producers) {
+      const Rank* from = Cluster::at(block_rank, candidates_);
       Rank ranks[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * copiers < count) ranks[i] = from[first + i * copiers];
+        if (first + i * producers < count) ranks[i] = from[first + i * producers];
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * copiers < count) to[first + i * copiers] = ranks[i];
+        if (first + i * producers < count) to[first + i * producers] = ranks[i];
       }
     }
   }
@@ -331,23 +332,23 @@ class TeamRow {
   Rank* candidates_;
   int capacity_;
   RowSlice slice_;
-  TeamHistogram<Team, kThreads> histogram_;
+  ClusterHistogram<Cluster, kThreads> histogram_;
   Ranking ranking_;
   Handover<Weights>* handover_;
   float maxima_[kMaxima];
   Rank split_ = 0;  // the low end of the upper window that was gathered
   int list_size_ = 0;
-  int member_count_ = 0;  // lane i has the length of member i's list
+  int block_count_ = 0;  // lane i has the length of block i's list
   bool is_released_ = false;
 };
 
-template <class T, class Weights, class Team, int kThreads>
+template <class T, class Weights, class Cluster, int kThreads>
 __device__ __forceinline__ void sample_row(const Params& params, const Plan& plan,
                                            int64_t first_row,
                                            Handover<Weights>* handover = nullptr) {
-  const int64_t index = first_row + Team::index();
+  const int64_t index = first_row + Cluster::index();
   extern __shared__ __align__(16) std::byte shared[];
-  TeamRow<T, Weights, Team, kThreads> row(params, plan, index, handover, shared);
+  ClusterRow<T, Weights, Cluster, kThreads> row(params, plan, index, handover, shared);
 
   const Outcome outcome = search<Weights>(row, row.request());
   row.release();

@@ -23,10 +23,10 @@ inline constexpr int kPackMultiple = 2;
 inline constexpr int kFixedSharedBytes = 8 * kBins + 1024;
 inline constexpr int kSortBytes = 2 * 8 * kShortlistCapacity;
 // A cluster's blocks divide the shortlist's slots, down to this many each.
-inline constexpr int kLeastCandidates = 256;
+inline constexpr int kMinCandidates = 256;
 
 // Hopper's 228 KB, less 1 KB for each block, divided by three. With three blocks to a
-// multiprocessor, one loads its row while the others search theirs.
+// SM, one loads its row while the others search theirs.
 inline constexpr int kBytesForThreeBlocks = 75 * 1024;
 
 // Workspace for each row whose shortlist goes to a second kernel, and how many rows share a launch.
@@ -34,7 +34,7 @@ inline constexpr int kHandoverBytes = 8 * kShortlistCapacity + 128;
 inline constexpr int kHandoverRows = 1024;
 
 struct Plan {
-  int team_size;
+  int cluster_size;
   int packs_per_thread;  // of 16 bytes
   int candidates_per_block;
   int shared_bytes;
@@ -53,8 +53,8 @@ inline Plan plan_block(int64_t row_bytes) {
 
 inline Plan plan_cluster_of(int size, int64_t row_bytes) {
   const int packs = packs_per_thread(row_bytes, kClusterThreads * size);
-  const int candidates = greater(kShortlistCapacity / size / 2 * 2, kLeastCandidates);
-  const int area = greater(16 * kClusterThreads * packs, kSortBytes);
+  const int candidates = max(kShortlistCapacity / size / 2 * 2, kMinCandidates);
+  const int area = max(16 * kClusterThreads * packs, kSortBytes);
   return {size, packs, candidates, kFixedSharedBytes + 8 * candidates + area};
 }
 
@@ -69,15 +69,15 @@ inline std::optional<Plan> plan_cluster(const Gpu& gpu, int max_size, int64_t ba
   while (size < max_size && of(size).shared_bytes > kBytesForThreeBlocks) ++size;
   if (of(size).shared_bytes > gpu.shared_bytes) return std::nullopt;
 
-  // Where multiprocessors would stand idle, a larger one shortens each pass instead. Past eight
+  // Where SMs would stand idle, a larger one shortens each pass instead. Past eight
   // blocks, the exchanges cost as much as that saves.
   const auto useful =
-      static_cast<int>(lesser<int64_t>(ceil_div<int64_t>(row_bytes, 4 * 16 * kClusterThreads), 8));
-  const auto affordable = static_cast<int>(gpu.multiprocessors / batch);
-  Plan plan = of(greater(size, lesser(useful, affordable)));
+      static_cast<int>(min<int64_t>(ceil_div<int64_t>(row_bytes, 4 * 16 * kClusterThreads), 8));
+  const auto affordable = static_cast<int>(gpu.sms / batch);
+  Plan plan = of(max(size, min(useful, affordable)));
 
   // A second kernel repays its launch only after three waves of clusters, and large ones at that.
-  plan.hands_over = draws && size > 4 && batch * size > 3 * 3 * gpu.multiprocessors;
+  plan.hands_over = draws && size > 4 && batch * size > 3 * 3 * gpu.sms;
   return plan;
 }
 

@@ -12,27 +12,27 @@ namespace opkiln::kernels::sampling {
 // first: a larger score or, among equal scores, a lower index.
 using Rank = uint64_t;
 
-OPKILN_SHARED Rank lowest_rank(float score) { return Rank{math::ordered_key(score)} << 32; }
-OPKILN_SHARED Rank highest_rank(float score) { return lowest_rank(score) | 0xffffffffu; }
-OPKILN_SHARED float score_of(Rank rank) {
+OPKILN_HOST_DEVICE Rank lowest_rank(float score) { return Rank{math::ordered_key(score)} << 32; }
+OPKILN_HOST_DEVICE Rank highest_rank(float score) { return lowest_rank(score) | 0xffffffffu; }
+OPKILN_HOST_DEVICE float score_of(Rank rank) {
   return math::value_of_key(static_cast<uint32_t>(rank >> 32));
 }
 
 class Ranking {
  public:
-  OPKILN_SHARED explicit Ranking(int32_t vocabulary)
+  OPKILN_HOST_DEVICE explicit Ranking(int32_t vocabulary)
       : spare_bits_(32 - math::bit_width(vocabulary | 1)) {}
 
   // The index sits right under the score, so that narrowing among ties crosses no empty bits.
-  OPKILN_SHARED Rank rank(float score, int32_t index) const {
+  OPKILN_HOST_DEVICE Rank rank(float score, int32_t index) const {
     return lowest_rank(score) | ~(static_cast<uint32_t>(index) << spare_bits_);
   }
-  OPKILN_SHARED int32_t index_of(Rank rank) const {
+  OPKILN_HOST_DEVICE int32_t index_of(Rank rank) const {
     return static_cast<int32_t>(~static_cast<uint32_t>(rank) >> spare_bits_);
   }
   // A whole row of integers up to 2^mass_bits() adds up within 64 bits. The upper limit keeps
   // masses in the tail bin small: see Grain.
-  OPKILN_SHARED int mass_bits() const { return lesser(32 + spare_bits_, 46); }
+  OPKILN_HOST_DEVICE int mass_bits() const { return min(32 + spare_bits_, 46); }
 
  private:
   int spare_bits_;
@@ -43,17 +43,17 @@ struct Window {
   Rank low;
   Rank high;
 
-  OPKILN_SHARED bool contains(Rank rank) const { return low <= rank && rank <= high; }
+  OPKILN_HOST_DEVICE bool contains(Rank rank) const { return low <= rank && rank <= high; }
   // True for the score of every token inside, and cheaper than forming the token's rank.
-  OPKILN_SHARED bool may_contain(float score) const {
+  OPKILN_HOST_DEVICE bool may_contain(float score) const {
     return (score >= score_of(low)) & (score <= score_of(high));
   }
 };
 
 // Stands for a window where tokens outside it would add nothing anyway.
 struct WholeRow {
-  OPKILN_SHARED static bool contains(Rank /*rank*/) { return true; }
-  OPKILN_SHARED static bool may_contain(float /*score*/) { return true; }
+  OPKILN_HOST_DEVICE static bool contains(Rank /*rank*/) { return true; }
+  OPKILN_HOST_DEVICE static bool may_contain(float /*score*/) { return true; }
 };
 
 // More bins leave fewer tokens to sort, but cost shared memory that the row itself needs.
@@ -70,14 +70,14 @@ class RankBins {
   static constexpr int kBits = 9;
   static constexpr int kCount = 1 << kBits;
 
-  OPKILN_SHARED explicit RankBins(Window whole)
-      : high_(whole.high), shift_(greater(math::bit_width(whole.high - whole.low) - kBits, 0)) {}
+  OPKILN_HOST_DEVICE explicit RankBins(Window whole)
+      : high_(whole.high), shift_(max(math::bit_width(whole.high - whole.low) - kBits, 0)) {}
 
-  OPKILN_SHARED int bin(Rank rank) const { return static_cast<int>((high_ - rank) >> shift_); }
-  OPKILN_SHARED int bin(float /*score*/, Rank rank) const { return bin(rank); }
-  OPKILN_SHARED Window window(int bin, Window within) const {
+  OPKILN_HOST_DEVICE int bin(Rank rank) const { return static_cast<int>((high_ - rank) >> shift_); }
+  OPKILN_HOST_DEVICE int bin(float /*score*/, Rank rank) const { return bin(rank); }
+  OPKILN_HOST_DEVICE Window window(int bin, Window within) const {
     const Rank high = high_ - (static_cast<Rank>(bin) << shift_);
-    return {high - lesser(high - within.low, (Rank{1} << shift_) - 1), high};
+    return {high - min(high - within.low, (Rank{1} << shift_) - 1), high};
   }
 
  private:
@@ -91,12 +91,12 @@ template <class Steps>
 struct ScoreBins {
   Steps steps;
 
-  OPKILN_SHARED int bin(float score, Rank /*rank*/) const {
+  OPKILN_HOST_DEVICE int bin(float score, Rank /*rank*/) const {
     return steps.below_top(score, kTailBin);
   }
-  OPKILN_SHARED Window window(int bin, Window within) const {
+  OPKILN_HOST_DEVICE Window window(int bin, Window within) const {
     const Rank low = bin == kTailBin ? 0 : highest_rank(steps.start(bin + 1)) + 1;
-    return {greater(low, within.low), lesser(highest_rank(steps.start(bin)), within.high)};
+    return {max(low, within.low), min(highest_rank(steps.start(bin)), within.high)};
   }
 };
 
@@ -104,20 +104,21 @@ struct ScoreBins {
 // `below_top` and `start` agree for every float.
 class EvenSteps {
  public:
-  OPKILN_SHARED EvenSteps(float top, int width_exponent) : top_(top), exponent_(width_exponent) {}
+  OPKILN_HOST_DEVICE EvenSteps(float top, int width_exponent)
+      : top_(top), exponent_(width_exponent) {}
 
-  OPKILN_SHARED int below_top(float score, int limit) const {
+  OPKILN_HOST_DEVICE int below_top(float score, int limit) const {
     const float depth = math::subtract_down(top_, score);
     const float per_unit = math::power_of_two(-exponent_);
 #ifdef __CUDA_ARCH__
     // Adding 2^23 leaves the integer part in the low bits, at a quarter of a conversion's cost.
     const uint32_t shifted = math::bits_of(__fmaf_rd(depth, per_unit, 0x1p23f));
-    return static_cast<int>(min(shifted - math::bits_of(0x1p23f), static_cast<uint32_t>(limit)));
+    return static_cast<int>(::min(shifted - math::bits_of(0x1p23f), static_cast<uint32_t>(limit)));
 #else
-    return static_cast<int>(lesser(depth * per_unit, static_cast<float>(limit)));
+    return static_cast<int>(min(depth * per_unit, static_cast<float>(limit)));
 #endif
   }
-  OPKILN_SHARED float start(int step) const {
+  OPKILN_HOST_DEVICE float start(int step) const {
     return math::subtract_down(top_, static_cast<float>(step) * math::power_of_two(exponent_));
   }
 
@@ -129,14 +130,14 @@ class EvenSteps {
 // For probabilities: a section of bins for each exponent, from the top score's down.
 class RatioSteps {
  public:
-  OPKILN_SHARED explicit RatioSteps(float top)
+  OPKILN_HOST_DEVICE explicit RatioSteps(float top)
       : top_bits_(math::bits_of(top) | math::kMantissaMask) {}
 
-  OPKILN_SHARED int below_top(float score, int limit) const {
-    return static_cast<int>(lesser<uint32_t>((top_bits_ - math::bits_of(score)) >> kShift, limit));
+  OPKILN_HOST_DEVICE int below_top(float score, int limit) const {
+    return static_cast<int>(min<uint32_t>((top_bits_ - math::bits_of(score)) >> kShift, limit));
   }
-  OPKILN_SHARED float start(int step) const {
-    return math::float_of(top_bits_ - lesser(static_cast<uint32_t>(step) << kShift, top_bits_));
+  OPKILN_HOST_DEVICE float start(int step) const {
+    return math::float_of(top_bits_ - min(static_cast<uint32_t>(step) << kShift, top_bits_));
   }
 
  private:

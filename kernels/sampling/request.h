@@ -23,7 +23,7 @@ struct Request {
   bool needs_kept_mass;
   math::Bits128 random;
 
-  OPKILN_SHARED Request(const Params& params, int64_t row)
+  OPKILN_HOST_DEVICE Request(const Params& params, int64_t row)
       : vocabulary(params.vocabulary),
         draws(params.filtered == nullptr),
         needs_kept_mass(!draws || params.logprobs != nullptr) {
@@ -40,23 +40,23 @@ struct Request {
     const bool has_k = given_k > 0 && given_k < vocabulary;
     temperature = given_temperature > 0.0f ? given_temperature : 1.0f;
     top_k = is_greedy ? 1 : has_k ? static_cast<int32_t>(given_k) : vocabulary;
-    top_p = is_greedy ? 1.0f : lesser(given_p, 1.0f);
-    min_p = lesser(greater(given_min_p, 0.0f), 1.0f);
+    top_p = is_greedy ? 1.0f : min(given_p, 1.0f);
+    min_p = min(max(given_min_p, 0.0f), 1.0f);
   }
 
-  OPKILN_SHARED bool has_top_k() const { return top_k < vocabulary; }
-  OPKILN_SHARED bool has_top_p() const { return top_p < 1.0f; }
-  OPKILN_SHARED bool has_min_p() const { return min_p > 0.0f; }
+  OPKILN_HOST_DEVICE bool has_top_k() const { return top_k < vocabulary; }
+  OPKILN_HOST_DEVICE bool has_top_p() const { return top_p < 1.0f; }
+  OPKILN_HOST_DEVICE bool has_min_p() const { return min_p > 0.0f; }
 
-  OPKILN_SHARED bool needs_mass() const { return draws || has_top_p(); }
+  OPKILN_HOST_DEVICE bool needs_mass() const { return draws || has_top_p(); }
   // Top-p weighs the tokens that min-p will drop. Without it, they can be dropped at once.
-  OPKILN_SHARED bool applies_min_p_last() const { return has_min_p() && has_top_p(); }
+  OPKILN_HOST_DEVICE bool applies_min_p_last() const { return has_min_p() && has_top_p(); }
 
   // The least mass that reaches top_p of `total`, exactly.
-  OPKILN_SHARED uint64_t top_p_mass(uint64_t total) const {
+  OPKILN_HOST_DEVICE uint64_t top_p_mass(uint64_t total) const {
     const uint64_t fraction = static_cast<uint64_t>(top_p * 0x1p64f);
     const bool has_remainder = fraction * total != 0;
-    return greater<uint64_t>(math::multiply_high(fraction, total) + (has_remainder ? 1 : 0), 1);
+    return max<uint64_t>(math::multiply_high(fraction, total) + (has_remainder ? 1 : 0), 1);
   }
 };
 
@@ -69,13 +69,13 @@ struct Outcome {
   int32_t token = 0;
   float logprob = math::kNan;
 
-  OPKILN_SHARED void store(const Params& params, int64_t row) const {
+  OPKILN_HOST_DEVICE void store(const Params& params, int64_t row) const {
     params.tokens[row] = token;
     if (params.logprobs != nullptr) params.logprobs[row] = logprob;
   }
 };
 
-OPKILN_SHARED float filtered_logit(float logit, Rank rank, Rank cut, float temperature) {
+OPKILN_HOST_DEVICE float filtered_logit(float logit, Rank rank, Rank cut, float temperature) {
   if (cut == kBadRow) return math::kNan;
   return rank >= cut ? logit / temperature : -math::kInfinity;
 }

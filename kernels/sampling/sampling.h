@@ -17,7 +17,7 @@ struct RowFloats {
   const float* data = nullptr;
   int64_t stride = 0;
 
-  OPKILN_SHARED float at(int64_t row, float absent) const {
+  OPKILN_HOST_DEVICE float at(int64_t row, float absent) const {
     return data != nullptr ? data[row * stride] : absent;
   }
 };
@@ -27,7 +27,7 @@ struct RowIntegers {
   int64_t stride = 0;
   bool is_64_bit = true;
 
-  OPKILN_SHARED int64_t at(int64_t row) const {
+  OPKILN_HOST_DEVICE int64_t at(int64_t row) const {
     if (data == nullptr) return 0;
     return is_64_bit ? static_cast<const int64_t*>(data)[row * stride]
                      : static_cast<const int32_t*>(data)[row * stride];
@@ -39,7 +39,7 @@ inline constexpr int64_t kSeedCount = int64_t{1} << 62;
 // The state of torch's CUDA generator. In a CUDA graph, part of it is read at each replay.
 struct GeneratorState {
   // Past this, torch would give several rows to each of its threads.
-  static constexpr int64_t kMostRows = 1024;
+  static constexpr int64_t kMaxRows = 1024;
   static constexpr uint64_t kWordsUsed = 4;
 
   uint64_t key = 0;
@@ -48,7 +48,7 @@ struct GeneratorState {
   RowIntegers replay_words;
 
   // The same seed as randint(kSeedCount) would draw for the row.
-  OPKILN_SHARED uint64_t seed_of(int64_t row) const {
+  OPKILN_HOST_DEVICE uint64_t seed_of(int64_t row) const {
     const uint64_t bits =
         math::philox(key + replay_key.at(0),
                      {(words + replay_words.at(0)) / kWordsUsed, static_cast<uint64_t>(row)})

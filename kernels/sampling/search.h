@@ -12,7 +12,7 @@
 // A shortlist that overflows sends the first route to the second, and the second to finer bins.
 // The routes answer the same question in exact integers, so they give the same token.
 //
-// A Row does the passes over the scores. On CUDA all threads of a team call it together.
+// A Row does the passes over the scores. On CUDA all threads of a cluster call it together.
 //   top_score()                       the largest score, or NaN if any score is not allowed
 //   tally(window, bins, measure)      fills the histogram and returns its total
 //   tally_maxima(window, bins)        likewise, counting just the maxima of disjoint groups
@@ -57,7 +57,7 @@ struct Bracket {
   uint64_t through = 0;
 
   template <class Bins>
-  OPKILN_SHARED Bracket within(const Bins& bins, Bin bin) const {
+  OPKILN_HOST_DEVICE Bracket within(const Bins& bins, Bin bin) const {
     return {bins.window(bin.index, window), target, before + bin.before, before + bin.through};
   }
 };
@@ -65,7 +65,7 @@ struct Bracket {
 template <class Weights, class Row>
 class Search {
  public:
-  OPKILN_SHARED Search(Row& row, const Request& request, float top)
+  OPKILN_HOST_DEVICE Search(Row& row, const Request& request, float top)
       : row_(row),
         request_(request),
         kept_{lowest_rank(Weights::kLowestWeighted), highest_rank(top)},
@@ -73,12 +73,12 @@ class Search {
         mass_(decision_.mass(request)) {
     if (request.has_min_p()) {
       const float lowest = request.min_p < 1.0f ? mass_.weights.lowest_at(request.min_p) : top;
-      decision_.min_p_cut = greater(kept_.low, lowest_rank(lowest));
+      decision_.min_p_cut = max(kept_.low, lowest_rank(lowest));
       if (!request.applies_min_p_last()) kept_.low = decision_.min_p_cut;
     }
   }
 
-  OPKILN_SHARED Outcome run() {
+  OPKILN_HOST_DEVICE Outcome run() {
     if (!request_.needs_mass() && !request_.has_top_k()) return {.cut = kept_.low};
 
     decision_.has_whole_top_k = request_.top_k <= kLargestShortlistedK && shortlist_top_k();
@@ -91,7 +91,7 @@ class Search {
   }
 
  private:
-  OPKILN_SHARED bool shortlist_top_k() {
+  OPKILN_HOST_DEVICE bool shortlist_top_k() {
     const auto k = static_cast<uint64_t>(request_.top_k);
     Window window = kept_;
     if (k == 1) {
@@ -106,7 +106,7 @@ class Search {
   }
 
   // A rank with exactly k tokens at or above it, or with all of them if there are fewer.
-  OPKILN_SHARED Rank top_k_cut() {
+  OPKILN_HOST_DEVICE Rank top_k_cut() {
     Bracket kth{kept_, static_cast<uint64_t>(request_.top_k)};
     const auto bins = mass_.weights.count_bins();
     if (row_.tally(kept_, bins, ByCount{}) <= kth.target) return kept_.low;
@@ -119,12 +119,11 @@ class Search {
     return kth.window.low;
   }
 
-  OPKILN_SHARED void shortlist_cut_and_draw() {
+  OPKILN_HOST_DEVICE void shortlist_cut_and_draw() {
     const auto bins = mass_.weights.mass_bins();
     uint64_t min_p_mass = ~uint64_t{0};
     if (request_.applies_min_p_last()) {
-      min_p_mass =
-          row_.tally(Window{greater(decision_.min_p_cut, kept_.low), kept_.high}, bins, mass_);
+      min_p_mass = row_.tally(Window{max(decision_.min_p_cut, kept_.low), kept_.high}, bins, mass_);
     }
     const bool keeps_all = kept_.low == lowest_rank(Weights::kLowestWeighted);
     const uint64_t total =
@@ -156,25 +155,25 @@ class Search {
   }
 
   // For a token alone, the exact cut matters only if the draw could fall on its overhang.
-  OPKILN_SHARED bool may_draw_overhang(const Bracket& cut) const {
+  OPKILN_HOST_DEVICE bool may_draw_overhang(const Bracket& cut) const {
     const auto falls_on = [&](uint64_t overhang) {
       return math::multiply_high(request_.random.high, cut.target + overhang) >= cut.target;
     };
     // It is at most the rest of the window, and at most one token, with room for rounding.
     const uint64_t rest = cut.through - cut.target;
-    return falls_on(rest) && falls_on(lesser(rest, 2 * mass_(score_of(cut.window.high)) + 1));
+    return falls_on(rest) && falls_on(min(rest, 2 * mass_(score_of(cut.window.high)) + 1));
   }
 
   // Both brackets have the window that was tallied last.
   template <class Bins>
-  OPKILN_SHARED void narrow(const Bins& bins, Bracket& first, Bracket& second) {
+  OPKILN_HOST_DEVICE void narrow(const Bins& bins, Bracket& first, Bracket& second) {
     const BinPair found = row_.locate(first.target - first.before, second.target - second.before);
     const Bracket narrowed = first.within(bins, found.first);
     second = second.within(bins, found.second);
     first = narrowed;
   }
 
-  OPKILN_SHARED void refine(Bracket& first, Bracket& second) {
+  OPKILN_HOST_DEVICE void refine(Bracket& first, Bracket& second) {
     const RankBins bins(first.window);
     row_.tally(first.window, bins, mass_);
     narrow(bins, first, second);
@@ -188,7 +187,7 @@ class Search {
 };
 
 template <class Weights, class Row>
-OPKILN_SHARED Outcome search(Row& row, const Request& request) {
+OPKILN_HOST_DEVICE Outcome search(Row& row, const Request& request) {
   const float top = row.top_score();
   const bool has_mass = top >= Weights::kLowestWeighted && top <= math::kLargestFloat;
   if (!has_mass || request.has_nan) return {};

@@ -61,8 +61,8 @@ class ProbabilityPairSieve : public WithoutFirstLook {
   __device__ ProbabilityPairSieve(Window upper, Window lower)
       : upper_(math::bits_of(score_of(upper.low))),
         lower_(math::bits_of(score_of(lower.low))),
-        width_(max(math::bits_of(score_of(upper.high)) - upper_,
-                   math::bits_of(score_of(lower.high)) - lower_)) {}
+        width_(::max(math::bits_of(score_of(upper.high)) - upper_,
+                     math::bits_of(score_of(lower.high)) - lower_)) {}
 
   __device__ uint32_t misses(float score) const {
     const uint32_t bits = math::bits_of(score);
@@ -86,7 +86,7 @@ class NarrowSieve {
   __device__ bool surely_misses_all(const float (&scores)[kCount]) const {
     auto nearest = distance_(scores[0]);
 #pragma unroll
-    for (int i = 1; i < kCount; ++i) nearest = min(nearest, distance_(scores[i]));
+    for (int i = 1; i < kCount; ++i) nearest = ::min(nearest, distance_(scores[i]));
     return nearest > distance_.radius;
   }
   __device__ uint32_t misses(float score) const {

@@ -12,7 +12,7 @@
 namespace opkiln::kernels::sampling {
 
 // A staged slice is copied into shared memory once. An unstaged one is read again in each pass.
-template <class T, class Weights, class Team, int kThreads, bool kStaged>
+template <class T, class Weights, class Cluster, int kThreads, bool kStaged>
 class Slice {
   using Pack = cuda::Pack<T>;
   static constexpr int kPackSize = Pack::kSize;
@@ -30,8 +30,10 @@ class Slice {
     const int warp = threadIdx.x / cuda::kWarpSize;
     const int lane = threadIdx.x % cuda::kWarpSize;
     const int lead = reinterpret_cast<uintptr_t>(row) % 16 / sizeof(T);
-    first_ = ((warp * Team::size() + Team::member()) * cuda::kWarpSize + lane) * kPackSize - lead;
-    stride_ = Team::size() * kThreads * kPackSize;
+    first_ =
+        ((warp * Cluster::size() + Cluster::block_rank()) * cuda::kWarpSize + lane) * kPackSize -
+        lead;
+    stride_ = Cluster::size() * kThreads * kPackSize;
   }
 
   __device__ void start_staging(bool is_last_use) const {
@@ -39,16 +41,17 @@ class Slice {
       const int begin = first_ < 0 ? 1 : 0;
       int end = packs_;
       while (end > begin && !is_whole(first_ + (end - 1) * stride_)) --end;
-      const uint64_t policy = ptx::cache_policy(is_last_use);
+      const uint64_t policy = ptx::createpolicy(is_last_use);
       const auto copy = [&](int from, int to) {
 #pragma unroll 4
         for (int pack = from; pack < to; ++pack) {
-          ptx::copy_16_bytes(&stage_[pack * kThreads], row_ + (first_ + pack * stride_), policy);
+          ptx::cp_async_cache_hint(&stage_[pack * kThreads], row_ + (first_ + pack * stride_),
+                                   policy);
         }
-        ptx::commit_copies();
+        ptx::cp_async_commit_group();
       };
-      copy(begin, lesser(early_packs(), end));
-      copy(greater(early_packs(), begin), end);
+      copy(begin, min(early_packs(), end));
+      copy(max(early_packs(), begin), end);
       if (begin == 1) stage_[0] = load_edge(first_);
 #pragma unroll 1
       for (int pack = end; pack < packs_; ++pack)
@@ -87,9 +90,9 @@ class Slice {
   template <class Visit>
   __device__ __forceinline__ void for_each_as_it_arrives(Visit visit) const {
     if constexpr (kStaged) {
-      ptx::await_copies<1>();
+      ptx::cp_async_wait_group<1>();
       for_each_staged<2>(0, early_packs(), visit);
-      ptx::await_copies<0>();
+      ptx::cp_async_wait_group<0>();
       for_each_staged<2>(early_packs(), packs_, visit);
     } else {
       for_each_in_global(visit);
@@ -157,7 +160,7 @@ class Slice {
   static_assert(kPackMultiple % kStepPacks == 0);
 
   // These are copied as a group of their own, so that work on them overlaps the wait for the rest.
-  __device__ int early_packs() const { return greater(packs_ - 2 * kPackMultiple, 0); }
+  __device__ int early_packs() const { return max(packs_ - 2 * kPackMultiple, 0); }
 
   template <int kUnroll, class Visit>
   __device__ __forceinline__ void for_each_staged(int begin, int end, Visit& visit) const {

@@ -59,12 +59,12 @@ class ShortlistSort {
       sort_by_buckets<kItems>(area, scratch, size, split);
       return weigh<kItems>(area.first, area.second, scratch, size, mass);
     };
-    constexpr int kMost = kShortlistCapacity / kThreads;
-    if constexpr (kMost > 5) {
+    constexpr int kMax = kShortlistCapacity / kThreads;
+    if constexpr (kMax > 5) {
       if (size <= 2 * kThreads) return with.template operator()<2>();
       if (size <= 5 * kThreads) return with.template operator()<5>();
     }
-    return with.template operator()<kMost>();
+    return with.template operator()<kMax>();
   }
 
  private:
@@ -75,7 +75,7 @@ class ShortlistSort {
   template <int kCounters>
   __device__ static void sort_by_counting(SortArea& area, int size) {
     const int item = threadIdx.x / kCounters;
-    const Rank rank = area.first[lesser(item, size - 1)];
+    const Rank rank = area.first[min(item, size - 1)];
     int place = 0;
 #pragma unroll 4
     for (int other = threadIdx.x % kCounters; other < size; other += kCounters) {
@@ -123,8 +123,8 @@ class ShortlistSort {
 #pragma unroll
       for (const Rank rank : ranks) {
         if ((rank < split) != (part == 1)) continue;
-        highest = max(highest, static_cast<uint32_t>(rank >> 32));
-        lowest = min(lowest, static_cast<uint32_t>(rank >> 32));
+        highest = ::max(highest, static_cast<uint32_t>(rank >> 32));
+        lowest = ::min(lowest, static_cast<uint32_t>(rank >> 32));
       }
       // The compiler folds each warp's operands into one atomic.
       atomicMax(&scratch.highest_key[part], highest);
@@ -175,7 +175,7 @@ class ShortlistSort {
     for (int i = 0; i < kItems; ++i) {
       begins[i] = scratch.starts[buckets[i]];
       lengths[i] = exists(i) ? scratch.starts[buckets[i] + 1] - begins[i] : 0;
-      longest = max(longest, lengths[i]);
+      longest = ::max(longest, lengths[i]);
       if (exists(i)) area.second[begins[i] + slots[i]] = ranks[i];
     }
     __syncthreads();
@@ -202,7 +202,7 @@ class ShortlistSort {
     const int first = threadIdx.x * kItems;
     uint64_t masses[kItems];
 #pragma unroll
-    for (int i = 0; i < kItems; ++i) masses[i] = mass(score_of(ranks[lesser(first + i, size - 1)]));
+    for (int i = 0; i < kItems; ++i) masses[i] = mass(score_of(ranks[min(first + i, size - 1)]));
     MassScan(scratch.mass_scan).InclusiveSum(masses, masses);
 #pragma unroll
     for (int i = 0; i < kItems; ++i) {

@@ -17,13 +17,13 @@ struct Forward : sweep::Rule<T, sweep::Traits{.summary_size = 2, .factor_count =
   using Pair = sweep::Values<V, 2>;
 
   template <class V>
-  OPKILN_SHARED static Pair<V> empty() {
+  OPKILN_HOST_DEVICE static Pair<V> empty() {
     return {V(std::numeric_limits<S>::lowest()), V(S{0})};
   }
 
   template <class V, int kCount>
-  OPKILN_SHARED static Pair<V> summarize(V /*center*/, const V (&x)[kCount],
-                                         const V (&/*g*/)[kCount]) {
+  OPKILN_HOST_DEVICE static Pair<V> summarize(V /*center*/, const V (&x)[kCount],
+                                              const V (&/*g*/)[kCount]) {
     V largest = empty<V>().at[0];
     for (const V& value : x) largest = math::Arithmetic<V>::max(largest, value);
     return {largest, sweep::sum_of<kCount>([&](int i) { return exp(x[i] - largest); })};
@@ -31,7 +31,7 @@ struct Forward : sweep::Rule<T, sweep::Traits{.summary_size = 2, .factor_count =
 
   // Only the sum that has the smaller maximum changes scale.
   template <class V>
-  OPKILN_SHARED static Pair<V> merge(const Pair<V>& a, const Pair<V>& b) {
+  OPKILN_HOST_DEVICE static Pair<V> merge(const Pair<V>& a, const Pair<V>& b) {
     using M = math::Arithmetic<V>;
     const V scale = exp(V(S{0}) - M::abs(a.at[0] - b.at[0]));
     const V scaled = M::if_less(a.at[0], b.at[0], a.at[1], b.at[1]);
@@ -39,19 +39,19 @@ struct Forward : sweep::Rule<T, sweep::Traits{.summary_size = 2, .factor_count =
     return {M::max(a.at[0], b.at[0]), M::fma(scaled, scale, kept)};
   }
 
-  OPKILN_SHARED static Pair<S> factors(const Params& /*params*/, int64_t /*line*/,
-                                       const Pair<S>& summary) {
+  OPKILN_HOST_DEVICE static Pair<S> factors(const Params& /*params*/, int64_t /*line*/,
+                                            const Pair<S>& summary) {
     return {summary.at[0], 1 / summary.at[1]};
   }
 
   template <class V>
-  OPKILN_SHARED static V apply(const Pair<V>& factors, V x, V /*g*/) {
+  OPKILN_HOST_DEVICE static V apply(const Pair<V>& factors, V x, V /*g*/) {
     return exp(x - factors.at[0]) * factors.at[1];
   }
 
  private:
   template <class V>
-  OPKILN_SHARED static V exp(V x) {
+  OPKILN_HOST_DEVICE static V exp(V x) {
     return math::Arithmetic<V>::template decay<sizeof(T) == 2>(x);
   }
 };
@@ -63,17 +63,18 @@ struct Backward : sweep::Rule<T, sweep::Traits{.inputs = 2}> {
   using Sum = sweep::Values<V, 1>;
 
   template <class V, int kCount>
-  OPKILN_SHARED static Sum<V> summarize(V /*center*/, const V (&y)[kCount], const V (&g)[kCount]) {
+  OPKILN_HOST_DEVICE static Sum<V> summarize(V /*center*/, const V (&y)[kCount],
+                                             const V (&g)[kCount]) {
     return {sweep::sum_of<kCount>([&](int i) { return y[i] * g[i]; })};
   }
 
-  OPKILN_SHARED static Sum<Compute<T>> factors(const Params& /*params*/, int64_t /*line*/,
-                                               const Sum<Compute<T>>& summary) {
+  OPKILN_HOST_DEVICE static Sum<Compute<T>> factors(const Params& /*params*/, int64_t /*line*/,
+                                                    const Sum<Compute<T>>& summary) {
     return summary;
   }
 
   template <class V>
-  OPKILN_SHARED static V apply(const Sum<V>& sum, V y, V g) {
+  OPKILN_HOST_DEVICE static V apply(const Sum<V>& sum, V y, V g) {
     return y * (g - sum.at[0]);
   }
 };

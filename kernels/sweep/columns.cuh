@@ -40,14 +40,14 @@ class ColumnsBlock {
     const bool is_last = phase == Phase::kLast;
     first_row_ = chunk_ * (is_last ? plan.chunk_rows : turn) + y_;
     step_ = is_last ? turn : plan.chunks * turn;
-    end_row_ = is_last ? lesser(lines_.middle, (chunk_ + 1) * plan.chunk_rows) : lines_.middle;
+    end_row_ = is_last ? min(lines_.middle, (chunk_ + 1) * plan.chunk_rows) : lines_.middle;
     if (line >= lines_.count()) end_row_ = 0;
   }
 
   __device__ __forceinline__ void run(const Workspace<Rule>& workspace) {
     if (phase_ == Phase::kLast) prefetch();  // The factors take a while.
-    cuda::await_previous_kernel();
-    cuda::release_next_kernel();
+    cuda::pdl_wait();
+    cuda::pdl_trigger();
     if constexpr (!kRule.factors_need_summary) {
       share_factors([](int, int64_t) { return empty_summary<Rule>(); });
       walk<kRule.summarizes, true>();
@@ -96,7 +96,7 @@ class ColumnsBlock {
 #pragma unroll
     for (int i = 0; i < kRows; ++i) {
       if (const int64_t row = first_row_ + i * plan_.down; row < end_row_) {
-        ptx::prefetch_line(static_cast<const T*>(params_.operands.x) + offset_of(row));
+        ptx::prefetch_l2(static_cast<const T*>(params_.operands.x) + offset_of(row));
       }
     }
   }
@@ -108,7 +108,7 @@ class ColumnsBlock {
     FactorsOf<Rule> factors[kLanes];
 #pragma unroll
     for (int lane = 0; lane < kLanes; ++lane) {
-      const int64_t line = lesser(first_line_ + x_ * kLanes + lane, lines_.count() - 1);
+      const int64_t line = min(first_line_ + x_ * kLanes + lane, lines_.count() - 1);
       centers[lane] = Rule::center(params_, line);
       summaries[lane] = empty_summary<Rule>();
       if constexpr (kMaps) factors[lane] = factors_[cell_of(lane)];

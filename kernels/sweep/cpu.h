@@ -25,13 +25,13 @@ template <Traits kRule, class Form>
 void sweep_groups(const Form& form) {
   const int64_t pieces = form.pieces();
   // Finishing a group is a long chain of dependent steps, so several short ones do it side by side.
-  constexpr int64_t kMostTogether = 8;
-  const int64_t together = std::clamp<int64_t>(1024 / form.piece_size(), 1, kMostTogether);
+  constexpr int64_t kMaxTogether = 8;
+  const int64_t together = std::clamp<int64_t>(1024 / form.piece_size(), 1, kMaxTogether);
   cpu::parallel_for(form.groups(), pieces * form.piece_size(), [&](int64_t begin, int64_t end) {
-    typename Form::Total totals[kMostTogether];
-    typename Form::Factors factors[kMostTogether];
+    typename Form::Total totals[kMaxTogether];
+    typename Form::Factors factors[kMaxTogether];
     for (; begin < end; begin += together) {
-      const int64_t count = lesser(together, end - begin);
+      const int64_t count = min(together, end - begin);
       for (int64_t i = 0; i < count; ++i) {
         if constexpr (kRule.summarizes) {
           const auto leaf = [&](int64_t piece) { return form.summarize(begin + i, piece); };

@@ -37,7 +37,7 @@ class CpuForm {
 
   // Of kCount vectors that lie `step` apart, of which `lanes` lanes exist.
   template <int kCount>
-  OPKILN_SHARED Summary summary_at(int64_t offset, int64_t step, V center, int lanes) const {
+  OPKILN_HOST_DEVICE Summary summary_at(int64_t offset, int64_t step, V center, int lanes) const {
     V x[kCount];
     V g[kCount];
     for (int i = 0; i < kCount; ++i) {
@@ -55,7 +55,8 @@ class CpuForm {
 
   // `factors_of(i)` gives the factors for the vector that starts i elements in.
   template <class Source>
-  OPKILN_SHARED void map_neighbours(int64_t offset, int64_t count, const Source& factors_of) const {
+  OPKILN_HOST_DEVICE void map_neighbours(int64_t offset, int64_t count,
+                                         const Source& factors_of) const {
     const T* x = x_ + offset;
     const T* g = g_ + offset;
     T* out = out_ + offset;
@@ -104,7 +105,7 @@ class CpuRuns : CpuForm<Rule, Params> {
 
   int64_t groups() const { return lines_.count(); }
   int64_t pieces() const { return ceil_div(lines_.length(), kPiece); }
-  int64_t piece_size() const { return lesser(lines_.length(), kPiece); }
+  int64_t piece_size() const { return min(lines_.length(), kPiece); }
 
   static Total empty() { return Rule::template empty<V>(); }
   static Total merge(const Total& a, const Total& b) { return Rule::merge(a, b); }
@@ -173,10 +174,10 @@ class CpuRuns : CpuForm<Rule, Params> {
 
   template <class Body>
   void each_run(int64_t line, int64_t piece, const Body& body) const {
-    int64_t left = lesser(kPiece, lines_.length() - piece * kPiece);
+    int64_t left = min(kPiece, lines_.length() - piece * kPiece);
     int64_t run = piece == 0 ? 0 : piece * kPiece / lines_.inner;
     for (int64_t place = piece * kPiece - run * lines_.inner; left > 0; ++run, place = 0) {
-      const int64_t count = lesser(left, lines_.inner - place);
+      const int64_t count = min(left, lines_.inner - place);
       body((run * lines_.middle + line) * lines_.inner + place, count);
       left -= count;
     }
@@ -199,13 +200,11 @@ class CpuColumns : CpuForm<Rule, Params> {
   explicit CpuColumns(const Params& params)
       : Base(params),
         tiles_(ceil_div(lines_.inner, kWidth)),
-        vectors_(ceil_div<int64_t>(lesser(lines_.inner, kWidth), kLanes)) {}
+        vectors_(ceil_div<int64_t>(min(lines_.inner, kWidth), kLanes)) {}
 
   int64_t groups() const { return lines_.outer * tiles_; }
   int64_t pieces() const { return ceil_div(lines_.middle, kPieceRows); }
-  int64_t piece_size() const {
-    return lesser(lines_.middle, kPieceRows) * lesser(lines_.inner, kWidth);
-  }
+  int64_t piece_size() const { return min(lines_.middle, kPieceRows) * min(lines_.inner, kWidth); }
 
   Total empty() const {
     Total total;
@@ -246,7 +245,7 @@ class CpuColumns : CpuForm<Rule, Params> {
     Factors factors;
     for (int first = 0; first < tile.width; first += kLanes) {
       S values[Rule::kTraits.factor_count][kLanes] = {};
-      for (int lane = 0; lane < lesser(kLanes, tile.width - first); ++lane) {
+      for (int lane = 0; lane < min(kLanes, tile.width - first); ++lane) {
         const auto summary = Base::lane_of(total[first / kLanes], lane);
         if (records) Rule::record(params_, tile.line + first + lane, summary);
         const auto scalars = Rule::factors(params_, tile.line + first + lane, summary);
@@ -282,8 +281,8 @@ class CpuColumns : CpuForm<Rule, Params> {
     const int64_t row = piece * kPieceRows;
     return {.line = outer * lines_.inner + column,
             .offset = (outer * lines_.middle + row) * lines_.inner + column,
-            .rows = lesser(kPieceRows, lines_.middle - row),
-            .width = static_cast<int>(lesser(kWidth, lines_.inner - column))};
+            .rows = min(kPieceRows, lines_.middle - row),
+            .width = static_cast<int>(min(kWidth, lines_.inner - column))};
   }
 
   int64_t tiles_;

@@ -18,7 +18,7 @@ void launch_phases(const Params& params, const Plan& plan, cuda::Launch shape, c
     start(Phase::kFirst, workspace);
     // About four chunks for each thread, whose loads are in flight together.
     const uint64_t down = std::bit_ceil<uint64_t>(ceil_div<int64_t>(plan.chunks, 4));
-    const int across = kMergeThreads / lesser<uint64_t>(down, kMergeThreads);
+    const int across = kMergeThreads / min<uint64_t>(down, kMergeThreads);
     shape.blocks = ceil_div<int64_t>(workspace.lines, across);
     shape.threads = kMergeThreads;
     cuda::launch(merge_chunks<Rule, Params>, shape, params, workspace, across);
@@ -31,7 +31,7 @@ template <class Rule, class Params>
 void launch_rule(const Params& params, const char* action, Stream stream) {
   const Gpu gpu = current_gpu();
   const Lines& lines = params.operands.lines;
-  const cuda::Launch base{.action = action, .stream = stream, .starts_early = gpu.hopper};
+  const cuda::Launch base{.action = action, .stream = stream, .pdl = gpu.hopper};
   cuda::Launch shape = base;
   if (lines.form == Lines::Form::kRuns) {
     const RunsPlan plan = plan_runs(lines, params.operands.dtype, Rule::kTraits, gpu);

@@ -69,8 +69,8 @@ __global__ void __launch_bounds__(kMergeThreads)
   __shared__ SummaryOf<Rule> cells[kMergeThreads];
   const int down = kMergeThreads / across;
   const int64_t line = int64_t{blockIdx.x} * across + threadIdx.x % across;
-  cuda::await_previous_kernel();
-  cuda::release_next_kernel();
+  cuda::pdl_wait();
+  cuda::pdl_trigger();
 
   SummaryOf<Rule> total = empty_summary<Rule>();
   if (line < workspace.lines) {

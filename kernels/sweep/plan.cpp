@@ -34,16 +34,16 @@ RunsPlan plan_runs(const Lines& given, DType dtype, const Traits& rule, const Gp
   const int64_t slots = plan.run_slots * lines.outer;
   const int64_t bytes = slots * slot_bytes;
 
-  const bool is_light = !rule.summarizes || lines.count() * ceil_div<int64_t>(bytes, kBlockBytes) <
-                                                2 * gpu.multiprocessors;
+  const bool is_light =
+      !rule.summarizes || lines.count() * ceil_div<int64_t>(bytes, kBlockBytes) < 2 * gpu.sms;
   plan.chunks = ceil_div<int64_t>(bytes, is_light ? kSmallBlockBytes : kBlockBytes);
   plan.is_whole = plan.chunks == 1;
   if (rule.factors_need_summary) {
-    const int64_t team = std::min<int64_t>(plan.chunks, gpu.hopper ? kMaxClusterSize : 1);
+    const int64_t cluster_size = std::min<int64_t>(plan.chunks, gpu.hopper ? kMaxClusterSize : 1);
     // Two blocks must fit on an SM of the cards that have clusters.
     const int room = (gpu.hopper ? gpu.shared_bytes / 2 - 1024 : gpu.shared_bytes) - summary_bytes;
-    plan.is_whole = ceil_div(slots, team) * slot_bytes <= room;
-    if (plan.is_whole) plan.chunks = team;
+    plan.is_whole = ceil_div(slots, cluster_size) * slot_bytes <= room;
+    if (plan.is_whole) plan.chunks = cluster_size;
   }
   plan.chunk_slots = static_cast<int>(ceil_div(slots, plan.chunks));
 
@@ -65,24 +65,24 @@ RunsPlan plan_runs(const Lines& given, DType dtype, const Traits& rule, const Gp
 
 ColumnsPlan plan_columns(const Lines& lines, DType dtype, const Traits& rule, const Gpu& gpu) {
   // A thread's turns at loading. Fewer do not repay a block's start or a chunk's summary.
-  constexpr int64_t kLeastTurns = 4;
+  constexpr int64_t kMinTurns = 4;
   // As many as the registers hold at once, so that the first launch is one wave.
-  constexpr int64_t kBlocksPerMultiprocessor = 2;
+  constexpr int64_t kBlocksPerSm = 2;
 
   ColumnsPlan plan{};
   const int pack = kPackBytes / size_of(dtype);
   plan.lanes = lines.inner % pack == 0 ? pack : 1;
   const int64_t rows = rows_in_flight(plan.lanes);
   const int64_t columns = lines.count() / plan.lanes;
-  const int64_t least_down =
-      std::clamp<int64_t>(lines.middle / (2 * kLeastTurns * rows), 1, kColumnThreads / kWarpSize);
-  plan.tiles = ceil_div(columns, kColumnThreads / least_down);
+  const int64_t min_down =
+      std::clamp<int64_t>(lines.middle / (2 * kMinTurns * rows), 1, kColumnThreads / kWarpSize);
+  plan.tiles = ceil_div(columns, kColumnThreads / min_down);
   plan.across = ceil_div(columns, plan.tiles);
   plan.down = std::min<int64_t>(kColumnThreads / plan.across, ceil_div(lines.middle, rows));
 
   const int64_t turn = plan.down * rows;
-  plan.chunks = std::clamp<int64_t>(kBlocksPerMultiprocessor * gpu.multiprocessors / plan.tiles, 1,
-                                    ceil_div(lines.middle, kLeastTurns * turn));
+  plan.chunks = std::clamp<int64_t>(kBlocksPerSm * gpu.sms / plan.tiles, 1,
+                                    ceil_div(lines.middle, kMinTurns * turn));
   plan.chunk_rows = turn;
   plan.is_whole = plan.chunks == 1 && rule.summarizes;
   const int values = rule.factor_count + (rule.summarizes ? plan.down * rule.summary_size : 0);

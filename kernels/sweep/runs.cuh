@@ -6,9 +6,9 @@
 // Runs may start anywhere. Loads are whole aligned packs, and what lies outside the run is masked.
 #pragma once
 
+#include "kernels/cuda/cluster.cuh"
 #include "kernels/cuda/ptx/cp_async.cuh"
 #include "kernels/cuda/ptx/store.cuh"
-#include "kernels/cuda/cluster.cuh"
 #include "kernels/sweep/merge.cuh"
 
 namespace opkiln::kernels::sweep {
@@ -27,7 +27,7 @@ class Slots {
         width_(plan.width) {
     const int64_t first = chunk * plan.chunk_slots;
     const int64_t left = line < lines.middle ? plan.run_slots * lines.outer - first : 0;
-    count_ = static_cast<int>(lesser<int64_t>(left, plan.chunk_slots));
+    count_ = static_cast<int>(min<int64_t>(left, plan.chunk_slots));
     run_start_ = line * lines.inner;
     place_ = (first + lane) * kSize;
     step_ = width_ * kSize;
@@ -47,7 +47,7 @@ class Slots {
 #pragma unroll 1
     for (int slot = lane_; slot < count_; slot += width_) {
       const int skew = static_cast<int>(run_start) & (kSize - 1);
-      const int end = static_cast<int>(lesser<int64_t>(run_ + skew - place, kSize));
+      const int end = static_cast<int>(min<int64_t>(run_ + skew - place, kSize));
       if (end > 0) body(slot, run_start - skew + place, place == 0 ? skew : 0, end);
       run_start += leap_;
       place += step_;
@@ -67,9 +67,9 @@ class Slots {
 
 // Over a chunk's threads and, if `is_cluster`, over the cluster's blocks.
 template <class Rule>
-__device__ __forceinline__ SummaryOf<Rule> merge_team(SummaryOf<Rule> summary, int width,
-                                                      bool is_cluster, SummaryOf<Rule>* cells) {
-  const int lanes = lesser(width, cuda::kWarpSize);
+__device__ __forceinline__ SummaryOf<Rule> merge_chunk(SummaryOf<Rule> summary, int width,
+                                                       bool is_cluster, SummaryOf<Rule>* cells) {
+  const int lanes = min(width, cuda::kWarpSize);
   const int lane = threadIdx.x % cuda::kWarpSize;
   summary = merge_lanes<Rule>(summary, lanes, lanes);
   if (width > cuda::kWarpSize) {
@@ -80,12 +80,13 @@ __device__ __forceinline__ SummaryOf<Rule> merge_team(SummaryOf<Rule> summary, i
   }
 #if __CUDA_ARCH__ >= 900
   if (is_cluster) {
-    using Team = cuda::ClusterTeam;
+    using Cluster = cuda::Cluster;
     if (threadIdx.x == 0) cells[0] = summary;
-    Team::sync();
+    Cluster::sync();
     summary = merge_lanes<Rule>(
-        lane < Team::size() ? *Team::at(lane, cells) : empty_summary<Rule>(), Team::size());
-    ptx::arrive_in_cluster();
+        lane < Cluster::size() ? *Cluster::at(lane, cells) : empty_summary<Rule>(),
+        Cluster::size());
+    ptx::barrier_cluster_arrive();
   }
 #endif
   return summary;
@@ -111,27 +112,27 @@ __global__ void __launch_bounds__(kMaxRunThreads)
   const unsigned chunk = block % static_cast<unsigned>(plan.chunks);
   const int64_t line = int64_t{block / static_cast<unsigned>(plan.chunks)} * groups + group;
   const int64_t safe_line =
-      kRule.summarizes ? lesser(line, lines.middle - 1) : line % operands.lines.middle;
+      kRule.summarizes ? min(line, lines.middle - 1) : line % operands.lines.middle;
   const Slots<T> slots(lines, plan, line, chunk, lane);
   T* const xs = reinterpret_cast<T*>(held + group * plan.chunk_slots * kRule.inputs);
   T* const gs = xs + (kRule.inputs - 1) * plan.chunk_slots * kSize;
   auto* cells = reinterpret_cast<SummaryOf<Rule>*>(held + groups * plan.chunk_slots * kRule.inputs);
 
-  cuda::await_previous_kernel();
-  cuda::release_next_kernel();
+  cuda::pdl_wait();
+  cuda::pdl_trigger();
   const int64_t elements = lines.outer * lines.middle * lines.inner;
   slots.each([&](int slot, int64_t offset, int /*begin*/, int end) {
     const auto copy = [&](T* chunk_start, const void* tensor) {
       T* to = chunk_start + slot * kSize;
       const T* from = static_cast<const T*>(tensor) + offset;
-      if (offset + kSize <= elements) return ptx::copy_up_to_16_bytes(to, from, 16);
+      if (offset + kSize <= elements) return ptx::cp_async(to, from, 16);
 #pragma unroll 1
       for (int i = 0; i < end; ++i) to[i] = from[i];  // The tensor ends within this pack.
     };
     copy(xs, operands.x);
     if constexpr (Rule::kTraits.inputs == 2) copy(gs, operands.g);
   });
-  ptx::commit_copies();
+  ptx::cp_async_commit_group();
 
   const auto widen = [](S(&values)[kSize], const T* from) {
     const cuda::Pack<T> pack = cuda::load_pack(from);
@@ -145,7 +146,7 @@ __global__ void __launch_bounds__(kMaxRunThreads)
       summary = workspace.of_line(line);
     } else {
       const S center = Rule::center(params, safe_line);
-      ptx::await_copies<0>();
+      ptx::cp_async_wait_group<0>();
       slots.each([&](int slot, int64_t /*offset*/, int begin, int end) {
         if (end - begin == kSize) {
           S x[kSize], g[kSize];
@@ -160,7 +161,7 @@ __global__ void __launch_bounds__(kMaxRunThreads)
           summary = Rule::merge(summary, Rule::summarize(center, x, g));
         }
       });
-      summary = merge_team<Rule>(summary, plan.width, is_cluster, cells);
+      summary = merge_chunk<Rule>(summary, plan.width, is_cluster, cells);
       if (phase == Phase::kFirst) {
         if (lane == 0) workspace.of_chunk(chunk, line) = summary;
         if constexpr (kRule.factors_need_summary) return;
@@ -171,7 +172,7 @@ __global__ void __launch_bounds__(kMaxRunThreads)
   }
 
   const FactorsOf<Rule> factors = Rule::factors(params, safe_line, summary);
-  ptx::await_copies<0>();
+  ptx::cp_async_wait_group<0>();
   slots.each([&](int slot, int64_t offset, int begin, int end) {
     S x[kSize], g[kSize];
     widen(x, xs + slot * kSize);
@@ -180,14 +181,15 @@ __global__ void __launch_bounds__(kMaxRunThreads)
     for (int i = 0; i < kSize; ++i) x[i] = Rule::apply(factors, x[i], g[i]);
     const cuda::Pack<T> pack = cuda::narrow<T>(x);
     T* out = static_cast<T*>(operands.out) + offset;
-    if (end - begin == kSize) return ptx::store_whole_pack(out, pack);
+    if (end - begin == kSize) return ptx::st_global_v4(out, pack);
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       if (i >= begin && i < end) out[i] = pack.values[i];
     }
   });
 #if __CUDA_ARCH__ >= 900
-  if (is_cluster) ptx::await_cluster();  // The others may still be reading this block's summary.
+  if (is_cluster)
+    ptx::barrier_cluster_wait();  // The others may still be reading this block's summary.
 #endif
 }
 

@@ -45,8 +45,8 @@ struct Lines {
   // With each run as a line of its own, which is line % middle of these.
   Lines run_by_run() const { return {Form::kRuns, 1, outer * middle, inner}; }
 
-  OPKILN_SHARED int64_t count() const { return form == Form::kRuns ? middle : outer * inner; }
-  OPKILN_SHARED int64_t length() const { return form == Form::kRuns ? outer * inner : middle; }
+  OPKILN_HOST_DEVICE int64_t count() const { return form == Form::kRuns ? middle : outer * inner; }
+  OPKILN_HOST_DEVICE int64_t length() const { return form == Form::kRuns ? outer * inner : middle; }
 };
 
 // The part of a family's Params that the sweep reads. The three tensors are dense, 16-byte aligned
@@ -93,34 +93,34 @@ struct Rule {
 
   // The summary of no elements.
   template <class V>
-  OPKILN_SHARED static Summary<V> empty() {
+  OPKILN_HOST_DEVICE static Summary<V> empty() {
     Summary<V> summary;
     for (V& value : summary.at) value = V(S{0});
     return summary;
   }
 
   template <class V>
-  OPKILN_SHARED static Summary<V> merge(Summary<V> a, const Summary<V>& b) {
+  OPKILN_HOST_DEVICE static Summary<V> merge(Summary<V> a, const Summary<V>& b) {
     for (int i = 0; i < kGiven.summary_size; ++i) a.at[i] = a.at[i] + b.at[i];
     return a;
   }
 
   // A value of the line that `summarize` needs.
   template <class Params>
-  OPKILN_SHARED static S center(const Params& /*params*/, int64_t /*line*/) {
+  OPKILN_HOST_DEVICE static S center(const Params& /*params*/, int64_t /*line*/) {
     return 0;
   }
 
   // Called once for each line, to write results that belong to the whole line.
   template <class Params>
-  OPKILN_SHARED static void record(const Params& /*params*/, int64_t /*line*/,
-                                   const Summary<S>& /*summary*/) {}
+  OPKILN_HOST_DEVICE static void record(const Params& /*params*/, int64_t /*line*/,
+                                        const Summary<S>& /*summary*/) {}
 };
 
 // The sum of term(i) for kCount values of i, added in pairs. Equal terms give an exact sum when
 // kCount is a power of two.
 template <int kCount, int kFirst = 0, class Term>
-OPKILN_SHARED auto sum_of(const Term& term) {
+OPKILN_HOST_DEVICE auto sum_of(const Term& term) {
   if constexpr (kCount == 1) {
     return term(kFirst);
   } else {

@@ -15,7 +15,7 @@ using at::Tensor;
 // opkiln's own product keeps float32 accuracy whatever torch's TF32 setting is.
 bool uses_own_matmul(const Tensor& x) { return x.is_cuda() && x.scalar_type() == at::kFloat; }
 
-// For a small 16-bit result cuBLAS may split the depth and, by torch's default, add the parts in 16
+// For a small 16-bit result cuBLAS may split K and, by torch's default, add the parts in 16
 // bits. It does not when it is asked for float32.
 bool needs_wide_result(const Tensor& out) {
   return out.element_size() == 2 && out.numel() < (int64_t{1} << 21);
@@ -38,11 +38,11 @@ void for_each_dense_part(const GgufWeight& weight, const Tensor& x, Body body) {
       continue;
     }
     if (!buffer.defined()) {
-      buffer = at::empty({kernels::lesser(step, rows), columns},
+      buffer = at::empty({kernels::min(step, rows), columns},
                          x.options().dtype(x.element_size() == 8 ? at::kFloat : x.scalar_type()));
     }
     const Tensor dense = buffer.slice(0, 0, rows - first);
-    weight.rows(first, step).expand_into(dense);
+    weight.rows(first, step).dequantize_into(dense);
     body(first, dense.to(x.scalar_type()));
   }
 }
@@ -50,7 +50,7 @@ void for_each_dense_part(const GgufWeight& weight, const Tensor& x, Body body) {
 // out += a * b, or out = a * b + bias.
 void own_product(const Tensor& out, const Tensor& a, const Tensor& b, bool adds,
                  const Tensor& bias = {}) {
-  const int64_t step = rows_per_part(a, kernels::greater(b.size(0), b.size(1)));
+  const int64_t step = rows_per_part(a, kernels::max(b.size(0), b.size(1)));
   for (int64_t first = 0; first < a.size(0); first += step) {
     Tensor product = ops::matmul(a.slice(0, first, first + step), b, /*use_tiled=*/true);
     if (bias.defined()) product.add_(bias.dim() == 1 ? bias : bias.slice(0, first, first + step));
@@ -67,7 +67,7 @@ void own_product(const Tensor& out, const Tensor& a, const Tensor& b, bool adds,
 int64_t rows_per_part(const Tensor& x, int64_t columns) {
   const int64_t bytes = int64_t{x.is_cpu() ? 8 : x.element_size() == 2 ? 112 : 24} << 20;
   const int64_t rows = bytes / (columns * x.element_size());
-  return rows > 128 ? rows / 128 * 128 : kernels::greater<int64_t>(rows, 1);
+  return rows > 128 ? rows / 128 * 128 : kernels::max<int64_t>(rows, 1);
 }
 
 void multiply_dense(const Tensor& out, const Tensor& x, const GgufWeight& weight,

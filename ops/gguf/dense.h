@@ -1,4 +1,4 @@
-// Products with a GGUF weight that no kernel reads packed: it is expanded a part at a time, and
+// Products with a GGUF weight that no kernel reads packed: it is dequantized a part at a time, and
 // multiplied as a dense matrix. All tensors are real matrices.
 #pragma once
 

@@ -1,4 +1,4 @@
-// The operators that expand GGUF blocks.
+// The operators that dequantize GGUF blocks.
 
 #include "ops/gguf/gguf.h"
 
@@ -27,28 +27,29 @@ void check_split_form(Operator op, const Tensor& packed, const Tensor& scales, c
   TORCH_SYM_CHECK(packed.sym_size(-1).sym_eq(Split::kBytes), op, "packed must have ", Split::kBytes,
                   " bytes for each block, but has shape ", packed.sym_sizes());
   const c10::SymIntArrayRef blocks = packed.sym_sizes().slice(0, packed.dim() - 1);
-  for (const Named factors : {Named{"scales", scales}, Named{"mins", mins}}) {
-    check_dtype(op, factors.name, factors.tensor.scalar_type(), {at::kHalf});
-    check_same_device(op, factors, {"packed", packed});
-    TORCH_CHECK(have_same_sizes(factors.tensor.sym_sizes(), blocks), op, factors.name,
+  for (const Named operand : {Named{"scales", scales}, Named{"mins", mins}}) {
+    check_dtype(op, operand.name, operand.tensor.scalar_type(), {at::kHalf});
+    check_same_device(op, operand, {"packed", packed});
+    TORCH_CHECK(have_same_sizes(operand.tensor.sym_sizes(), blocks), op, operand.name,
                 " must have one value for each block (", blocks, "), but has shape ",
-                factors.tensor.sym_sizes());
+                operand.tensor.sym_sizes());
   }
 }
 
-Tensor expand_split_form(const Tensor& packed, const Tensor& scales, const Tensor& mins,
-                         c10::SymIntArrayRef shape) {
+Tensor dequantize_split_form(const Tensor& packed, const Tensor& scales, const Tensor& mins,
+                             c10::SymIntArrayRef shape) {
   Tensor out = at::empty_symint(shape, scales.options());
   if (!has_work(out)) return out;
   const Tensor dense[] = {aligned_dense(packed), scales.contiguous(), mins.contiguous()};
   // Rows of whole blocks are one long row.
   const int64_t columns = out.size(-1) % Split::kValues == 0 ? out.numel() : out.size(-1);
-  run_on(out.device(), kernels::gguf::SplitExpansion{.packed = dense[0].const_data_ptr<uint8_t>(),
-                                                     .scales = dense[1].const_data_ptr(),
-                                                     .mins = dense[2].const_data_ptr(),
-                                                     .rows = out.numel() / columns,
-                                                     .columns = columns,
-                                                     .out = out.mutable_data_ptr()});
+  run_on(out.device(),
+         kernels::gguf::SplitDequantizeParams{.packed = dense[0].const_data_ptr<uint8_t>(),
+                                              .scales = dense[1].const_data_ptr(),
+                                              .mins = dense[2].const_data_ptr(),
+                                              .rows = out.numel() / columns,
+                                              .columns = columns,
+                                              .out = out.mutable_data_ptr()});
   return out;
 }
 
@@ -58,7 +59,7 @@ Tensor gguf_dequantize(const Tensor& data, int64_t type, at::ScalarType dtype) {
   const Operator op{"gguf_dequantize"};
   const GgufWeight weight(op, data, type);
   Tensor out = empty_rows(op, data.sym_sizes().slice(0, data.dim() - 1), weight, dtype);
-  if (has_work(out)) weight.as_matrix().expand_into(out);
+  if (has_work(out)) weight.as_matrix().dequantize_into(out);
   return out;
 }
 
@@ -69,7 +70,7 @@ Tensor gguf_embedding(const Tensor& ids, const Tensor& data, int64_t type, at::S
   check_same_device(op, {"ids", ids}, {"data", data});
   const GgufWeight weight(op, data, type);
   Tensor out = empty_rows(op, ids.sym_sizes(), weight, dtype);
-  if (has_work(out)) weight.expand_into(out, ids);
+  if (has_work(out)) weight.dequantize_into(out, ids);
   return out;
 }
 
@@ -77,7 +78,7 @@ Tensor dequant_gguf_q4k(const Tensor& packed, const Tensor& scales, const Tensor
   const Operator op{"dequant_gguf_q4k"};
   check_rank(op, "packed", packed, 2, "[blocks, 16]");
   check_split_form(op, packed, scales, mins);
-  return expand_split_form(packed, scales, mins, {packed.sym_size(0), Split::kValues});
+  return dequantize_split_form(packed, scales, mins, {packed.sym_size(0), Split::kValues});
 }
 
 Tensor dequant_gguf_q4k_batched(const Tensor& packed, const Tensor& scales, const Tensor& mins,
@@ -90,8 +91,8 @@ Tensor dequant_gguf_q4k_batched(const Tensor& packed, const Tensor& scales, cons
   TORCH_SYM_CHECK(spare.sym_ge(0) & spare.sym_lt(Split::kValues), op,
                   "feat_len must end in the last of a row's ", packed.sym_size(2),
                   " blocks of 32, but is ", feat_len);
-  return expand_split_form(packed, scales, mins,
-                           {packed.sym_size(0), packed.sym_size(1), std::move(feat_len)});
+  return dequantize_split_form(packed, scales, mins,
+                               {packed.sym_size(0), packed.sym_size(1), std::move(feat_len)});
 }
 
 }  // namespace opkiln::ops

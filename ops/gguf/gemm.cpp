@@ -13,7 +13,7 @@ namespace opkiln::ops {
 namespace {
 
 using at::Tensor;
-using kernels::gguf::Product;
+using kernels::gguf::GemmParams;
 
 int64_t rows_of(const GgufWeight& weight) { return weight.data().size(0); }
 
@@ -36,14 +36,14 @@ Tensor with_aligned_rows(const Tensor& x) {
 
 Tensor dense_or_undefined(const Tensor& bias) { return bias.defined() ? bias.contiguous() : bias; }
 
-Product outline_of(const Tensor& x, const GgufWeight& weight) {
+GemmParams outline_of(const Tensor& x, const GgufWeight& weight) {
   return {.weight = weight.for_kernels(), .dtype = dtype_of(x), .rows = x.size(0)};
 }
 
 // The results start in column `first` of `out`, and the bias in column `first_of_bias`.
-Product describe(const Tensor& out, int64_t first, const Tensor& x, const GgufWeight& weight,
-                 const Tensor& bias, int64_t first_of_bias) {
-  Product product = outline_of(x, weight);
+GemmParams describe(const Tensor& out, int64_t first, const Tensor& x, const GgufWeight& weight,
+                    const Tensor& bias, int64_t first_of_bias) {
+  GemmParams product = outline_of(x, weight);
   product.x = x.const_data_ptr();
   product.x_stride = x.size(0) > 1 ? x.stride(0) : x.size(1);
   product.out = static_cast<std::byte*>(out.mutable_data_ptr()) + first * x.element_size();
@@ -57,7 +57,7 @@ Product describe(const Tensor& out, int64_t first, const Tensor& x, const GgufWe
 }
 
 bool has_kernel(const Tensor& x, const GgufWeight& weight) {
-  const Product product = outline_of(x, weight);
+  const GemmParams product = outline_of(x, weight);
 #if OPKILN_WITH_CUDA
   if (x.is_cuda()) {
     const c10::cuda::CUDAGuard guard(x.device());
@@ -99,11 +99,11 @@ bool try_norm_within_products([[maybe_unused]] const Tensor& out, [[maybe_unused
   const Tensor rows = with_aligned_rows(x);
   const Tensor norm = aligned_dense(norm_weight);
   c10::SmallVector<Tensor, 3> biases;
-  c10::SmallVector<Product, 3> products;
+  c10::SmallVector<GemmParams, 3> products;
   int64_t first = 0;
   for (const WeightPart& part : parts) {
     biases.push_back(dense_or_undefined(part.bias));
-    Product& product =
+    GemmParams& product =
         products.emplace_back(describe(out, first, rows, part.weight, biases.back(), 0));
     product.is_gated = is_gated;
     product.norm_weight = norm.const_data_ptr();
@@ -112,8 +112,9 @@ bool try_norm_within_products([[maybe_unused]] const Tensor& out, [[maybe_unused
   }
   for (size_t i = 0; i < products.size(); ++i) {
     if (i + 1 < products.size()) {
-      if (const kernels::gguf::ProductPair pair{products[i], products[i + 1]}; cuda_takes(pair)) {
-        run_on_current_gpu(pair);
+      if (const kernels::gguf::DualGemmParams dual{products[i], products[i + 1]};
+          cuda_takes(dual)) {
+        run_on_current_gpu(dual);
         ++i;
         continue;
       }
@@ -141,7 +142,7 @@ Tensor multiply_gated(const Tensor& x, const GgufWeight& weight) {
   if (x.is_cuda() && weight.is_readable() && has_kernel(x, weight)) {
     Tensor out = empty_rows(x, rows_of(weight) / 2);
     const Tensor rows = with_aligned_rows(x);
-    Product product = describe(out, 0, rows, weight, {}, 0);
+    GemmParams product = describe(out, 0, rows, weight, {}, 0);
     product.is_gated = true;
     run_on(x.device(), product);
     return out;

@@ -4,8 +4,8 @@
 #include <ATen/ops/empty.h>
 
 #include "ops/backend.h"
-#include "ops/gguf/gguf.h"
 #include "ops/gguf/gemm.h"
+#include "ops/gguf/gguf.h"
 #include "ops/rms_norm.h"
 
 namespace opkiln::ops {

@@ -86,16 +86,16 @@ std::optional<at::Tensor> GgufWeight::viewed_as(at::ScalarType dtype) const {
   return can_view ? std::optional(data_.view(dtype)) : std::nullopt;
 }
 
-void GgufWeight::expand_into(const at::Tensor& out, const at::Tensor& ids) const {
+void GgufWeight::dequantize_into(const at::Tensor& out, const at::Tensor& ids) const {
   const GgufWeight source = readable();
   const at::Tensor dense_ids = ids.defined() ? ids.contiguous() : ids;
-  run_on(out.device(),
-         kernels::gguf::Expansion{.weight = source.for_kernels(),
-                                  .ids = ids.defined() ? dense_ids.const_data_ptr() : nullptr,
-                                  .has_wide_ids = ids.defined() && ids.scalar_type() == at::kLong,
-                                  .rows = out.numel() / out.size(-1),
-                                  .dtype = dtype_of(out),
-                                  .out = out.mutable_data_ptr()});
+  run_on(out.device(), kernels::gguf::DequantizeParams{
+                           .weight = source.for_kernels(),
+                           .ids = ids.defined() ? dense_ids.const_data_ptr() : nullptr,
+                           .has_wide_ids = ids.defined() && ids.scalar_type() == at::kLong,
+                           .rows = out.numel() / out.size(-1),
+                           .dtype = dtype_of(out),
+                           .out = out.mutable_data_ptr()});
 }
 
 }  // namespace opkiln::ops

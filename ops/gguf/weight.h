@@ -29,7 +29,7 @@ class GgufWeight {
   // The values as a dense matrix that shares the memory, if they are stored as `dtype`.
   std::optional<at::Tensor> viewed_as(at::ScalarType dtype) const;
   // Fills `out` with the rows that `ids` names, or with all of them.
-  void expand_into(const at::Tensor& out, const at::Tensor& ids = {}) const;
+  void dequantize_into(const at::Tensor& out, const at::Tensor& ids = {}) const;
 
  private:
   GgufWeight(at::Tensor data, const kernels::gguf::Layout* layout)

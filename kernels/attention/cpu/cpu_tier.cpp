@@ -35,9 +35,9 @@ class Tile {
     const auto* stored = reinterpret_cast<const T*>(source);
     for (int i = 0; i < dim_; i += kStep) {
       float* into = values_ + row * pitch_ + i;
-      const int count = lesser(kStep, dim_ - i);
+      const int count = min(kStep, dim_ - i);
       if constexpr (sizeof(T) == 4) {
-        Vector::loadu(stored + i, lesser(count, kLanes)).store(into);
+        Vector::loadu(stored + i, min(count, kLanes)).store(into);
         (count > kLanes ? Vector::loadu(stored + i + kLanes, count - kLanes) : Vector(0))
             .store(into + kLanes);
       } else {
@@ -52,7 +52,7 @@ class Tile {
   void clear(int row) { std::memset(values_ + row * pitch_, 0, pitch_ * sizeof(float)); }
 
  private:
-  alignas(64) float values_[kRows * kMostDims];
+  alignas(64) float values_[kRows * kMaxDims];
   int dim_;
   int pitch_;
 };
@@ -85,18 +85,18 @@ void multiply_keys(Scores* scores, const float* queries, const Tile<kKeys>& keys
   constexpr int kKeysAtOnce = 8 / kRows;
   static_assert(kKeys % kKeysAtOnce == 0);
   for (int key = 0; key < kKeys; key += kKeysAtOnce) {
-    Vector sums[kRows * kKeysAtOnce];
-    for (Vector& sum : sums) sum = Vector(0);
+    Vector acc[kRows * kKeysAtOnce];
+    for (Vector& sum : acc) sum = Vector(0);
     for (int i = 0; i < keys.pitch(); i += kLanes) {
 #pragma GCC unroll 8
       for (int j = 0; j < kRows * kKeysAtOnce; ++j) {
-        sums[j] = at::vec::fmadd(Vector::loadu(queries + j / kKeysAtOnce * keys.pitch() + i),
-                                 Vector::loadu(keys[key + j % kKeysAtOnce] + i), sums[j]);
+        acc[j] = at::vec::fmadd(Vector::loadu(queries + j / kKeysAtOnce * keys.pitch() + i),
+                                Vector::loadu(keys[key + j % kKeysAtOnce] + i), acc[j]);
       }
     }
 #pragma GCC unroll 8
     for (int j = 0; j < kRows * kKeysAtOnce; ++j)
-      scores[j / kKeysAtOnce][key + j % kKeysAtOnce] = sum_of(sums[j]);
+      scores[j / kKeysAtOnce][key + j % kKeysAtOnce] = sum_of(acc[j]);
   }
 }
 
@@ -107,42 +107,43 @@ float weigh(Scores& scores, RowState& state, const Params& p, Range visible) {
     if (p.softcap > 0) score = (score / Vector(p.softcap)).tanh() * Vector(p.softcap);
     score.store(scores + i);
   }
-  for (int i = 0; i < lesser(visible.begin, kKeys); ++i) scores[i] = -INFINITY;
-  for (int i = greater(visible.end, 0); i < kKeys; ++i) scores[i] = -INFINITY;
+  for (int i = 0; i < min(visible.begin, kKeys); ++i) scores[i] = -INFINITY;
+  for (int i = max(visible.end, 0); i < kKeys; ++i) scores[i] = -INFINITY;
 
   const auto larger = [](Vector a, Vector b) { return at::vec::clamp_min(a, b); };
-  Vector highest(state.top);
-  for (int i = 0; i < kKeys; i += kLanes) highest = larger(highest, Vector::loadu(scores + i));
-  const float top = at::vec::vec_reduce_all<float>(larger, highest);
-  Vector total(0);
+  Vector new_max(state.row_max);
+  for (int i = 0; i < kKeys; i += kLanes) new_max = larger(new_max, Vector::loadu(scores + i));
+  const float row_max = at::vec::vec_reduce_all<float>(larger, new_max);
+  Vector row_sum(0);
   for (int i = 0; i < kKeys; i += kLanes) {
-    const Vector weights = math::Arithmetic<Vector>::exp(Vector::loadu(scores + i) - Vector(top));
+    const Vector weights =
+        math::Arithmetic<Vector>::exp(Vector::loadu(scores + i) - Vector(row_max));
     weights.store(scores + i);
-    total += weights;
+    row_sum += weights;
   }
-  const float decay = top == state.top ? 1 : std::exp(state.top - top);
-  state.top = top;
-  state.total = state.total * decay + sum_of(total);
-  return decay;
+  const float rescale = row_max == state.row_max ? 1 : std::exp(state.row_max - row_max);
+  state.row_max = row_max;
+  state.row_sum = state.row_sum * rescale + sum_of(row_sum);
+  return rescale;
 }
 
 template <int kRows>
-void multiply_values(RowState* states, const float* decays, const Scores* weights,
+void multiply_values(RowState* states, const float* rescales, const Scores* weights,
                      const Tile<kKeys>& values) {
   for (int i = 0; i < values.pitch(); i += kStep) {
-    Vector sums[2 * kRows];
-    for (Vector& sum : sums) sum = Vector(0);
+    Vector acc[2 * kRows];
+    for (Vector& sum : acc) sum = Vector(0);
     for (int key = 0; key < kKeys; ++key) {
 #pragma GCC unroll 8
       for (int j = 0; j < 2 * kRows; ++j) {
-        sums[j] = at::vec::fmadd(Vector(weights[j / 2][key]),
-                                 Vector::loadu(values[key] + i + j % 2 * kLanes), sums[j]);
+        acc[j] = at::vec::fmadd(Vector(weights[j / 2][key]),
+                                Vector::loadu(values[key] + i + j % 2 * kLanes), acc[j]);
       }
     }
 #pragma GCC unroll 8
     for (int j = 0; j < 2 * kRows; ++j) {
-      float* earlier = states[j / 2].sums + i + j % 2 * kLanes;
-      at::vec::fmadd(Vector::loadu(earlier), Vector(decays[j / 2]), sums[j]).store(earlier);
+      float* earlier = states[j / 2].acc + i + j % 2 * kLanes;
+      at::vec::fmadd(Vector::loadu(earlier), Vector(rescales[j / 2]), acc[j]).store(earlier);
     }
   }
 }
@@ -163,13 +164,13 @@ __attribute__((flatten)) void attend(const Params& p, const Task& task, RowState
   Tile<kCpuRows> queries(p);
   Tile<kKeys> tile(p);
   alignas(64) Scores scores[kCpuRows];
-  float decays[kCpuRows];
+  float rescales[kCpuRows];
   const int rows = task.rows.count;
   for (int row = 0; row < rows; ++row) {
     queries.widen<T>(row, task.rows.source(p, row));
-    states[row].top = -FLT_MAX;  // finite, so that a hidden score always gets weight 0
-    states[row].total = 0;
-    std::memset(states[row].sums, 0, tile.pitch() * sizeof(float));
+    states[row].row_max = -FLT_MAX;  // finite, so that a hidden score always gets weight 0
+    states[row].row_sum = 0;
+    std::memset(states[row].acc, 0, tile.pitch() * sizeof(float));
   }
   for (int first = task.keys.begin; first < task.keys.end; first += kKeys) {
     widen_tile<T>(tile, p, p.k, task, first);
@@ -177,12 +178,12 @@ __attribute__((flatten)) void attend(const Params& p, const Task& task, RowState
         rows, [&]<int kRows>(int row) { multiply_keys<kRows>(scores + row, queries[row], tile); });
     for (int row = 0; row < rows; ++row) {
       const Range visible = task.keys_of(p, row);
-      decays[row] =
+      rescales[row] =
           weigh(scores[row], states[row], p, {visible.begin - first, visible.end - first});
     }
     widen_tile<T>(tile, p, p.v, task, first);
     for_each_group(rows, [&]<int kRows>(int row) {
-      multiply_values<kRows>(states + row, decays + row, scores + row, tile);
+      multiply_values<kRows>(states + row, rescales + row, scores + row, tile);
     });
   }
 }

@@ -10,9 +10,9 @@ inline constexpr int kCpuRows = 64;
 
 // One row's online softmax.
 struct RowState {
-  float top;
-  float total;
-  alignas(64) float sums[kMostDims];
+  float row_max;
+  float row_sum;
+  alignas(64) float acc[kMaxDims];
 };
 
 // Gives each of the task's rows its state after the task's keys, whose pages have been checked.

@@ -17,10 +17,10 @@
 namespace opkiln::kernels::attention {
 namespace {
 
-constexpr int kMostDividedRows = 16;
+constexpr int kMaxDividedRows = 16;
 // Shorter parts keep more threads busy, but each starts with cold keys and has to be merged.
-constexpr int kLeastPartKeys = 256;
-constexpr int kMostParts = 16;
+constexpr int kMinPartKeys = 256;
+constexpr int kMaxParts = 16;
 
 // One sequence's tasks: for each KV head, each tile of rows or each part of the keys.
 struct Work {
@@ -42,27 +42,27 @@ Sequence checked_sequence(const Params& p, int index) {
   const Indices table = p.pages_of(index);
   const Range entries = entries_for(p, needed_keys(p, sequence));
   for (int entry = entries.begin; entry < entries.end; ++entry) {
-    if (!is_page(p, table[entry])) sequence.condemn();
+    if (!is_page(p, table[entry])) sequence.invalidate();
   }
   return sequence;
 }
 
 void store(const Params& p, int64_t place, const RowState& state) {
-  const float factor = state.total == 0 ? 0 : 1 / state.total;
-  p.lse[place] = state.top + std::log(state.total);
+  const float factor = state.row_sum == 0 ? 0 : 1 / state.row_sum;
+  p.lse[place] = state.row_max + std::log(state.row_sum);
   cpu::Floats::dispatch(p.dtype, [&]<class T>() {
     T* out = static_cast<T*>(p.out) + place * p.dim;
-    for (int i = 0; i < p.dim; ++i) out[i] = T(state.sums[i] * factor);
+    for (int i = 0; i < p.dim; ++i) out[i] = T(state.acc[i] * factor);
   });
 }
 
-void absorb(RowState& state, const RowState& other, int dim) {
-  const float top = std::max(state.top, other.top);
-  const float own = std::exp(state.top - top);
-  const float added = std::exp(other.top - top);
-  state.top = top;
-  state.total = state.total * own + other.total * added;
-  for (int i = 0; i < dim; ++i) state.sums[i] = state.sums[i] * own + other.sums[i] * added;
+void update(RowState& state, const RowState& other, int dim) {
+  const float row_max = std::max(state.row_max, other.row_max);
+  const float own = std::exp(state.row_max - row_max);
+  const float added = std::exp(other.row_max - row_max);
+  state.row_max = row_max;
+  state.row_sum = state.row_sum * own + other.row_sum * added;
+  for (int i = 0; i < dim; ++i) state.acc[i] = state.acc[i] * own + other.acc[i] * added;
 }
 
 void run_numbered(const Params& p, const Work& work, int number, RowState* own, RowState* parts) {
@@ -82,7 +82,7 @@ void run_numbered(const Params& p, const Work& work, int number, RowState* own, 
   cpu::dispatch_tier(cpu::best_tier(),
                      [&]<cpu::Tier kTier>() { run_task<kTier>(p, task, states); });
   for (int row = 0; work.parts == 1 && row < task.rows.count; ++row) {
-    if (task.is_bad) states[row].total = NAN;
+    if (task.is_bad) states[row].row_sum = NAN;
     store(p, task.rows.place(p, row), states[row]);
   }
 }
@@ -93,7 +93,7 @@ void merge_parts(const Params& p, const Work& work, RowState* parts) {
     for (int row = 0; row < rows.count; ++row) {
       RowState& state = parts[work.state_of(p, kv_head, 0) + row];
       for (int part = 1; part < work.parts; ++part) {
-        absorb(state, parts[work.state_of(p, kv_head, part) + row], p.dim);
+        update(state, parts[work.state_of(p, kv_head, part) + row], p.dim);
       }
       store(p, rows.place(p, row), state);
     }
@@ -101,18 +101,18 @@ void merge_parts(const Params& p, const Work& work, RowState* parts) {
 }
 
 void fill_stray_tokens(const Params& p) {
-  std::vector<std::array<int, 2>> changes(p.tokens + 1);  // in the unsound and the sound claims
+  std::vector<std::array<int, 2>> changes(p.tokens + 1);  // in the invalid and the valid claims
   for (int index = 0; index < p.batch; ++index) {
-    const Claim claim = claim_of(p, index);
-    ++changes[claim.tokens.begin][claim.is_sound];
-    --changes[claim.tokens.end][claim.is_sound];
+    const QueryRange range = query_range_of(p, index);
+    ++changes[range.tokens.begin][range.is_valid];
+    --changes[range.tokens.end][range.is_valid];
   }
-  for (int token = 0, unsound = 0, sound = 0; token < p.tokens; ++token) {
-    unsound += changes[token][0];
-    sound += changes[token][1];
-    const Fate fate = fate_of_token(sound, unsound);
-    if (fate == Fate::kComputed) continue;
-    const RowState state{.total = fate == Fate::kPadding ? 0 : NAN};
+  for (int token = 0, invalid = 0, valid = 0; token < p.tokens; ++token) {
+    invalid += changes[token][0];
+    valid += changes[token][1];
+    const TokenStatus status = status_of_token(valid, invalid);
+    if (status == TokenStatus::kComputed) continue;
+    const RowState state{.row_sum = status == TokenStatus::kPadding ? 0 : NAN};
     for (int head = 0; head < p.heads(); ++head) store(p, token * p.heads() + head, state);
   }
 }
@@ -129,7 +129,7 @@ void run_cpu(const Params& p) {
     const int keys = needed_keys(p, work.sequence).size();
     work.row_tiles = ceil_div(work.rows(p), kCpuRows);
     work.parts =
-        work.rows(p) <= kMostDividedRows ? std::clamp(keys / kLeastPartKeys, 1, kMostParts) : 1;
+        work.rows(p) <= kMaxDividedRows ? std::clamp(keys / kMinPartKeys, 1, kMaxParts) : 1;
     tasks += int64_t{p.kv_heads} * work.row_tiles * work.parts;
     if (work.parts > 1) states = work.state_of(p, p.kv_heads, 0);
     works.push_back(work);

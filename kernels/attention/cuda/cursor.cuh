@@ -10,17 +10,17 @@
 
 namespace opkiln::kernels::attention {
 
-struct Survey {
+struct BatchScan {
   int64_t cost;
-  bool has_sound_claims;
+  bool has_valid_ranges;
 };
 
-// For a block's first kWarps warps. Each surveys a stretch of the batch, and then seeks by itself,
+// For a block's first kWarps warps. Each scans a stretch of the batch, and then seeks by itself,
 // with a sequence in each lane.
 template <int kWarps>
 class Cursor {
  public:
-  using Surveys = Survey[kWarps];  // in shared memory
+  using Scans = BatchScan[kWarps];  // in shared memory
 
   struct Found {
     int sequence;
@@ -28,37 +28,37 @@ class Cursor {
   };
 
   template <class Cost>
-  __device__ __forceinline__ static Survey survey(const Params& p, Cost cost, Surveys& surveys) {
+  __device__ __forceinline__ static BatchScan scan(const Params& p, Cost cost, Scans& scans) {
     const int warp = threadIdx.x / cuda::kWarpSize;
-    const int end = lesser(p.batch, (warp + 1) * stretch(p));
+    const int end = min(p.batch, (warp + 1) * stretch(p));
     int64_t sum = 0;
-    bool is_sound = true;
+    bool is_valid = true;
 #pragma unroll 1
     for (int index = warp * stretch(p) + lane(); index < end; index += cuda::kWarpSize) {
       const Sequence sequence = sequence_at(p, index);
       sum += cost(sequence);
-      is_sound &= sequence.has_sound_claim;
+      is_valid &= sequence.has_valid_range;
     }
-    is_sound = __all_sync(cuda::kAllLanes, is_sound) != 0;
+    is_valid = __all_sync(cuda::kAllLanes, is_valid) != 0;
     sum = running_sum(sum);
-    if (lane() == cuda::kWarpSize - 1) surveys[warp] = {sum, is_sound};
-    ptx::sync_threads(kWarps * cuda::kWarpSize);
+    if (lane() == cuda::kWarpSize - 1) scans[warp] = {sum, is_valid};
+    ptx::bar_sync(kWarps * cuda::kWarpSize);
 
-    Survey all{0, true};
+    BatchScan all{0, true};
 #pragma unroll
     for (int i = 0; i < kWarps; ++i) {
-      all.cost += surveys[i].cost;
-      all.has_sound_claims &= surveys[i].has_sound_claims;
+      all.cost += scans[i].cost;
+      all.has_valid_ranges &= scans[i].has_valid_ranges;
     }
     return all;
   }
 
   // Before the first seek, passes over the stretches that end at or before `place`.
-  __device__ __forceinline__ void skip_to(const Params& p, const Surveys& surveys, int64_t place) {
+  __device__ __forceinline__ void skip_to(const Params& p, const Scans& scans, int64_t place) {
 #pragma unroll
     for (int i = 0; i < kWarps - 1; ++i) {
-      if (place < end_ + surveys[i].cost) break;
-      end_ += surveys[i].cost;
+      if (place < end_ + scans[i].cost) break;
+      end_ += scans[i].cost;
       next_ += stretch(p);
     }
   }
@@ -73,9 +73,9 @@ class Cursor {
       end_ = __shfl_sync(cuda::kAllLanes, end_, cuda::kWarpSize - 1) +
              running_sum(index < p.batch ? cost(sequence_at(p, index)) : 0);
     }
-    const int owner = greater(0, __ffs(beyond) - 1);
-    // The clamp is for lengths that changed since the survey, as they may during a rehearsal.
-    return {greater(0, lesser(next_ - cuda::kWarpSize + owner, p.batch - 1)),
+    const int owner = max(0, __ffs(beyond) - 1);
+    // The clamp is for lengths that changed since the scan, as they may during a warm-up.
+    return {max(0, min(next_ - cuda::kWarpSize + owner, p.batch - 1)),
             __shfl_sync(cuda::kAllLanes, end_, owner)};
   }
 

@@ -1,8 +1,8 @@
 // Stores a warp's 16 rows: as the result, or as a part for finish.cu to merge.
 #pragma once
 
-#include "kernels/attention/plan.h"
 #include "kernels/attention/cuda/softmax.cuh"
+#include "kernels/attention/plan.h"
 
 namespace opkiln::kernels::attention {
 
@@ -24,28 +24,27 @@ __device__ __forceinline__ void transpose_words(uint32_t (&words)[4]) {
 
 // Stores the first `dim` columns of one half, times `factor`.
 template <class T, int kCount>
-__device__ __forceinline__ void store_row(T* row, const float (&sums)[kCount], int half,
+__device__ __forceinline__ void store_row(T* row, const float (&acc)[kCount], int half,
                                           float factor, int dim) {
   const int lane = threadIdx.x % 4;
-  const auto scaled = [&](int octet, int i) { return sums[4 * octet + 2 * half + i] * factor; };
+  const auto scaled = [&](int n8, int i) { return acc[4 * n8 + 2 * half + i] * factor; };
   if constexpr (sizeof(T) == 4) {
 #pragma unroll
-    for (int octet = 0; octet < kCount / 4; ++octet) {
-      if (8 * octet < dim) {
-        *reinterpret_cast<float2*>(row + 8 * octet + 2 * lane) = {scaled(octet, 0),
-                                                                  scaled(octet, 1)};
+    for (int n8 = 0; n8 < kCount / 4; ++n8) {
+      if (8 * n8 < dim) {
+        *reinterpret_cast<float2*>(row + 8 * n8 + 2 * lane) = {scaled(n8, 0), scaled(n8, 1)};
       }
     }
   } else {
 #pragma unroll
-    for (int octet = 0; octet < kCount / 4; octet += 4) {
+    for (int n8 = 0; n8 < kCount / 4; n8 += 4) {
       uint32_t words[4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        words[j] = cuda::narrow_pair<T>(scaled(octet + j, 0), scaled(octet + j, 1));
+        words[j] = cuda::pack_half2<T>(scaled(n8 + j, 0), scaled(n8 + j, 1));
       }
       transpose_words(words);
-      if (const int column = 8 * (octet + lane); column < dim) {
+      if (const int column = 8 * (n8 + lane); column < dim) {
         *reinterpret_cast<uint4*>(row + column) = {words[0], words[1], words[2], words[3]};
       }
     }
@@ -54,15 +53,15 @@ __device__ __forceinline__ void store_row(T* row, const float (&sums)[kCount], i
 
 template <class T, int kCount>
 __device__ __forceinline__ void store_result(const Params& p, const Pass& pass, const Task& task,
-                                             int first_row, const float (&sums)[kCount],
+                                             int first_row, const float (&acc)[kCount],
                                              const Softmax& softmax) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    float total = across_row(softmax.total[half], [](float a, float b) { return a + b; });
-    if (task.is_bad) total = NAN;
-    const float factor = total == 0 ? 0 : ptx::reciprocal(total);
+    float row_sum = across_row(softmax.row_sum[half], [](float a, float b) { return a + b; });
+    if (task.is_bad) row_sum = NAN;
+    const float factor = row_sum == 0 ? 0 : ptx::rcp_approx_ftz(row_sum);
     const float lse =
-        fmaf(softmax.top[half] * Scoring(p).unit(), std::numbers::ln2_v<float>, logf(total));
+        fmaf(softmax.row_max[half] * Scoring(p).unit(), std::numbers::ln2_v<float>, logf(row_sum));
 
     const int row = first_row + row_of_half(half);
     const int dim = row < task.rows.count ? p.dim : 0;
@@ -70,9 +69,9 @@ __device__ __forceinline__ void store_result(const Params& p, const Pass& pass, 
     const int64_t place = is_whole ? task.rows.place(p, row) : task.slot * pass.slot_rows + row;
     if (dim > 0 && threadIdx.x % 4 == 0) (is_whole ? p.lse : pass.lse)[place] = lse;
     if (is_whole) {
-      store_row(static_cast<T*>(p.out) + place * p.dim, sums, half, factor, dim);
+      store_row(static_cast<T*>(p.out) + place * p.dim, acc, half, factor, dim);
     } else {
-      store_row(pass.out + place * p.dim, sums, half, factor, dim);
+      store_row(pass.out + place * p.dim, acc, half, factor, dim);
     }
   }
 }

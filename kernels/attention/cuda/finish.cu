@@ -15,19 +15,19 @@ using cuda::kWarpSize;
 constexpr int kWarps = 4;
 // With more registers, or more warps that merge, two decode blocks would not fit beside this
 // kernel.
-constexpr int kLeastBlocksPerSm = 6;
-constexpr int kMostMergers = 1021;  // warps; a prime, since real candidates recur at regular steps
-constexpr int kMostFillers = 256;
+constexpr int kMinBlocksPerSm = 6;
+constexpr int kMaxMergers = 1021;  // warps; a prime, since real candidates recur at regular steps
+constexpr int kMaxFillers = 256;
 
 // The rows that a pass may have left to merge.
-OPKILN_SHARED int candidates(const Pass& pass) {
+OPKILN_HOST_DEVICE int candidates(const Pass& pass) {
   return pass.may_split ? pass.blocks * pass.slot_rows : 0;
 }
-OPKILN_SHARED int mergers(const Plan& plan) {
-  return lesser(candidates(plan.decode) + candidates(plan.prefill), kMostMergers);
+OPKILN_HOST_DEVICE int mergers(const Plan& plan) {
+  return min(candidates(plan.decode) + candidates(plan.prefill), kMaxMergers);
 }
-OPKILN_SHARED int fillers(const Params& p) {
-  return p.is_ragged() ? lesser(p.tokens, kMostFillers) : 0;
+OPKILN_HOST_DEVICE int fillers(const Params& p) {
+  return p.is_ragged() ? min(p.tokens, kMaxFillers) : 0;
 }
 
 struct Candidate {
@@ -53,12 +53,12 @@ template <class T>
 __device__ __forceinline__ void merge_rows(const Params& p, const Plan& plan, int warp) {
   const int lane = threadIdx.x % kWarpSize;
   const int count = candidates(plan.decode) + candidates(plan.prefill);
-  for (int first = warp; first < count; first += kWarpSize * kMostMergers) {
-    const int mine = first + lane * kMostMergers;
+  for (int first = warp; first < count; first += kWarpSize * kMaxMergers) {
+    const int mine = first + lane * kMaxMergers;
     unsigned real =
         __ballot_sync(cuda::kAllLanes, mine < count && Candidate::at(plan, mine).needs_merging());
     for (; real != 0; real &= real - 1) {
-      const auto [pass, block, row] = Candidate::at(plan, first + (__ffs(real) - 1) * kMostMergers);
+      const auto [pass, block, row] = Candidate::at(plan, first + (__ffs(real) - 1) * kMaxMergers);
       const Merge merge = pass.merges[block];
       const auto part_at = [&, &pass = pass, block = block, row = row](int part) {
         const int place =
@@ -70,49 +70,49 @@ __device__ __forceinline__ void merge_rows(const Params& p, const Plan& plan, in
   }
 }
 
-__device__ Fate fate_among_unsound_claims(const Params& p, int token) {
-  int sound = 0;
-  int unsound = 0;
+__device__ TokenStatus status_among_invalid_ranges(const Params& p, int token) {
+  int valid = 0;
+  int invalid = 0;
   for (int sequence = threadIdx.x % kWarpSize; sequence < p.batch; sequence += kWarpSize) {
-    const Claim claim = claim_of(p, sequence);
-    (claim.is_sound ? sound : unsound) += claim.tokens.has(token);
+    const QueryRange range = query_range_of(p, sequence);
+    (range.is_valid ? valid : invalid) += range.tokens.has(token);
   }
-  return fate_of_token(__reduce_add_sync(cuda::kAllLanes, sound),
-                       __reduce_add_sync(cuda::kAllLanes, unsound));
+  return status_of_token(__reduce_add_sync(cuda::kAllLanes, valid),
+                         __reduce_add_sync(cuda::kAllLanes, invalid));
 }
 
 template <class T>
 __device__ void fill_stray_tokens(const Params& p, int warp) {
   const int lane = threadIdx.x % kWarpSize;
-  bool is_sound = true;
+  bool is_valid = true;
   for (int sequence = lane; sequence < p.batch; sequence += kWarpSize) {
-    is_sound &= claim_of(p, sequence).is_sound;
+    is_valid &= query_range_of(p, sequence).is_valid;
   }
-  is_sound = __all_sync(cuda::kAllLanes, is_sound) != 0;
+  is_valid = __all_sync(cuda::kAllLanes, is_valid) != 0;
   const int64_t first = p.offsets[0];
   const int64_t last = p.offsets[p.batch];
   for (int token = warp; token < p.tokens; token += fillers(p)) {
-    const Fate fate = is_sound ? fate_of_token(first <= token && token < last, 0)
-                               : fate_among_unsound_claims(p, token);
-    if (fate == Fate::kComputed) continue;
+    const TokenStatus status = is_valid ? status_of_token(first <= token && token < last, 0)
+                                        : status_among_invalid_ranges(p, token);
+    if (status == TokenStatus::kComputed) continue;
     cuda::Pack<T> filling;
-    for (T& value : filling.values) value = T(fate == Fate::kPadding ? 0.f : NAN);
+    for (T& value : filling.values) value = T(status == TokenStatus::kPadding ? 0.f : NAN);
     const int64_t size = int64_t{p.heads()} * p.dim;
     for (int64_t i = lane * filling.kSize; i < size; i += kWarpSize * filling.kSize) {
       cuda::store_pack(static_cast<T*>(p.out) + token * size + i, filling);
     }
     for (int head = lane; head < p.heads(); head += kWarpSize) {
-      p.lse[token * p.heads() + head] = fate == Fate::kPadding ? -INFINITY : NAN;
+      p.lse[token * p.heads() + head] = status == TokenStatus::kPadding ? -INFINITY : NAN;
     }
   }
 }
 
 template <class T>
-__global__ void __launch_bounds__(kWarps* kWarpSize, kLeastBlocksPerSm)
+__global__ void __launch_bounds__(kWarps* kWarpSize, kMinBlocksPerSm)
     finish_attention(const __grid_constant__ Params p, const __grid_constant__ Plan plan) {
-  cuda::release_next_kernel();
+  cuda::pdl_trigger();
   const int warp = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
-  cuda::await_previous_kernel();
+  cuda::pdl_wait();
   if (warp < mergers(plan)) {
     merge_rows<T>(p, plan, warp);
   } else if (warp - mergers(plan) < fillers(p)) {
@@ -129,7 +129,7 @@ void launch_finish(const Params& p, const Plan& plan, Stream stream) {
                   .stream = stream,
                   .blocks = ceil_div(mergers(plan) + fillers(p), kWarps),
                   .threads = kWarps * kWarpSize,
-                  .starts_early = plan.starts_early},
+                  .pdl = plan.pdl},
                  p, plan);
   });
 }

@@ -1,4 +1,4 @@
-// Copies queries, keys and values into tiles of shared memory. A tile is one slab of
+// Copies queries, keys and values into tiles of shared memory. A tile is one shared-memory tile of
 // cuda/swizzle.cuh for each 128 bytes of a row. Rows that are not wanted and columns past the head
 // size become zero without being read, so whatever an unused slot holds never meets a product.
 #pragma once
@@ -13,7 +13,7 @@ namespace opkiln::kernels::attention {
 // The distance from a tile's start to a 16-byte piece of a row.
 template <int kTileRows>
 __device__ __forceinline__ int place_in_tile(int row, int piece) {
-  return piece / 8 * kTileRows * cuda::kSlabRowBytes + cuda::swizzled(row, piece % 8);
+  return piece / 8 * kTileRows * cuda::kSmemTileRowBytes + cuda::swizzled(row, piece % 8);
 }
 
 // One warp's share of a tile. Lane i has the address of the share's row i, and eight lanes copy
@@ -35,7 +35,7 @@ struct WarpCopy {
       for (int round = 0; round < kRows / 4; ++round) {
         copy_four_rows(tile, lane_source, wanted, dim, round,
                        [](uint8_t* to, const char* from, bool is_zero) {
-                         ptx::copy_or_clear_16_bytes(to, from, is_zero);
+                         ptx::cp_async_zfill(to, from, is_zero);
                        });
       }
       return;
@@ -56,10 +56,10 @@ struct WarpCopy {
     const auto* source = reinterpret_cast<const char*>(
         __shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(lane_source), owner));
 #pragma unroll
-    for (int slab = 0; slab < kPieces / 8; ++slab) {
-      copy(tile + place_in_tile<kTileRows>(0, 8 * slab) + cuda::swizzled(row, piece),
-           source + 16 * piece + cuda::kSlabRowBytes * slab,
-           row >= wanted || (8 * slab + piece) * kPieceSize >= dim);
+    for (int smem_tile = 0; smem_tile < kPieces / 8; ++smem_tile) {
+      copy(tile + place_in_tile<kTileRows>(0, 8 * smem_tile) + cuda::swizzled(row, piece),
+           source + 16 * piece + cuda::kSmemTileRowBytes * smem_tile,
+           row >= wanted || (8 * smem_tile + piece) * kPieceSize >= dim);
     }
   }
 
@@ -90,8 +90,8 @@ __device__ __forceinline__ void prefetch_keys(const Params& p, const Task& task)
   if (!is_page(p, page)) return;
 #pragma unroll 1
   for (int offset = 0; offset < p.dim * sizeof(T); offset += 128) {
-    ptx::prefetch_line(p.k.at(page, int(key) % p.page_size, task.rows.kv_head) + offset);
-    ptx::prefetch_line(p.v.at(page, int(key) % p.page_size, task.rows.kv_head) + offset);
+    ptx::prefetch_l2(p.k.at(page, int(key) % p.page_size, task.rows.kv_head) + offset);
+    ptx::prefetch_l2(p.v.at(page, int(key) % p.page_size, task.rows.kv_head) + offset);
   }
 }
 

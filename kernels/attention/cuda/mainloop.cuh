@@ -2,14 +2,14 @@
 // prefill/mma.cu.
 //
 // A block takes tasks from its schedule. It keeps a task's queries in shared memory, and streams
-// tiles of K and V in turn through a ring of asynchronous copies. In prefill the warps divide the
-// rows. In decode there are only 16 rows, so they divide each tile's keys; a warp then reads only
-// what it copied itself, and meets the others once, to pool their sums at the task's end.
+// tiles of K and V in turn through a pipeline of asynchronous copies. In prefill the warps divide
+// the rows. In decode there are only 16 rows, so they divide each tile's keys; a warp then reads
+// only what it copied itself, and meets the others once, to pool their sums at the task's end.
 #pragma once
 
+#include "kernels/attention/cuda/epilogue.cuh"
 #include "kernels/attention/cuda/launchers.h"
 #include "kernels/attention/cuda/mma.cuh"
-#include "kernels/attention/cuda/epilogue.cuh"
 #include "kernels/attention/cuda/scheduler.cuh"
 #include "kernels/cuda/launch.cuh"
 
@@ -17,8 +17,8 @@ namespace opkiln::kernels::attention {
 
 // Adds the other warps' sums to the first one's. `scratch` is shared memory that no one still uses.
 template <int kWarps, int kCount>
-__device__ __forceinline__ void pool_warps(float (&sums)[kCount], Softmax& softmax, float unit,
-                                           uint8_t* scratch) {
+__device__ __forceinline__ void merge_warps(float (&acc)[kCount], Softmax& softmax, float unit,
+                                            uint8_t* scratch) {
   const int warp = threadIdx.x / cuda::kWarpSize;
   const auto place = [&](int owner, int index) -> float4& {
     return reinterpret_cast<float4*>(
@@ -28,34 +28,35 @@ __device__ __forceinline__ void pool_warps(float (&sums)[kCount], Softmax& softm
   if (warp > 0) {
 #pragma unroll
     for (int i = 0; i < kCount; i += 4)
-      place(warp, i / 4) = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
-    place(warp, kCount / 4) = {softmax.top[0], softmax.top[1], softmax.total[0], softmax.total[1]};
+      place(warp, i / 4) = {acc[i], acc[i + 1], acc[i + 2], acc[i + 3]};
+    place(warp, kCount / 4) = {softmax.row_max[0], softmax.row_max[1], softmax.row_sum[0],
+                               softmax.row_sum[1]};
   }
   __syncthreads();
   if (warp > 0) return;
 
   Softmax others[kWarps];
-  float highest[2] = {softmax.top[0], softmax.top[1]};
+  float new_max[2] = {softmax.row_max[0], softmax.row_max[1]};
 #pragma unroll
   for (int other = 1; other < kWarps; ++other) {
     const float4 state = place(other, kCount / 4);
     others[other] = {{state.x, state.y}, {state.z, state.w}};
-    highest[0] = fmaxf(highest[0], state.x);
-    highest[1] = fmaxf(highest[1], state.y);
+    new_max[0] = fmaxf(new_max[0], state.x);
+    new_max[1] = fmaxf(new_max[1], state.y);
   }
-  softmax.raise(highest, unit).apply(sums);
+  softmax.raise(new_max, unit).apply(acc);
 #pragma unroll
   for (int other = 1; other < kWarps; ++other) {
-    const Softmax::Decay decay = others[other].raise(highest, unit);
-    softmax.total[0] += others[other].total[0];
-    softmax.total[1] += others[other].total[1];
+    const Softmax::Rescale rescale = others[other].raise(new_max, unit);
+    softmax.row_sum[0] += others[other].row_sum[0];
+    softmax.row_sum[1] += others[other].row_sum[1];
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
       const float4 more = place(other, i / 4);
-      sums[i] = fmaf(more.x, decay.halves[0], sums[i]);
-      sums[i + 1] = fmaf(more.y, decay.halves[0], sums[i + 1]);
-      sums[i + 2] = fmaf(more.z, decay.halves[1], sums[i + 2]);
-      sums[i + 3] = fmaf(more.w, decay.halves[1], sums[i + 3]);
+      acc[i] = fmaf(more.x, rescale.halves[0], acc[i]);
+      acc[i + 1] = fmaf(more.y, rescale.halves[0], acc[i + 1]);
+      acc[i + 2] = fmaf(more.z, rescale.halves[1], acc[i + 2]);
+      acc[i + 3] = fmaf(more.w, rescale.halves[1], acc[i + 3]);
     }
   }
 }
@@ -68,33 +69,33 @@ __device__ __forceinline__ void run_task(const Params& p, const Pass& pass, Task
   constexpr int kBands = kSharesRows ? 1 : kTiling.rows / kTiling.warps / 16;
   constexpr int kKeys = kSharesRows ? kTiling.keys / kTiling.warps : kTiling.keys;
   constexpr int kAhead = kTiling.entries - 1;
-  using Multiply = Products<T, kDim, kTiling.rows, kTiling.keys, kBands, kKeys>;
+  using Mma = WarpMma<T, kDim, kTiling.rows, kTiling.keys, kBands, kKeys>;
 
   const int warp = threadIdx.x / cuda::kWarpSize;
   const int first_row = kSharesRows ? 0 : warp * 16 * kBands;
   const int first_key = kSharesRows ? warp * kKeys : 0;
-  uint8_t* const ring = shared + kTiling.query_bytes();
+  uint8_t* const pipeline = shared + kTiling.query_bytes();
 
   // Entries of even number are keys. The one that has just been read is refilled with the next.
   KeyLoader<T, kDim, kTiling.keys, kTiling.warps> loader(p, task, is_aligned);
   bool owes_values = false;
   int slot = 0;
   const auto load_entry = [&](int number) {
-    uint8_t* tile = ring + slot * kTiling.entry_bytes();
+    uint8_t* tile = pipeline + slot * kTiling.entry_bytes();
     if (number % 2 == 0) {
       owes_values = loader.has_more();
       if (owes_values) loader.load_keys(tile);
     } else if (owes_values) {
       loader.load_values(tile);
     }
-    ptx::commit_copies();
+    ptx::cp_async_commit_group();
     slot = slot == kAhead ? 0 : slot + 1;
   };
   const auto await_entry = [&](int number, bool includes_queries) {
-    ptx::await_copies<kAhead - 1>();
+    ptx::cp_async_wait_group<kAhead - 1>();
     kSharesRows && !includes_queries ? __syncwarp() : __syncthreads();
     load_entry(number + kAhead);
-    return ring + slot * kTiling.entry_bytes();
+    return pipeline + slot * kTiling.entry_bytes();
   };
   load_queries<T, kDim, kTiling.rows, kTiling.warps>(shared, p, task.rows);
 #pragma unroll
@@ -103,82 +104,84 @@ __device__ __forceinline__ void run_task(const Params& p, const Pass& pass, Task
   const Scoring scoring(p);
   Mask masks[kBands];
   Softmax softmax[kBands];
-  typename Multiply::Sums sums = {};
+  typename Mma::Accumulators acc = {};
 #pragma unroll
   for (int band = 0; band < kBands; ++band) masks[band] = Mask(p, task, first_row + 16 * band);
 
   const bool has_rows = first_row < task.rows.count;
   for (int key = task.keys.begin; key < task.keys.end; key += kTiling.keys) {
-    typename Multiply::Scores scores = {};
+    typename Mma::Scores scores = {};
     const uint8_t* k = await_entry(0, key == task.keys.begin);
     if (has_rows) {
-      Multiply::add_scores(scores, shared, first_row, k, first_key);
+      Mma::add_scores(scores, shared, first_row, k, first_key);
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         scoring.apply(scores[band]);
         masks[band].apply(scores[band], key + first_key);
-        softmax[band].absorb(scores[band], scoring.unit()).apply(sums[band]);
+        softmax[band].update(scores[band], scoring.unit()).apply(acc[band]);
       }
     }
     const uint8_t* v = await_entry(1, false);
-    if (has_rows) Multiply::add_values(sums, scores, v, first_key);
+    if (has_rows) Mma::add_values(acc, scores, v, first_key);
   }
-  ptx::await_copies<0>();
+  ptx::cp_async_wait_group<0>();
   task.is_bad |= __syncthreads_or(loader.met_bad_page()) != 0;
 
-  if constexpr (kSharesRows) pool_warps<kTiling.warps>(sums[0], softmax[0], scoring.unit(), ring);
+  if constexpr (kSharesRows)
+    merge_warps<kTiling.warps>(acc[0], softmax[0], scoring.unit(), pipeline);
   if (has_rows && (!kSharesRows || warp == 0)) {
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-      store_result<T>(p, pass, task, first_row + 16 * band, sums[band], softmax[band]);
+      store_result<T>(p, pass, task, first_row + 16 * band, acc[band], softmax[band]);
     }
   }
   if constexpr (kSharesRows) __syncthreads();
 }
 
-// `Shape` has a kTiling, a Schedule and kLeastBlocks, which limits the registers.
+// `Shape` has a kTiling, a Schedule and kMinBlocks, which limits the registers.
 template <class T, int kDim, class Shape>
-__global__ void __launch_bounds__(Shape::kTiling.warps* cuda::kWarpSize, Shape::kLeastBlocks)
-    attend_in_tiles(const __grid_constant__ Params p, const __grid_constant__ Plan plan) {
-  extern __shared__ __align__(cuda::kSlabAlignment) uint8_t shared[];
+__global__ void __launch_bounds__(Shape::kTiling.warps* cuda::kWarpSize, Shape::kMinBlocks)
+    attention_mma(const __grid_constant__ Params p, const __grid_constant__ Plan plan) {
+  extern __shared__ __align__(cuda::kSmemTileAlignment) uint8_t shared[];
   constexpr Tiling kTiling = Shape::kTiling;
-  auto& mailbox = *reinterpret_cast<Mailbox<kTiling.warps>*>(shared + kTiling.tile_bytes());
-  cuda::release_next_kernel();
+  auto& storage =
+      *reinterpret_cast<SchedulerStorage<kTiling.warps>*>(shared + kTiling.tile_bytes());
+  cuda::pdl_trigger();
 
-  // A decode block that starts early rehearses: it works out its first task from lengths and pages
+  // A decode block that starts early warms up: it works out its first task from lengths and pages
   // that the previous kernel may still be writing, and only prefetches. That keeps memory busy
   // between the kernels. It is the same code both times, so that its instructions are fetched early
   // too.
 #pragma unroll 1
-  for (bool is_rehearsal = kTiling.warps_share_rows && plan.starts_early;; is_rehearsal = false) {
-    if (!is_rehearsal) cuda::await_previous_kernel();
-    typename Shape::Schedule schedule(p, plan, mailbox, is_rehearsal);
+  for (bool is_warm_up = kTiling.warps_share_rows && plan.pdl;; is_warm_up = false) {
+    if (!is_warm_up) cuda::pdl_wait();
+    typename Shape::Scheduler scheduler(p, plan, storage, is_warm_up);
     for (;;) {
-      const Task task = schedule.next();
-      if (is_rehearsal) {
+      const Task task = scheduler.next();
+      if (is_warm_up) {
         prefetch_keys<T>(p, task);
         __syncthreads();
         break;
       }
       if (task.rows.count == 0) return;
-      run_task<T, kDim, Shape>(p, schedule.pass(), task, plan.is_aligned, shared);
+      run_task<T, kDim, Shape>(p, scheduler.pass(), task, plan.is_aligned, shared);
     }
   }
 }
 
 template <template <int kElementBytes, int kDim> class ShapeFor>
-void launch_tiles(const Params& p, const Plan& plan, const Pass& pass, Stream stream) {
+void launch_mainloop(const Params& p, const Plan& plan, const Pass& pass, Stream stream) {
   cuda::Floats::dispatch(p.dtype, [&]<class T>() {
     dispatch_dim(plan, [&]<int kDim>() {
       using Shape = ShapeFor<sizeof(T), kDim>;
       static_assert(Shape::kTiling.shared_bytes() <= kPortableSharedBytes);
-      cuda::launch(attend_in_tiles<T, kDim, Shape>,
+      cuda::launch(attention_mma<T, kDim, Shape>,
                    {.action = "flash_attention_paged",
                     .stream = stream,
                     .blocks = pass.blocks,
                     .threads = Shape::kTiling.warps * cuda::kWarpSize,
                     .shared_bytes = pass.shared_bytes,
-                    .starts_early = plan.starts_early},
+                    .pdl = plan.pdl},
                    p, plan);
     });
   });

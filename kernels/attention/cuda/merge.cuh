@@ -21,43 +21,43 @@ __device__ __forceinline__ void merge_row(const Params& p, int64_t place, int pa
   using Four = cuda::Pack<float>;
   for (int column = threadIdx.x % cuda::kWarpSize * 4; column < p.dim;
        column += 4 * cuda::kWarpSize) {
-    float top = -FLT_MAX;
-    float total = 0;
-    Four sums = {};
+    float row_max = -FLT_MAX;
+    float row_sum = 0;
+    Four acc = {};
     for (int first = 0; first < parts; first += kPartsAtOnce) {
       float lse[kPartsAtOnce];
       Four values[kPartsAtOnce];
 #pragma unroll
       for (int i = 0; i < kPartsAtOnce; ++i) {
-        const Part part = part_at(lesser(first + i, parts - 1));
+        const Part part = part_at(min(first + i, parts - 1));
         lse[i] = first + i < parts ? *part.lse : -INFINITY;
         values[i] = first + i < parts ? cuda::load_pack(part.out + column) : Four{};
       }
-      float highest = top;
+      float new_max = row_max;
 #pragma unroll
-      for (const float value : lse) highest = fmaxf(highest, value);
-      const float decay = __expf(top - highest);
-      top = highest;
-      total *= decay;
+      for (const float value : lse) new_max = fmaxf(new_max, value);
+      const float rescale = __expf(row_max - new_max);
+      row_max = new_max;
+      row_sum *= rescale;
 #pragma unroll
-      for (float& sum : sums.values) sum *= decay;
+      for (float& sum : acc.values) sum *= rescale;
 #pragma unroll
       for (int i = 0; i < kPartsAtOnce; ++i) {
-        const float weight = __expf(lse[i] - top);
-        total += weight;
+        const float weight = __expf(lse[i] - row_max);
+        row_sum += weight;
 #pragma unroll
-        for (int j = 0; j < Four::kSize; ++j) sums.values[j] += weight * values[i].values[j];
+        for (int j = 0; j < Four::kSize; ++j) acc.values[j] += weight * values[i].values[j];
       }
     }
 
-    const float factor = total == 0 ? 0 : 1 / total;
+    const float factor = row_sum == 0 ? 0 : 1 / row_sum;
     struct alignas(4 * sizeof(T)) {
       T values[4];
     } result;
 #pragma unroll
-    for (int j = 0; j < Four::kSize; ++j) result.values[j] = T(sums.values[j] * factor);
+    for (int j = 0; j < Four::kSize; ++j) result.values[j] = T(acc.values[j] * factor);
     *reinterpret_cast<decltype(result)*>(static_cast<T*>(p.out) + place * p.dim + column) = result;
-    if (column == 0) p.lse[place] = top + logf(total);
+    if (column == 0) p.lse[place] = row_max + logf(row_sum);
   }
 }
 

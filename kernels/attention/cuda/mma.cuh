@@ -10,50 +10,48 @@ namespace opkiln::kernels::attention {
 
 // On tensor cores.
 template <class T, int kDim, int kTileRows, int kTileKeys, int kBands, int kKeys>
-struct Products {
+struct WarpMma {
   using Scores = float[kBands][kKeys / 2];
-  using Sums = float[kBands][kDim / 2];
+  using Accumulators = float[kBands][kDim / 2];
 
   __device__ __forceinline__ static void add_scores(Scores& scores, const uint8_t* q, int first_row,
                                                     const uint8_t* k, int first_key) {
     const int lane = threadIdx.x % cuda::kWarpSize;
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
-      uint32_t left[kBands][4];
+      uint32_t a[kBands][4];
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
-        ptx::load_matrices(
-            left[band], address<kTileRows>(q, first_row + 16 * band, lane % 16, step, lane / 16));
+        ptx::ldmatrix_x4(a[band],
+                         address<kTileRows>(q, first_row + 16 * band, lane % 16, step, lane / 16));
       }
 #pragma unroll
       for (int key = 0; key < kKeys; key += 16) {
-        uint32_t right[4];
-        ptx::load_matrices(right, address<kTileKeys>(k, first_key + key, lane / 16 * 8 + lane % 8,
-                                                     step, lane / 8 % 2));
+        uint32_t b[4];
+        ptx::ldmatrix_x4(b, address<kTileKeys>(k, first_key + key, lane / 16 * 8 + lane % 8, step,
+                                               lane / 8 % 2));
 #pragma unroll
-        for (int band = 0; band < kBands; ++band)
-          multiply(scores[band] + key / 2, left[band], right);
+        for (int band = 0; band < kBands; ++band) multiply(scores[band] + key / 2, a[band], b);
       }
     }
   }
 
-  __device__ __forceinline__ static void add_values(Sums& sums, const Scores& weights,
+  __device__ __forceinline__ static void add_values(Accumulators& acc, const Scores& weights,
                                                     const uint8_t* v, int first_key) {
     const int lane = threadIdx.x % cuda::kWarpSize;
 #pragma unroll
     for (int key = 0; key < kKeys; key += 16) {
-      uint32_t left[kBands][4];
+      uint32_t a[kBands][4];
 #pragma unroll
       for (int band = 0; band < kBands; ++band)
-        narrow_weights<T>(left[band], weights[band] + key / 2);
+        pack_probabilities<T>(a[band], weights[band] + key / 2);
 #pragma unroll
       for (int step = 0; step < kDim / 16; ++step) {
-        uint32_t right[4];
-        ptx::load_transposed_matrices(
-            right, address<kTileKeys>(v, first_key + key, lane % 16, step, lane / 16));
+        uint32_t b[4];
+        ptx::ldmatrix_x4_trans(b,
+                               address<kTileKeys>(v, first_key + key, lane % 16, step, lane / 16));
 #pragma unroll
-        for (int band = 0; band < kBands; ++band)
-          multiply(sums[band] + 8 * step, left[band], right);
+        for (int band = 0; band < kBands; ++band) multiply(acc[band] + 8 * step, a[band], b);
       }
     }
   }
@@ -63,23 +61,23 @@ struct Products {
   template <int kRows>
   __device__ __forceinline__ static uint32_t address(const uint8_t* tile, int first, int row,
                                                      int step, int piece) {
-    return ptx::shared_address(tile) + step / 4 * kRows * cuda::kSlabRowBytes +
-           first * cuda::kSlabRowBytes + cuda::swizzled(row, step % 4 * 2 + piece);
+    return ptx::shared_address(tile) + step / 4 * kRows * cuda::kSmemTileRowBytes +
+           first * cuda::kSmemTileRowBytes + cuda::swizzled(row, step % 4 * 2 + piece);
   }
 
-  __device__ __forceinline__ static void multiply(float* d, const uint32_t (&left)[4],
-                                                  const uint32_t (&right)[4]) {
-    ptx::mma<T>(d, left, right[0], right[1]);
-    ptx::mma<T>(d + 4, left, right[2], right[3]);
+  __device__ __forceinline__ static void multiply(float* d, const uint32_t (&a)[4],
+                                                  const uint32_t (&b)[4]) {
+    ptx::mma<T>(d, a, b[0], b[1]);
+    ptx::mma<T>(d + 4, a, b[2], b[3]);
   }
 };
 
 // In plain float32. Both add up short runs first, so that few roundings are of the size of a whole
 // sum.
 template <int kDim, int kTileRows, int kTileKeys, int kKeys>
-struct Products<float, kDim, kTileRows, kTileKeys, 1, kKeys> {
+struct WarpMma<float, kDim, kTileRows, kTileKeys, 1, kKeys> {
   using Scores = float[1][kKeys / 2];
-  using Sums = float[1][kDim / 2];
+  using Accumulators = float[1][kDim / 2];
 
   __device__ __forceinline__ static void add_scores(Scores& scores, const uint8_t* q, int first_row,
                                                     const uint8_t* k, int first_key) {
@@ -97,7 +95,7 @@ struct Products<float, kDim, kTileRows, kTileKeys, 1, kKeys> {
     }
   }
 
-  __device__ __forceinline__ static void add_values(Sums& sums, const Scores& weights,
+  __device__ __forceinline__ static void add_values(Accumulators& acc, const Scores& weights,
                                                     const uint8_t* v, int first_key) {
 #pragma unroll 1
     for (int owner = 0; owner < 4; ++owner) {
@@ -106,17 +104,17 @@ struct Products<float, kDim, kTileRows, kTileKeys, 1, kKeys> {
       for (int i = 0; i < kKeys / 2; ++i)
         owned[i] = __shfl_sync(cuda::kAllLanes, weights[0][i], owner, 4);
 #pragma unroll
-      for (int octet = 0; octet < kDim / 8; ++octet) {
+      for (int n8 = 0; n8 < kDim / 8; ++n8) {
         float run[4] = {};
 #pragma unroll
         for (int i = 0; i < kKeys / 2; ++i) {
           const float2 value = read<float2, kTileKeys>(v, first_key + key_of(i, owner),
-                                                       8 * octet + threadIdx.x % 4 * 2);
+                                                       8 * n8 + threadIdx.x % 4 * 2);
           run[2 * half_of(i)] += owned[i] * value.x;
           run[2 * half_of(i) + 1] += owned[i] * value.y;
         }
 #pragma unroll
-        for (int i = 0; i < 4; ++i) sums[0][4 * octet + i] += run[i];
+        for (int i = 0; i < 4; ++i) acc[0][4 * n8 + i] += run[i];
       }
     }
   }

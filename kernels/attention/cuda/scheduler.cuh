@@ -1,7 +1,7 @@
 // How the blocks of a launch share out the work. `next` gives a block's tasks one by one, and then
 // one with no rows. It is called together by the block's first kWarps warps.
 //
-// Keys are never divided if a claim is unsound: finish.cu could then merge into a row that it also
+// Keys are never divided if a claim is invalid: finish.cu could then merge into a row that it also
 // sets to NaN.
 #pragma once
 
@@ -13,8 +13,8 @@ namespace opkiln::kernels::attention {
 
 // In shared memory.
 template <int kWarps>
-struct Mailbox {
-  Survey surveys[kWarps];
+struct SchedulerStorage {
+  BatchScan scans[kWarps];
   int claims[2];
 };
 
@@ -22,34 +22,34 @@ struct Mailbox {
 // every `step`-th block after this one, `share` tiles to each.
 template <int kKeys>
 __device__ __forceinline__ void take_part(Task& task, const Pass& pass, Range tiles, int share,
-                                          int step, bool takes_notes) {
+                                          int step, bool records_merge) {
   const Range all = task.keys;
-  task.keys = {all.begin + tiles.begin * kKeys, lesser(all.end, all.begin + tiles.end * kKeys)};
+  task.keys = {all.begin + tiles.begin * kKeys, min(all.end, all.begin + tiles.end * kKeys)};
   task.slot = blockIdx.x + (tiles.begin == 0 ? pass.opening_slots : 0);
-  if (tiles.begin == 0 && takes_notes) {
+  if (tiles.begin == 0 && records_merge) {
     const int parts = 1 + ceil_div<uint32_t>(all.end - task.keys.end, share * kKeys);
     pass.merges[blockIdx.x] = {task.rows, parts, step};
   }
 }
 
-// The key tiles of all short sequences lie end to end, and each team of blocks takes an equal
-// stretch. A team's blocks read the heads of the same pages at about the same time, which suits
+// Split-KV: the key tiles of all short sequences lie end to end, and each split takes an equal
+// stretch. A split's blocks read the heads of the same pages at about the same time, which suits
 // DRAM and lets L2 serve a group that is wider than one tile.
 template <int kRows, int kKeys, int kWarps>
-class DecodeSchedule {
+class DecodeScheduler {
  public:
-  __device__ DecodeSchedule(const Params& p, const Plan& plan, Mailbox<kWarps>& mailbox,
-                            bool is_rehearsal)
+  __device__ DecodeScheduler(const Params& p, const Plan& plan, SchedulerStorage<kWarps>& storage,
+                             bool is_warm_up)
       : p_(p),
         plan_(plan),
-        takes_notes_(plan.decode.may_split && !is_rehearsal && threadIdx.x == 0) {
-    const Survey all = cursor_.survey(p, cost(), mailbox.surveys);
-    splits_ = plan.decode.may_split && all.has_sound_claims;
-    share_ = ceil_div<uint64_t>(all.cost, plan.teams);
-    place_ = int(blockIdx.x) / plan.team_size * share_;
-    limit_ = lesser(place_ + share_, all.cost);
-    cursor_.skip_to(p, mailbox.surveys, place_);
-    if (takes_notes_) plan.decode.merges[blockIdx.x] = {};
+        records_merge_(plan.decode.may_split && !is_warm_up && threadIdx.x == 0) {
+    const BatchScan all = cursor_.scan(p, cost(), storage.scans);
+    splits_ = plan.decode.may_split && all.has_valid_ranges;
+    share_ = ceil_div<uint64_t>(all.cost, plan.kv_splits);
+    place_ = int(blockIdx.x) / plan.blocks_per_split * share_;
+    limit_ = min(place_ + share_, all.cost);
+    cursor_.skip_to(p, storage.scans, place_);
+    if (records_merge_) plan.decode.merges[blockIdx.x] = {};
   }
 
   __device__ const Pass& pass() const { return plan_.decode; }
@@ -60,16 +60,16 @@ class DecodeSchedule {
       const Sequence sequence = sequence_at(p_, found.sequence);
       const int tiles = tiles_of(p_, sequence);
       const int64_t start = found.end - tiles - kStartCost;
-      const Range mine{int(place_ - start), int(lesser<int64_t>(tiles, limit_ - start))};
-      place_ = greater(found.end, place_ + 1);
+      const Range mine{int(place_ - start), int(min<int64_t>(tiles, limit_ - start))};
+      place_ = max(found.end, place_ + 1);
       if (mine.begin > 0 && (!splits_ || mine.begin >= tiles)) continue;
 
-      const int member = int(blockIdx.x) % plan_.team_size;
+      const int head_tile = int(blockIdx.x) % plan_.blocks_per_split;
       Task task =
-          whole_task(p_, sequence, member % p_.kv_heads, member / p_.kv_heads * kRows, kRows);
+          whole_task(p_, sequence, head_tile % p_.kv_heads, head_tile / p_.kv_heads * kRows, kRows);
       if (splits_ && mine.size() < tiles) {
-        const int share = lesser<int64_t>(share_, tiles);
-        take_part<kKeys>(task, pass(), mine, share, plan_.team_size, takes_notes_);
+        const int share = min<int64_t>(share_, tiles);
+        take_part<kKeys>(task, pass(), mine, share, plan_.blocks_per_split, records_merge_);
       }
       return task;
     }
@@ -92,7 +92,7 @@ class DecodeSchedule {
 
   const Params& p_;
   const Plan& plan_;
-  const bool takes_notes_;
+  const bool records_merge_;
   Cursor<kWarps> cursor_;
   int64_t share_;
   int64_t place_;
@@ -104,16 +104,16 @@ class DecodeSchedule {
 // the last rows first, since they see the most keys. If that would leave half of the blocks idle,
 // each tile's keys are divided among several.
 template <int kRows, int kKeys, int kWarps>
-class PrefillSchedule {
+class PrefillScheduler {
  public:
-  __device__ PrefillSchedule(const Params& p, const Plan& plan, Mailbox<kWarps>& mailbox,
-                             bool /*is_rehearsal*/ = false)
-      : p_(p), plan_(plan), mailbox_(mailbox) {
-    const Survey all = cursor_.survey(p, cost(), mailbox.surveys);
+  __device__ PrefillScheduler(const Params& p, const Plan& plan, SchedulerStorage<kWarps>& storage,
+                              bool /*is_warm_up*/ = false)
+      : p_(p), plan_(plan), storage_(storage) {
+    const BatchScan all = cursor_.scan(p, cost(), storage.scans);
     // Only claims that overlap could add up to more.
-    tasks_ = lesser<int64_t>(all.cost, kMostCount / p.kv_heads) * p.kv_heads;
-    const bool splits = plan.prefill.may_split && all.has_sound_claims && tasks_ > 0;
-    splits_ = splits ? greater(1, plan.prefill.blocks / tasks_) : 1;
+    tasks_ = min<int64_t>(all.cost, kMaxCount / p.kv_heads) * p.kv_heads;
+    const bool splits = plan.prefill.may_split && all.has_valid_ranges && tasks_ > 0;
+    splits_ = splits ? max(1, plan.prefill.blocks / tasks_) : 1;
     tasks_ *= splits_;
     if (plan.prefill.may_split && threadIdx.x == 0) plan.prefill.merges[blockIdx.x] = {};
   }
@@ -127,23 +127,23 @@ class PrefillSchedule {
     const int place = unit / p_.kv_heads;
     const auto found = cursor_.seek(p_, cost(), place);
     Sequence sequence = sequence_at(p_, found.sequence);
-    if (plan_.has_bad_page[found.sequence] != 0) sequence.condemn();
+    if (plan_.has_bad_page[found.sequence] != 0) sequence.invalidate();
     const int row_tile = found.end - 1 - place;
     Task task = whole_task(p_, sequence, unit % p_.kv_heads, row_tile * kRows, kRows);
     if (splits_ == 1) return task;
 
     const int tiles = ceil_div(task.keys.size(), kKeys);
-    const int share = greater(kLeastPartKeys / kKeys, ceil_div(tiles, splits_));
+    const int share = max(kMinPartKeys / kKeys, ceil_div(tiles, splits_));
     const int first = claimed % splits_ * share;
     if (first > 0 && first >= tiles) return {};
     if (share < tiles)
-      take_part<kKeys>(task, pass(), {first, lesser(tiles, first + share)}, share, 1,
+      take_part<kKeys>(task, pass(), {first, min(tiles, first + share)}, share, 1,
                        threadIdx.x == 0);
     return task;
   }
 
  private:
-  static constexpr int kLeastPartKeys = 512;  // a shorter part does not repay storing and merging
+  static constexpr int kMinPartKeys = 512;  // a shorter part does not repay storing and merging
 
   __device__ auto cost() const {
     return [this](const Sequence& sequence) {
@@ -155,15 +155,15 @@ class PrefillSchedule {
   __device__ int claim() {
     if (claims_++ == 0) return blockIdx.x;
     if (tasks_ <= plan_.prefill.blocks) return tasks_;
-    int& letter = mailbox_.claims[claims_ % 2];
-    if (threadIdx.x == 0) letter = plan_.prefill.blocks + atomicAdd(plan_.tasks_claimed, 1);
-    ptx::sync_threads(kWarps * cuda::kWarpSize);
-    return letter;
+    int& claimed = storage_.claims[claims_ % 2];
+    if (threadIdx.x == 0) claimed = plan_.prefill.blocks + atomicAdd(plan_.tasks_claimed, 1);
+    ptx::bar_sync(kWarps * cuda::kWarpSize);
+    return claimed;
   }
 
   const Params& p_;
   const Plan& plan_;
-  Mailbox<kWarps>& mailbox_;
+  SchedulerStorage<kWarps>& storage_;
   Cursor<kWarps> cursor_;
   int tasks_;
   int splits_;

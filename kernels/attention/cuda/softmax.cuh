@@ -82,64 +82,65 @@ class Mask {
 
 struct Softmax {
   // A row's factor for what it has summed so far.
-  struct Decay {
+  struct Rescale {
     float halves[2];
 
     template <int kCount>
-    __device__ __forceinline__ void apply(float (&sums)[kCount]) const {
+    __device__ __forceinline__ void apply(float (&acc)[kCount]) const {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) sums[i] *= halves[half_of(i)];
+      for (int i = 0; i < kCount; ++i) acc[i] *= halves[half_of(i)];
     }
   };
 
-  float top[2] = {-FLT_MAX, -FLT_MAX};  // finite, so that a hidden score always gets weight 0
-  float total[2] = {0, 0};              // of this lane's weights
+  float row_max[2] = {-FLT_MAX, -FLT_MAX};  // finite, so that a hidden score always gets weight 0
+  float row_sum[2] = {0, 0};                // of this lane's weights
 
   // Replaces the scores by their weights.
   template <int kCount>
-  __device__ __forceinline__ Decay absorb(float (&scores)[kCount], float unit) {
+  __device__ __forceinline__ Rescale update(float (&scores)[kCount], float unit) {
     const auto larger = [](float a, float b) { return fmaxf(a, b); };
-    float chains[4] = {top[0], scores[1], top[1], scores[3]};  // four, to hide their latency
+    float chains[4] = {row_max[0], scores[1], row_max[1],
+                       scores[3]};  // four, to hide their latency
 #pragma unroll
     for (int i = 0; i < kCount; ++i) chains[i % 4] = larger(chains[i % 4], scores[i]);
-    const float highest[2] = {across_row(larger(chains[0], chains[1]), larger),
+    const float new_max[2] = {across_row(larger(chains[0], chains[1]), larger),
                               across_row(larger(chains[2], chains[3]), larger)};
-    const Decay decay = raise(highest, unit);
+    const Rescale rescale = raise(new_max, unit);
 
     // One fused instruction scales and shifts a score, but the shift has been rounded. Where that
     // error could show, the subtraction comes first.
-    float shift[2] = {top[0] * unit, top[1] * unit};
+    float shift[2] = {row_max[0] * unit, row_max[1] * unit};
     if (__any_sync(cuda::kAllLanes, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > 1024)) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] -= top[half_of(i)];
+      for (int i = 0; i < kCount; ++i) scores[i] -= row_max[half_of(i)];
       shift[0] = shift[1] = 0;
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = ptx::exp2_flushed(fmaf(scores[i], unit, -shift[half_of(i)]));
-      total[half_of(i)] += scores[i];
+      scores[i] = ptx::ex2_approx_ftz(fmaf(scores[i], unit, -shift[half_of(i)]));
+      row_sum[half_of(i)] += scores[i];
     }
-    return decay;
+    return rescale;
   }
 
   // To maxima that are no lower.
-  __device__ __forceinline__ Decay raise(const float (&highest)[2], float unit) {
-    Decay decay;
+  __device__ __forceinline__ Rescale raise(const float (&new_max)[2], float unit) {
+    Rescale rescale;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      decay.halves[half] = ptx::exp2_flushed((top[half] - highest[half]) * unit);
-      top[half] = highest[half];
-      total[half] *= decay.halves[half];
+      rescale.halves[half] = ptx::ex2_approx_ftz((row_max[half] - new_max[half]) * unit);
+      row_max[half] = new_max[half];
+      row_sum[half] *= rescale.halves[half];
     }
-    return decay;
+    return rescale;
   }
 };
 
-// The weights of 16 keys as the left factor of a tensor-core product.
+// The weights of 16 keys as the A operand of a tensor-core product.
 template <class T>
-__device__ __forceinline__ void narrow_weights(uint32_t (&pairs)[4], const float* weights) {
+__device__ __forceinline__ void pack_probabilities(uint32_t (&pairs)[4], const float* weights) {
 #pragma unroll
-  for (int i = 0; i < 4; ++i) pairs[i] = cuda::narrow_pair<T>(weights[2 * i], weights[2 * i + 1]);
+  for (int i = 0; i < 4; ++i) pairs[i] = cuda::pack_half2<T>(weights[2 * i], weights[2 * i + 1]);
 }
 
 }  // namespace opkiln::kernels::attention

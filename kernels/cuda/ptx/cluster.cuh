@@ -6,7 +6,7 @@ namespace opkiln::kernels::ptx {
 // A cluster barrier after which every block sees what the others wrote to their *own* shared
 // memory. cluster.sync() also orders global memory, and pays for that with a device-wide fence.
 // All threads of a warp must call it together.
-__device__ __forceinline__ void sync_cluster_shared() {
+__device__ __forceinline__ void barrier_cluster_sync() {
   __syncwarp();
 #if __CUDA_ARCH__ >= 900
   asm volatile(
@@ -18,29 +18,29 @@ __device__ __forceinline__ void sync_cluster_shared() {
 }
 
 // The same barrier with no fence, in two halves.
-__device__ __forceinline__ void arrive_in_cluster() {
+__device__ __forceinline__ void barrier_cluster_arrive() {
   __syncwarp();
 #if __CUDA_ARCH__ >= 900
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 #endif
 }
 
-__device__ __forceinline__ void await_cluster() {
+__device__ __forceinline__ void barrier_cluster_wait() {
   __syncwarp();
 #if __CUDA_ARCH__ >= 900
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 #endif
 }
 
-__device__ __forceinline__ void meet_cluster() {
-  arrive_in_cluster();
-  await_cluster();
+__device__ __forceinline__ void barrier_cluster_sync_relaxed() {
+  barrier_cluster_arrive();
+  barrier_cluster_wait();
 }
 
 // The address that `shared` has in another block of the cluster. Volatile, or the compiler works
 // out all members' addresses ahead of a loop that seldom runs, and spills to keep them.
 template <class T>
-__device__ __forceinline__ const T* in_cluster_block(int block, const T* shared) {
+__device__ __forceinline__ const T* mapa(int block, const T* shared) {
   const T* mapped = shared;
 #if __CUDA_ARCH__ >= 900
   asm volatile("mapa.u64 %0, %1, %2;" : "=l"(mapped) : "l"(shared), "r"(block));

@@ -10,7 +10,7 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 }
 
 // Tells L2 whether the lines that a copy brings in will be wanted again.
-__device__ __forceinline__ uint64_t cache_policy(bool is_last_use) {
+__device__ __forceinline__ uint64_t createpolicy(bool is_last_use) {
   uint64_t policy;
   if (is_last_use) {
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
@@ -22,7 +22,8 @@ __device__ __forceinline__ uint64_t cache_policy(bool is_last_use) {
 
 // Both addresses are multiples of 16. Where the shared one is a thread part plus a uniform part,
 // ptxas 13.0 may encode this as an illegal instruction (`[R+UR0], desc[UR1]` in the disassembly).
-__device__ __forceinline__ void copy_16_bytes(void* shared, const void* global, uint64_t policy) {
+__device__ __forceinline__ void cp_async_cache_hint(void* shared, const void* global,
+                                                    uint64_t policy) {
   asm volatile(
       "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
       "l"(global), "l"(policy)
@@ -30,15 +31,14 @@ __device__ __forceinline__ void copy_16_bytes(void* shared, const void* global, 
 }
 
 // Reads only the first `bytes`, from 0 to 16, and fills up with zeros.
-__device__ __forceinline__ void copy_up_to_16_bytes(void* shared, const void* global, int bytes) {
+__device__ __forceinline__ void cp_async(void* shared, const void* global, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
                "l"(global), "r"(bytes)
                : "memory");
 }
 
 // Reads nothing if `clears`, and writes zeros.
-__device__ __forceinline__ void copy_or_clear_16_bytes(void* shared, const void* global,
-                                                       bool clears) {
+__device__ __forceinline__ void cp_async_zfill(void* shared, const void* global, bool clears) {
   asm volatile(
       "{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
           shared_address(shared)),
@@ -48,18 +48,18 @@ __device__ __forceinline__ void copy_or_clear_16_bytes(void* shared, const void*
 
 // Prefetching is safe even before the previous kernel has ended, since its writes go through L2
 // too.
-__device__ __forceinline__ void prefetch_line(const void* global) {
+__device__ __forceinline__ void prefetch_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
 // Closes a group of this thread's copies.
-__device__ __forceinline__ void commit_copies() {
+__device__ __forceinline__ void cp_async_commit_group() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }
 
 // Waits until at most the latest kPending groups are unfinished.
 template <int kPending>
-__device__ __forceinline__ void await_copies() {
+__device__ __forceinline__ void cp_async_wait_group() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 

@@ -9,9 +9,9 @@ namespace opkiln::kernels::ptx {
 
 // A phase ends when all arrivals have come and all expected bytes have landed. Then the next
 // begins.
-class Barrier {
+class Mbarrier {
  public:
-  // Follow with publish_barriers() and a block barrier.
+  // Follow with fence_proxy_async() and a block barrier.
   __device__ void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
                  : "memory");
@@ -22,12 +22,12 @@ class Barrier {
   }
 
   // Arrives once this thread's asynchronous copies so far have landed.
-  __device__ void arrive_after_copies() {
+  __device__ void cp_async_arrive() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(address())
                  : "memory");
   }
 
-  __device__ void arrive_expecting(uint32_t bytes) {
+  __device__ void arrive_expect_tx(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
                  : "memory");
@@ -58,12 +58,10 @@ class Barrier {
 
 // Makes the ordinary writes to shared memory that this thread has seen visible to wgmma and the
 // copy engine.
-__device__ __forceinline__ void fence_for_async_reads() {
+__device__ __forceinline__ void fence_proxy_async() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 #endif
 }
-
-__device__ __forceinline__ void publish_barriers() { fence_for_async_reads(); }
 
 }  // namespace opkiln::kernels::ptx

@@ -1,6 +1,6 @@
 // A warp's matrix product on 16-bit values (sm_80 and later).
 //
-// Lane 4 * g + t holds, of the 16 x 16 left factor, the pairs that start at (row g, column 2t),
+// Lane 4 * g + t holds, of the 16 x 16 A operand, the pairs that start at (row g, column 2t),
 // (g + 8, 2t), (g, 2t + 8) and (g + 8, 2t + 8); of the 16 x 8 right one, rows 2t, 2t + 1 and
 // 2t + 8, 2t + 9 of column g; and of the result, columns 2t and 2t + 1 of rows g and g + 8.
 #pragma once
@@ -48,7 +48,7 @@ __device__ __forceinline__ void mma_tf32(float (&d)[4], const float (&a)[4], flo
 
 // Loads four 8 x 8 matrices from shared memory. Lane 8 * m + r gives the address of row r of matrix
 // m, and lane 4 * g + t gets columns 2t and 2t + 1 of row g of each.
-__device__ __forceinline__ void load_matrices(uint32_t (&pairs)[4], uint32_t row_address) {
+__device__ __forceinline__ void ldmatrix_x4(uint32_t (&pairs)[4], uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
                : "r"(row_address)
@@ -56,8 +56,7 @@ __device__ __forceinline__ void load_matrices(uint32_t (&pairs)[4], uint32_t row
 }
 
 // The same, but the lane gets rows 2t and 2t + 1 of column g.
-__device__ __forceinline__ void load_transposed_matrices(uint32_t (&pairs)[4],
-                                                         uint32_t row_address) {
+__device__ __forceinline__ void ldmatrix_x4_trans(uint32_t (&pairs)[4], uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3])
                : "r"(row_address)

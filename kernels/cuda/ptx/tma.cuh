@@ -1,4 +1,4 @@
-// Hopper's bulk copy engine.
+// TMA.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +9,8 @@ namespace opkiln::kernels::ptx {
 
 // One thread starts the copy, and its bytes count toward `done`. Addresses and size are multiples
 // of 16.
-__device__ __forceinline__ void bulk_copy(void* shared, const void* global, uint32_t bytes,
-                                          Barrier& done) {
+__device__ __forceinline__ void cp_async_bulk(void* shared, const void* global, uint32_t bytes,
+                                              Mbarrier& done) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(shared_address(shared)),
@@ -18,9 +18,9 @@ __device__ __forceinline__ void bulk_copy(void* shared, const void* global, uint
       : "memory");
 }
 
-// The same, with a cache_policy.
-__device__ __forceinline__ void bulk_copy(void* shared, const void* global, uint32_t bytes,
-                                          Barrier& done, uint64_t policy) {
+// The same, with a createpolicy.
+__device__ __forceinline__ void cp_async_bulk(void* shared, const void* global, uint32_t bytes,
+                                              Mbarrier& done, uint64_t policy) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
       "[%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
@@ -29,7 +29,8 @@ __device__ __forceinline__ void bulk_copy(void* shared, const void* global, uint
 }
 
 // Has L2 fetch what the same copy would read.
-__device__ __forceinline__ void bulk_prefetch(const void* global, uint32_t bytes, uint64_t policy) {
+__device__ __forceinline__ void cp_async_bulk_prefetch(const void* global, uint32_t bytes,
+                                                       uint64_t policy) {
   asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(global),
                "r"(bytes), "l"(policy));
 }

@@ -10,8 +10,8 @@ __device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xfffffff
 __device__ __forceinline__ int uniform_warp_index() { return uniform(threadIdx.x / 32); }
 
 // Hopper: true in one lane of a converged warp. After a test of the lane's number instead, the
-// compiler would put a loop over the lanes around each bulk copy.
-__device__ __forceinline__ bool is_elected() {
+// compiler would put a loop over the lanes around each TMA copy.
+__device__ __forceinline__ bool elect_sync() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
                : "=r"(elected));
@@ -19,12 +19,12 @@ __device__ __forceinline__ bool is_elected() {
 }
 
 // A barrier for some of a block's threads, in whole warps. Number 0 belongs to __syncthreads().
-__device__ __forceinline__ void sync_threads(int threads, int barrier = 1) {
+__device__ __forceinline__ void bar_sync(int threads, int barrier = 1) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // Counts toward such a barrier without waiting at it.
-__device__ __forceinline__ void arrive_at_barrier(int threads, int barrier) {
+__device__ __forceinline__ void bar_arrive(int threads, int barrier) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 

@@ -1,6 +1,6 @@
 // Hopper's warpgroup matrix product. All 128 threads of a warpgroup make each call together:
 //
-//   wgmma_begin(d);  wgmma(d, ...); ...  wgmma_commit();  wgmma_await<0>(d);
+//   wgmma_fence(d);  wgmma(d, ...); ...  wgmma_commit_group();  wgmma_wait_group<0>(d);
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ inline constexpr int kWarpgroupSize = 128;
 
 // One thread's share of a float32 result of 64 rows. A warp's part is a row of mma results.
 template <int kWidth>
-struct FragmentOf {
+struct AccumulatorsOf {
   static_assert(kWidth == 32 || kWidth == 64 || kWidth == 128 || kWidth == 256);
   static constexpr int kRows = 64;
   static constexpr int kColumns = kWidth;
@@ -27,23 +27,25 @@ struct FragmentOf {
   __device__ static int column_of(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 };
 
-using Fragment = FragmentOf<128>;
+using Accumulators = AccumulatorsOf<128>;
 
 // An operand in shared memory.
-class Operand {
+class SmemDescriptor {
  public:
   // Not swizzled: 16-byte pieces along the depth, with the pieces of consecutive rows adjacent. One
   // product takes two pieces of each row, `piece_stride` bytes apart.
-  __device__ Operand(const void* shared, uint32_t piece_stride)
+  __device__ SmemDescriptor(const void* shared, uint32_t piece_stride)
       : bits_((shared_address(shared) & 0x3ffff) / 16 | uint64_t{piece_stride / 16} << 16 |
               kEightRows << 32) {}
 
-  // A slab of cuda/swizzle.cuh, with the depth along its rows.
-  __device__ static Operand slab(const void* shared) { return swizzled(shared, 16); }
+  // A shared-memory tile of cuda/swizzle.cuh, with the depth along its rows.
+  __device__ static SmemDescriptor smem_tile(const void* shared) { return swizzled(shared, 16); }
 
-  // Slabs `slab_bytes` apart, with the depth across their rows. For a product with kTransposes.
-  __device__ static Operand transposed_slabs(const void* shared, uint32_t slab_bytes) {
-    return swizzled(shared, slab_bytes);
+  // Shared-memory tiles `smem_tile_bytes` apart, with the depth across their rows. For a product
+  // with kTransposes.
+  __device__ static SmemDescriptor transposed_smem_tiles(const void* shared,
+                                                         uint32_t smem_tile_bytes) {
+    return swizzled(shared, smem_tile_bytes);
   }
 
   __device__ uint64_t descriptor(uint32_t offset_in_bytes) const {
@@ -51,8 +53,8 @@ class Operand {
   }
 
  private:
-  __device__ static Operand swizzled(const void* shared, uint32_t stride) {
-    Operand operand(shared, stride);
+  __device__ static SmemDescriptor swizzled(const void* shared, uint32_t stride) {
+    SmemDescriptor operand(shared, stride);
     operand.bits_ += 7 * kEightRows << 32 | kSwizzled;
     return operand;
   }
@@ -64,34 +66,33 @@ class Operand {
 
 // Keeps the compiler from moving its own accesses to `d` across this point.
 template <int kWidth>
-__device__ __forceinline__ void pin(FragmentOf<kWidth>& d) {
+__device__ __forceinline__ void fence_registers(AccumulatorsOf<kWidth>& d) {
 #pragma unroll
   for (int i = 0; i < d.kSize; ++i) asm volatile("" : "+f"(d.values[i])::"memory");
 }
 
 template <int kCount>
-__device__ __forceinline__ void pin(uint32_t (&left_factors)[kCount][4]) {
+__device__ __forceinline__ void fence_registers(uint32_t (&a_operands)[kCount][4]) {
 #pragma unroll
-  for (int i = 0; i < 4 * kCount; ++i)
-    asm volatile("" : "+r"(left_factors[i / 4][i % 4])::"memory");
+  for (int i = 0; i < 4 * kCount; ++i) asm volatile("" : "+r"(a_operands[i / 4][i % 4])::"memory");
 }
 
 // Orders earlier reads and writes of the fragments before the products that follow.
-template <class... Fragments>
-__device__ __forceinline__ void wgmma_begin(Fragments&... fragments) {
-  (pin(fragments), ...);
+template <class... Registers>
+__device__ __forceinline__ void wgmma_fence(Registers&... registers) {
+  (fence_registers(registers), ...);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-__device__ __forceinline__ void wgmma_commit() {
+__device__ __forceinline__ void wgmma_commit_group() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
 // Waits until at most the latest kPending groups run. `ready` are the fragments that are then done.
-template <int kPending, class... Fragments>
-__device__ __forceinline__ void wgmma_await(Fragments&... ready) {
+template <int kPending, class... Registers>
+__device__ __forceinline__ void wgmma_wait_group(Registers&... ready) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  (pin(ready), ...);
+  (fence_registers(ready), ...);
 }
 
 // clang-format off
@@ -108,7 +109,7 @@ __device__ __forceinline__ void wgmma_await(Fragments&... ready) {
 
 // Starts d = a * b^T + (adds ? d : 0), for a of 64 x 16 and b of kWidth x 16. The sum is truncated.
 template <class T, int kWidth>
-__device__ __forceinline__ void wgmma(FragmentOf<kWidth>& d, uint64_t a, uint64_t b, bool adds) {
+__device__ __forceinline__ void wgmma(AccumulatorsOf<kWidth>& d, uint64_t a, uint64_t b, bool adds) {
   if constexpr (kWidth == 64) {
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %34, 0; "
@@ -130,7 +131,7 @@ __device__ __forceinline__ void wgmma(FragmentOf<kWidth>& d, uint64_t a, uint64_
 // Starts d += a * b^T, with each warp's 16 rows of a in registers as mma takes them. They must stay
 // unchanged until the product is done. With kTransposes it is a * b, for b of 16 x kWidth.
 template <class T, bool kTransposes = false, int kWidth>
-__device__ __forceinline__ void wgmma(FragmentOf<kWidth>& d, const uint32_t (&a)[4], uint64_t b) {
+__device__ __forceinline__ void wgmma(AccumulatorsOf<kWidth>& d, const uint32_t (&a)[4], uint64_t b) {
   if constexpr (kWidth == 32) {
     asm volatile(
         "wgmma.mma_async.sync.aligned.m64n32k16.f32.%21.%21 {"
@@ -176,12 +177,12 @@ __device__ __forceinline__ void wgmma(FragmentOf<kWidth>& d, const uint32_t (&a)
 // Moves registers between warpgroups. The kernel needs __launch_bounds__(threads, 1), and each role
 // must be a branch of one if/else.
 template <int kCount>
-__device__ __forceinline__ void shrink_registers() {
+__device__ __forceinline__ void setmaxnreg_dec() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
 template <int kCount>
-__device__ __forceinline__ void grow_registers() {
+__device__ __forceinline__ void setmaxnreg_inc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 

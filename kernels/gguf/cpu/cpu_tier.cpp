@@ -1,16 +1,16 @@
 // Expansion and the product with a few rows, in the vector instructions of one tier.
 //
 // Up to three rows of x meet the weights while they are still in registers. For more rows,
-// stretches of four weight rows are expanded into the first-level cache and multiplied there.
+// stretches of four weight rows are dequantized into the first-level cache and multiplied there.
 
 #include "kernels/gguf/cpu/cpu_tier.h"
 
 #include <algorithm>
 
 #include "kernels/gguf/cpu/reader.h"
-#include "kernels/math/bits.h"
 #include "kernels/gguf/formats/formats.h"
 #include "kernels/gguf/formats/split_q4_k.h"
+#include "kernels/math/bits.h"
 
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
 #include "kernels/gguf/cpu/gemv.h"
@@ -19,27 +19,26 @@
 namespace opkiln::kernels::gguf {
 namespace {
 
-
-void store(const Run& run, float* out) {
-  for (int i = 0; i < kRunVectors; ++i) run[i].store(out + i * Vector::size());
+void store(const K16& k16, float* out) {
+  for (int i = 0; i < kVectorsPerK16; ++i) k16[i].store(out + i * Vector::size());
 }
 
 float sum_of(const Vector& vector) {
   return at::vec::vec_reduce_all<float>([](Vector a, Vector b) { return a + b; }, vector);
 }
 
-// Writes whole runs.
+// Writes whole k16s.
 template <class Format>
-__attribute__((flatten)) void expand_stretch(const uint8_t* row, int64_t first, int64_t count,
-                                             float* out) {
-  for_each_run<Format>(row + first / Format::kValues * Format::kBytes, count,
-                       [out](int64_t column, int, const Run& run) { store(run, out + column); });
+__attribute__((flatten)) void dequantize_stretch(const uint8_t* row, int64_t first, int64_t count,
+                                                 float* out) {
+  for_each_k16<Format>(row + first / Format::kValues * Format::kBytes, count,
+                       [out](int64_t column, int, const K16& k16) { store(k16, out + column); });
 }
 
-auto expander_for(int type) {
-  decltype(&expand_stretch<F32>) expander = nullptr;
-  Formats::dispatch(type, [&]<class Format>() { expander = expand_stretch<Format>; });
-  return expander;
+auto dequantizer_for(int type) {
+  decltype(&dequantize_stretch<F32>) dequantizer = nullptr;
+  Formats::dispatch(type, [&]<class Format>() { dequantizer = dequantize_stretch<Format>; });
+  return dequantizer;
 }
 
 // `values` is readable up to the next multiple of two vectors.
@@ -51,30 +50,31 @@ __attribute__((flatten)) void narrow(const float* values, int64_t count, T* out)
     for (int64_t i = 0; i < count; i += 2 * Vector::size()) {
       at::vec::convert_from_float<T>(Vector::loadu(values + i),
                                      Vector::loadu(values + i + Vector::size()))
-          .store(out + i, lesser<int64_t>(count - i, 2 * Vector::size()));
+          .store(out + i, min<int64_t>(count - i, 2 * Vector::size()));
     }
   }
 }
 
-// For a multiple of kRun columns.
+// For a multiple of kK16 columns.
 template <class Format>
 __attribute__((flatten)) float dot(const uint8_t* row, const float* x, int64_t columns) {
-  Run sums[2];
-  for (Run& sum : sums) sum.fill(Vector(0));
-  for_each_run<Format>(row, columns, [&](int64_t column, int parity, const Run& run) {
-    for (int i = 0; i < kRunVectors; ++i) {
+  K16 sums[2];
+  for (K16& sum : sums) sum.fill(Vector(0));
+  for_each_k16<Format>(row, columns, [&](int64_t column, int parity, const K16& k16) {
+    for (int i = 0; i < kVectorsPerK16; ++i) {
       sums[parity][i] =
-          at::vec::fmadd(run[i], Vector::loadu(x + column + i * Vector::size()), sums[parity][i]);
+          at::vec::fmadd(k16[i], Vector::loadu(x + column + i * Vector::size()), sums[parity][i]);
     }
   });
   Vector total(0);
-  for (int i = 0; i < kRunVectors; ++i) total = total + sums[0][i] + sums[1][i];
+  for (int i = 0; i < kVectorsPerK16; ++i) total = total + sums[0][i] + sums[1][i];
   return sum_of(total);
 }
 
-// Adds the product without expanding the weight, if x has few enough rows for that to be quicker.
+// Adds the product without dequantizing the weight, if x has few enough rows for that to be
+// quicker.
 template <class Format>
-bool add_directly(const Product& p, int64_t begin, int64_t end) {
+bool add_directly(const GemmParams& p, int64_t begin, int64_t end) {
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
   if constexpr (kIsQuantized<Format>) {
     if (p.rows <= 3) add_dots<Format>(p, begin, end);
@@ -82,7 +82,7 @@ bool add_directly(const Product& p, int64_t begin, int64_t end) {
   }
 #endif
   const Weight& weight = p.weight;
-  if (p.rows > 1 || weight.columns % kRun != 0) return false;
+  if (p.rows > 1 || weight.columns % kK16 != 0) return false;
   for (int64_t row = begin; row < end; ++row) {
     static_cast<float*>(p.out)[row] += dot<Format>(weight.data + row * weight.row_stride,
                                                    static_cast<const float*>(p.x), weight.columns);
@@ -104,7 +104,7 @@ __attribute__((flatten)) void add_products(const Panel& panel, const float* x, i
   for (auto& row : sums) std::fill(std::begin(row), std::end(row), Vector(0));
   const auto add = [&](int64_t column, int64_t width) {
     for (int i = 0; i < kXRows; ++i) {
-      const Vector values = Vector::loadu(x + lesser(i, x_rows - 1) * x_stride + column, width);
+      const Vector values = Vector::loadu(x + min(i, x_rows - 1) * x_stride + column, width);
       for (int j = 0; j < kWeightRows; ++j)
         sums[i][j] = at::vec::fmadd(Vector::loadu(panel[j] + column), values, sums[i][j]);
     }
@@ -124,25 +124,25 @@ __attribute__((flatten)) void add_products(const Panel& panel, const float* x, i
 }  // namespace
 
 template <>
-void run_range<cpu::Tier::OPKILN_TIER>(const Expansion& expansion, int64_t begin, int64_t end) {
-  const Weight& weight = expansion.weight;
-  const auto expand = expander_for(weight.type);
+void run_range<cpu::Tier::OPKILN_TIER>(const DequantizeParams& params, int64_t begin, int64_t end) {
+  const Weight& weight = params.weight;
+  const auto dequantize = dequantizer_for(weight.type);
   const int64_t stretches = ceil_div(weight.columns, kCpuStretch);
-  cpu::Floats::dispatch(expansion.dtype, [&]<class T>() {
+  cpu::Floats::dispatch(params.dtype, [&]<class T>() {
     alignas(64) float values[kCpuStretch] = {};
     for (int64_t item = begin; item < end; ++item) {
-      const int64_t source = expansion.source_of(item / stretches);
+      const int64_t source = params.source_of(item / stretches);
       const int64_t first = item % stretches * kCpuStretch;
-      const int64_t count = lesser(kCpuStretch, weight.columns - first);
-      T* out = static_cast<T*>(expansion.out) + item / stretches * weight.columns + first;
+      const int64_t count = min(kCpuStretch, weight.columns - first);
+      T* out = static_cast<T*>(params.out) + item / stretches * weight.columns + first;
       if (source < 0) {
         std::fill_n(values, count, math::kNan);
-      } else if (sizeof(T) == 4 && count % kRun == 0) {
-        expand(weight.data + source * weight.row_stride, first, count,
-               reinterpret_cast<float*>(out));
+      } else if (sizeof(T) == 4 && count % kK16 == 0) {
+        dequantize(weight.data + source * weight.row_stride, first, count,
+                   reinterpret_cast<float*>(out));
         continue;
       } else {
-        expand(weight.data + source * weight.row_stride, first, count, values);
+        dequantize(weight.data + source * weight.row_stride, first, count, values);
       }
       narrow(values, count, out);
     }
@@ -150,27 +150,27 @@ void run_range<cpu::Tier::OPKILN_TIER>(const Expansion& expansion, int64_t begin
 }
 
 template <>
-void run_range<cpu::Tier::OPKILN_TIER>(const SplitExpansion& expansion, int64_t begin,
+void run_range<cpu::Tier::OPKILN_TIER>(const SplitDequantizeParams& params, int64_t begin,
                                        int64_t end) {
   using Format = SplitQ4_K;
-  const int64_t row_blocks = ceil_div<int64_t>(expansion.columns, Format::kValues);
+  const int64_t row_blocks = ceil_div<int64_t>(params.columns, Format::kValues);
   for (int64_t block = begin; block < end; ++block) {
-    const auto factors = Format::factors(static_cast<const c10::Half*>(expansion.scales)[block],
-                                         static_cast<const c10::Half*>(expansion.mins)[block]);
+    const auto scale_min = Format::scale_min(static_cast<const c10::Half*>(params.scales)[block],
+                                             static_cast<const c10::Half*>(params.mins)[block]);
     float values[Format::kValues];
-    for (int run = 0; run < Format::kValues / kRun; ++run) {
-      store(decode<Format>(Format::codes(RunReader{expansion.packed + block * Format::kBytes}, run),
-                           factors),
-            values + run * kRun);
+    for (int k16 = 0; k16 < Format::kValues / kK16; ++k16) {
+      store(decode<Format>(Format::quants(K16Reader{params.packed + block * Format::kBytes}, k16),
+                           scale_min),
+            values + k16 * kK16);
     }
     const int64_t first = block % row_blocks * Format::kValues;
-    narrow(values, lesser<int64_t>(Format::kValues, expansion.columns - first),
-           static_cast<c10::Half*>(expansion.out) + block / row_blocks * expansion.columns + first);
+    narrow(values, min<int64_t>(Format::kValues, params.columns - first),
+           static_cast<c10::Half*>(params.out) + block / row_blocks * params.columns + first);
   }
 }
 
 template <>
-void run_range<cpu::Tier::OPKILN_TIER>(const Product& product, int64_t begin, int64_t end) {
+void run_range<cpu::Tier::OPKILN_TIER>(const GemmParams& product, int64_t begin, int64_t end) {
   const Weight& weight = product.weight;
   const auto* x = static_cast<const float*>(product.x);
   const auto* bias = static_cast<const float*>(product.bias);
@@ -184,17 +184,17 @@ void run_range<cpu::Tier::OPKILN_TIER>(const Product& product, int64_t begin, in
                     [&]<class Format>() { is_done = add_directly<Format>(product, begin, end); });
   if (is_done) return;
 
-  const auto expand = expander_for(weight.type);
+  const auto dequantize = dequantizer_for(weight.type);
   alignas(64) Panel panel = {};
   for (int64_t row = begin; row < end; row += kWeightRows) {
-    const int rows = lesser<int64_t>(kWeightRows, end - row);
+    const int rows = min<int64_t>(kWeightRows, end - row);
     for (int64_t first = 0; first < weight.columns; first += kCpuStretch) {
-      const int64_t count = lesser(kCpuStretch, weight.columns - first);
+      const int64_t count = min(kCpuStretch, weight.columns - first);
       for (int j = 0; j < rows; ++j)
-        expand(weight.data + (row + j) * weight.row_stride, first, count, panel[j]);
+        dequantize(weight.data + (row + j) * weight.row_stride, first, count, panel[j]);
       for (int64_t i = 0; i < product.rows; i += kXRows) {
         add_products(panel, x + i * product.x_stride + first, product.x_stride,
-                     lesser<int64_t>(kXRows, product.rows - i), count,
+                     min<int64_t>(kXRows, product.rows - i), count,
                      out + i * product.out_stride + row, product.out_stride, rows);
       }
     }

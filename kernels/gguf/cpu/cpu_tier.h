@@ -12,10 +12,10 @@ inline constexpr int64_t kCpuStretch = 1024;
 
 // Each works on the calling thread: on stretches, blocks and weight rows [begin, end).
 template <cpu::Tier kTier>
-void run_range(const Expansion& expansion, int64_t begin, int64_t end);
+void run_range(const DequantizeParams& params, int64_t begin, int64_t end);
 template <cpu::Tier kTier>
-void run_range(const SplitExpansion& expansion, int64_t begin, int64_t end);
+void run_range(const SplitDequantizeParams& params, int64_t begin, int64_t end);
 template <cpu::Tier kTier>
-void run_range(const Product& product, int64_t begin, int64_t end);
+void run_range(const GemmParams& product, int64_t begin, int64_t end);
 
 }  // namespace opkiln::kernels::gguf

@@ -1,6 +1,6 @@
-// The product of a quantized weight with each row of x in turn, in AVX2 or AVX-512. A group's codes
-// are multiplied by x as they are. Its scale then applies to their sum, and its offset to the sum
-// of x. For files that are compiled once per tier.
+// The product of a quantized weight with each row of x in turn, in AVX2 or AVX-512. A group's
+// quants are multiplied by x as they are. Its scale then applies to their sum, and its offset to
+// the sum of x. For files that are compiled once per tier.
 #pragma once
 
 #include <vector>
@@ -37,18 +37,17 @@ __attribute__((flatten)) Vector dot_rows(RowsReader rows, const float* x, const 
       Vector sums[2] = {x_sum};  // One would wait for its own additions.
 #pragma GCC unroll 8
       for (unsigned i = 0; i < Format::kGroup / 4; ++i, x += 4) {
-        const RowWords run = Format::codes(rows, group * Format::kGroup / kRun + i / 4);
-        const Vector codes = RowsReader::four_of(run, i % 4);
-        sums[i % 2] = i == 1 || (Format::kHasOffset && i == 0)
-                          ? codes * repeated(x)
-                          : at::vec::fmadd(codes, repeated(x), sums[i % 2]);
+        const RowWords k16 = Format::quants(rows, group * Format::kGroup / kK16 + i / 4);
+        const Vector quants = RowsReader::four_of(k16, i % 4);
+        sums[i % 2] = i == 1 || (Format::kHasMin && i == 0)
+                          ? quants * repeated(x)
+                          : at::vec::fmadd(quants, repeated(x), sums[i % 2]);
       }
       const Vector sum = sums[0] + sums[1];
-      const auto factors = Format::factors(rows, group);
-      const Vector scale = factors.scale;
-      total = Format::kHasOffset
-                  ? total + at::vec::fmadd(sum, scale, Vector(factors.offset) * x_sum)
-                  : at::vec::fmadd(sum, scale, total);
+      const auto scale_min = Format::scale_min(rows, group);
+      const Vector scale = scale_min.scale;
+      total = Format::kHasMin ? total + at::vec::fmadd(sum, scale, Vector(scale_min.min) * x_sum)
+                              : at::vec::fmadd(sum, scale, total);
     }
   }
   return total;
@@ -56,12 +55,12 @@ __attribute__((flatten)) Vector dot_rows(RowsReader rows, const float* x, const 
 
 // Adds to the results of weight rows [begin, end).
 template <class Format>
-void add_dots(const Product& p, int64_t begin, int64_t end) {
+void add_dots(const GemmParams& p, int64_t begin, int64_t end) {
   const Weight& weight = p.weight;
   const auto* x = static_cast<const float*>(p.x);
   // Without an offset, a group's sum starts from the share of the format's zero.
-  constexpr float kFactor = Format::kHasOffset ? 1 : -Format::kZero;
-  static_assert(!Format::kHasOffset || Format::kZero == 0);
+  constexpr float kFactor = Format::kHasMin ? 1 : -Format::kZero;
+  static_assert(!Format::kHasMin || Format::kZero == 0);
   const int64_t groups = weight.columns / Format::kGroup;
   std::vector<GroupSum> x_sums(p.rows * groups);
   for (int64_t group = 0; group < p.rows * groups; ++group) {

@@ -1,4 +1,4 @@
-// How the CPU reads blocks (gguf/formats/block.h): a whole run at a time, into float vectors. For
+// How the CPU reads blocks (gguf/formats/block.h): a whole k16 at a time, into float vectors. For
 // files that are compiled once per tier, which is why the namespace has no name.
 #pragma once
 
@@ -19,11 +19,11 @@ namespace opkiln::kernels::gguf {
 namespace {
 
 using Vector = at::vec::Vectorized<float>;
-constexpr int kRunVectors = kRun / Vector::size();
-using Run = std::array<Vector, kRunVectors>;
+constexpr int kVectorsPerK16 = kK16 / Vector::size();
+using K16 = std::array<Vector, kVectorsPerK16>;
 
-using Words = uint32_t __attribute__((vector_size(kRun)));
-using Bytes = uint8_t __attribute__((vector_size(kRun)));
+using Words = uint32_t __attribute__((vector_size(kK16)));
+using Bytes = uint8_t __attribute__((vector_size(kK16)));
 
 // Where each of 16 bits lies.
 [[maybe_unused]] constexpr Words kByteOfBit{0, 0, 0x01010101, 0x01010101};
@@ -33,7 +33,7 @@ inline Words entries_of(Table table) {
   return Words{table.words[0], table.words[1], table.words[2], table.words[3]};
 }
 
-struct RunReader {
+struct K16Reader {
   const uint8_t* start;
 
   template <class Field>
@@ -43,7 +43,7 @@ struct RunReader {
     return field;
   }
 
-  RunReader skip(int bytes) const { return {start + bytes}; }
+  K16Reader skip(int bytes) const { return {start + bytes}; }
   uint32_t byte(int at) const { return start[at]; }
   uint32_t word(int at) const { return load<uint32_t>(at); }
   float half(int at) const { return load<c10::Half>(at); }
@@ -64,78 +64,78 @@ struct RunReader {
 #endif
   }
 
-  static Words look_up(Table table, Words codes) {
+  static Words look_up(Table table, Words quants) {
     const auto entries = Bytes(entries_of(table));
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
-    return Words(_mm_shuffle_epi8(__m128i(entries), __m128i(codes)));
+    return Words(_mm_shuffle_epi8(__m128i(entries), __m128i(quants)));
 #else
     Bytes found;
-    for (int i = 0; i < kRun; ++i) found[i] = entries[Bytes(codes)[i]];
+    for (int i = 0; i < kK16; ++i) found[i] = entries[Bytes(quants)[i]];
     return Words(found);
 #endif
   }
 };
 
-// The codes less the format's zero.
+// The quants less the format's zero.
 template <class Format>
-Run centre(Words codes) {
-  const Bytes centred = Bytes(codes) - uint8_t{Format::kZero};
-  Run run;
+K16 centre(Words quants) {
+  const Bytes centred = Bytes(quants) - uint8_t{Format::kZero};
+  K16 k16;
 #if defined(CPU_CAPABILITY_AVX512)
-  run[0] = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(__m128i(centred)));
+  k16[0] = _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(__m128i(centred)));
 #elif defined(CPU_CAPABILITY_AVX2)
-  run[0] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(__m128i(centred)));
-  run[1] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_srli_si128(__m128i(centred), 8)));
+  k16[0] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(__m128i(centred)));
+  k16[1] = _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_srli_si128(__m128i(centred), 8)));
 #else
-  float values[kRun];
-  for (int i = 0; i < kRun; ++i) values[i] = static_cast<int8_t>(centred[i]);
-  for (int i = 0; i < kRunVectors; ++i) run[i] = Vector::loadu(values + i * Vector::size());
+  float values[kK16];
+  for (int i = 0; i < kK16; ++i) values[i] = static_cast<int8_t>(centred[i]);
+  for (int i = 0; i < kVectorsPerK16; ++i) k16[i] = Vector::loadu(values + i * Vector::size());
 #endif
-  return run;
+  return k16;
 }
 
-// The exact values of a run's codes.
+// The exact values of a k16's quants.
 template <class Format>
-Run decode(Words codes, Factors factors) {
-  Run run = centre<Format>(codes);
-  for (Vector& vector : run) {
-    vector = Format::kHasOffset
-                 ? at::vec::fmadd(vector, Vector(factors.scale), Vector(factors.offset))
-                 : vector * Vector(factors.scale);
+K16 decode(Words quants, ScaleMin scale_min) {
+  K16 k16 = centre<Format>(quants);
+  for (Vector& vector : k16) {
+    vector = Format::kHasMin
+                 ? at::vec::fmadd(vector, Vector(scale_min.scale), Vector(scale_min.min))
+                 : vector * Vector(scale_min.scale);
   }
-  return run;
+  return k16;
 }
 
 template <class Stored>
-Run widen(const Stored* stored) {
-  Run run;
-  for (int i = 0; i < kRunVectors; ++i) {
+K16 widen(const Stored* stored) {
+  K16 k16;
+  for (int i = 0; i < kVectorsPerK16; ++i) {
     if constexpr (sizeof(Stored) == 4) {
-      run[i] = Vector::loadu(stored + i * Vector::size());
+      k16[i] = Vector::loadu(stored + i * Vector::size());
     } else {
-      at::vec::load_to_float(stored + i * Vector::size(), run[i]);
+      at::vec::load_to_float(stored + i * Vector::size(), k16[i]);
     }
   }
-  return run;
+  return k16;
 }
 
-// Calls `body(column, parity, codes, factors)` for each group, with the codes of each of its runs.
-// `parity` alternates within a block, and is a constant once inlined.
+// Calls `body(column, parity, quants, scale_min)` for each group, with the quants of each of its
+// runs. `parity` alternates within a block, and is a constant once inlined.
 template <class Format, class Body>
 void for_each_group(const uint8_t* blocks, int64_t count, Body body) {
   constexpr int kGroups = Format::kValues / Format::kGroup;
-  constexpr int kGroupRuns = Format::kGroup / kRun;
+  constexpr int kK16PerGroup = Format::kGroup / kK16;
   for (int64_t first = 0; first < count; first += Format::kValues, blocks += Format::kBytes) {
     // With the factors in memory, loads broadcast them, and the busy vector units need not.
     float scales[kGroups];
     float offsets[kGroups];
     const auto find_factors = [&](int group) {
-      const Factors factors = Format::factors(RunReader{blocks}, group);
-      scales[group] = factors.scale;
-      offsets[group] = factors.offset;
+      const ScaleMin scale_min = Format::scale_min(K16Reader{blocks}, group);
+      scales[group] = scale_min.scale;
+      offsets[group] = scale_min.min;
     };
     // GCC vectorizes 16 pairs of factors well only as a loop, and the others only unrolled.
-    if constexpr (kGroups == 16 && Format::kHasOffset) {
+    if constexpr (kGroups == 16 && Format::kHasMin) {
 #pragma GCC unroll 1
       for (int group = 0; group < kGroups; ++group) find_factors(group);
     } else {
@@ -145,38 +145,37 @@ void for_each_group(const uint8_t* blocks, int64_t count, Body body) {
     if constexpr (kGroups > 1) asm("" : "+m"(scales), "+m"(offsets));
 #pragma GCC unroll 16
     for (int group = 0; group < kGroups; ++group) {
-      std::array<Words, kGroupRuns> codes;
-      for (int i = 0; i < kGroupRuns; ++i)
-        codes[i] = Format::codes(RunReader{blocks}, group * kGroupRuns + i);
-      body(first + group * Format::kGroup, group % 2, codes,
-           Factors{scales[group], offsets[group]});
+      std::array<Words, kK16PerGroup> quants;
+      for (int i = 0; i < kK16PerGroup; ++i)
+        quants[i] = Format::quants(K16Reader{blocks}, group * kK16PerGroup + i);
+      body(first + group * Format::kGroup, group % 2, quants,
+           ScaleMin{scales[group], offsets[group]});
     }
   }
 }
 
-// Calls `body(column, parity, run)` for the runs that cover `count` values. Only an unquantized row
-// can end within a run, which zeros then fill.
+// Calls `body(column, parity, k16)` for the runs that cover `count` values. Only an unquantized row
+// can end within a k16, which zeros then fill.
 template <class Format, class Body>
-void for_each_run(const uint8_t* blocks, int64_t count, Body body) {
+void for_each_k16(const uint8_t* blocks, int64_t count, Body body) {
   if constexpr (kIsQuantized<Format>) {
-    for_each_group<Format>(
-        blocks, count,
-        [&](int64_t column, int parity, const auto& codes, Factors factors) {
-          for (size_t i = 0; i < codes.size(); ++i)
-            body(column + i * kRun, codes.size() == 1 ? parity : i,
-                 decode<Format>(codes[i], factors));
-        });
+    for_each_group<Format>(blocks, count,
+                           [&](int64_t column, int parity, const auto& quants, ScaleMin scale_min) {
+                             for (size_t i = 0; i < quants.size(); ++i)
+                               body(column + i * kK16, quants.size() == 1 ? parity : i,
+                                    decode<Format>(quants[i], scale_min));
+                           });
   } else {
     using Stored = cpu::Floats::Type<Format::kDType>;
     const auto* stored = reinterpret_cast<const Stored*>(blocks);
     int64_t first = 0;
-    for (; first + 2 * kRun <= count; first += 2 * kRun) {
+    for (; first + 2 * kK16 <= count; first += 2 * kK16) {
       body(first, 0, widen(stored + first));
-      body(first + kRun, 1, widen(stored + first + kRun));
+      body(first + kK16, 1, widen(stored + first + kK16));
     }
-    for (; first < count; first += kRun) {
-      Stored rest[kRun] = {};
-      std::memcpy(rest, stored + first, lesser<int64_t>(count - first, kRun) * sizeof(Stored));
+    for (; first < count; first += kK16) {
+      Stored rest[kK16] = {};
+      std::memcpy(rest, stored + first, min<int64_t>(count - first, kK16) * sizeof(Stored));
       body(first, 0, widen(rest));
     }
   }

@@ -1,6 +1,6 @@
-// How AVX2 and AVX-512 read blocks (gguf/formats/block.h) of several rows at once. Each 16 bytes of a
-// vector belong to another row, so one instruction unpacks a run or a factor of them all. For files
-// that are compiled once per tier.
+// How AVX2 and AVX-512 read blocks (gguf/formats/block.h) of several rows at once. Each 16 bytes of
+// a vector belong to another row, so one instruction unpacks a k16 or a factor of them all. For
+// files that are compiled once per tier.
 #pragma once
 
 #include <immintrin.h>
@@ -108,8 +108,8 @@ struct RowsReader {
     return Rowwise::at_most_one(spread & Rowwise::repeat(kBitOfByte));
   }
 
-  static RowWords look_up(Table table, RowWords codes) {
-    return Rowwise::pick(Rowwise::repeat(entries_of(table)), codes);
+  static RowWords look_up(Table table, RowWords quants) {
+    return Rowwise::pick(Rowwise::repeat(entries_of(table)), quants);
   }
 
   static RowFloats real(RowWords words) {
@@ -118,15 +118,15 @@ struct RowsReader {
   static RowFloats signed_real(RowWords words) { return real(words); }
 
   // Codes [4 * quarter, 4 * quarter + 4) of each row's run.
-  static RowFloats four_of(RowWords codes, unsigned quarter) {
+  static RowFloats four_of(RowWords quants, unsigned quarter) {
     const Words places = Words{0, 1, 2, 3} + (kOneByte + 4 * quarter);
-    return real(Rowwise::pick(codes, Rowwise::repeat(places)));
+    return real(Rowwise::pick(quants, Rowwise::repeat(places)));
   }
 
  private:
   static constexpr uint32_t kOneByte = 0x80808000;  // as places: a word of byte 0 alone
 
-  RunReader row(int index) const { return {start + index * stride}; }
+  K16Reader row(int index) const { return {start + index * stride}; }
 };
 
 }  // namespace

@@ -27,24 +27,23 @@ void ask_for_huge_pages(void* memory, int64_t bytes) {
 
 }  // namespace
 
-void run_cpu(const Expansion& expansion) {
-  const int64_t columns = expansion.weight.columns;
-  ask_for_huge_pages(expansion.out, expansion.rows * columns * size_of(expansion.dtype));
-  run_in_parallel(expansion, expansion.rows * ceil_div(columns, kCpuStretch),
-                  lesser(columns, kCpuStretch));
+void run_cpu(const DequantizeParams& params) {
+  const int64_t columns = params.weight.columns;
+  ask_for_huge_pages(params.out, params.rows * columns * size_of(params.dtype));
+  run_in_parallel(params, params.rows * ceil_div(columns, kCpuStretch), min(columns, kCpuStretch));
 }
 
-void run_cpu(const SplitExpansion& expansion) {
+void run_cpu(const SplitDequantizeParams& params) {
   constexpr int64_t kValues = SplitQ4_K::kValues;
-  run_in_parallel(expansion, expansion.rows * ceil_div(expansion.columns, kValues), kValues);
+  run_in_parallel(params, params.rows * ceil_div(params.columns, kValues), kValues);
 }
 
-// With more rows BLAS makes up for the trip of the expanded weight through the cache.
-bool cpu_takes(const Product& product) {
+// With more rows BLAS makes up for the trip of the dequantized weight through the cache.
+bool cpu_takes(const GemmParams& product) {
   return product.dtype == DType::kFloat32 && product.rows <= 48;
 }
 
-void run_cpu(const Product& product) {
+void run_cpu(const GemmParams& product) {
   run_in_parallel(product, product.weight.rows, product.rows * product.weight.columns);
 }
 

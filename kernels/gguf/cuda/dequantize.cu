@@ -1,14 +1,14 @@
-// Expands packed rows to dense ones. A warp takes a stretch of one row, and each thread makes 16
-// bytes of output at a time. The stretch passes through shared memory first, because its fields
+// Dequantizes packed rows to dense ones. A warp takes a stretch of one row, and each thread makes
+// 16 bytes of output at a time. The stretch passes through shared memory first, because its fields
 // are too small and too poorly aligned to be read well from global memory.
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx/store.cuh"
-#include "kernels/gguf/gguf.h"
 #include "kernels/gguf/cuda/reader.cuh"
 #include "kernels/gguf/cuda/row_copy.cuh"
-#include "kernels/math/bits.h"
 #include "kernels/gguf/formats/formats.h"
+#include "kernels/gguf/gguf.h"
+#include "kernels/math/bits.h"
 
 namespace opkiln::kernels::gguf {
 namespace {
@@ -24,20 +24,20 @@ constexpr int kStretch = kIsQuantized<Format>&& Format::kBytes > Format::kValues
 
 // The values from `first` on.
 template <class Format, class T>
-__device__ __forceinline__ Pack<T> expand_pack(const uint8_t* blocks, unsigned first) {
-  Reader<Format, Share::kAdjacent> reader{blocks, first % kRun / 4};
-  const Factors factors = factors_in<Format>(reader, first / Format::kGroup);
+__device__ __forceinline__ Pack<T> dequantize_pack(const uint8_t* blocks, unsigned first) {
+  Reader<Format, Share::kAdjacent> reader{blocks, first % kK16 / 4};
+  const ScaleMin scale_min = scale_min_in<Format>(reader, first / Format::kGroup);
   float values[Pack<T>::kSize];
 #pragma unroll
   for (int i = 0; i < Pack<T>::kSize; i += 4, ++reader.quarter) {
-    decode<Format>(codes_in<Format>(reader, first / kRun), factors, values + i);
+    decode<Format>(quants_in<Format>(reader, first / kK16), scale_min, values + i);
   }
   return cuda::narrow<T>(values);
 }
 
 template <class Format, class T>
-__device__ __forceinline__ void expand_blocks(const uint8_t* source, const uint8_t* end, T* out,
-                                              int count, int lane) {
+__device__ __forceinline__ void dequantize_blocks(const uint8_t* source, const uint8_t* end, T* out,
+                                                  int count, int lane) {
   constexpr int kPitch =
       round_up(kStretch<Format> / Format::kValues * Format::kBytes + 16 - kAlignment<Format>, 16);
   __shared__ __align__(16) uint8_t stretches[kWarps][kPitch];
@@ -52,11 +52,11 @@ __device__ __forceinline__ void expand_blocks(const uint8_t* source, const uint8
 #pragma unroll
   for (int at = 0; at < kPitch; at += kWarpSize * 16) {
     if (at + lane * 16 < in_pieces)
-      ptx::copy_up_to_16_bytes(stretch + at + lane * 16, start + at + lane * 16, 16);
+      ptx::cp_async(stretch + at + lane * 16, start + at + lane * 16, 16);
   }
-  ptx::commit_copies();
+  ptx::cp_async_commit_group();
   if (has_tail && in_pieces + lane < bytes) stretch[in_pieces + lane] = start[in_pieces + lane];
-  ptx::await_copies<0>();
+  ptx::cp_async_wait_group<0>();
   __syncwarp();
 
   // Counting whole blocks apart lets the steps share their shifts and offsets.
@@ -64,9 +64,9 @@ __device__ __forceinline__ void expand_blocks(const uint8_t* source, const uint8
   const uint8_t* blocks = stretch + shift;
 #pragma unroll
   for (int first = 0; first < kStretch<Format>; first += kWarpSize * kSize) {
-    const Pack<T> pack = expand_pack<Format, T>(blocks + first / Format::kValues * Format::kBytes,
-                                                first % Format::kValues + lane * kSize);
-    if (first + lane * kSize < count) ptx::store_whole_pack(out + first + lane * kSize, pack);
+    const Pack<T> pack = dequantize_pack<Format, T>(
+        blocks + first / Format::kValues * Format::kBytes, first % Format::kValues + lane * kSize);
+    if (first + lane * kSize < count) ptx::st_global_v4(out + first + lane * kSize, pack);
   }
 }
 
@@ -78,7 +78,7 @@ __device__ __forceinline__ void convert(const uint8_t* source, T* out, int count
   Stored values[kStretch<Format> / kWarpSize];
 #pragma unroll
   for (int i = 0; i < kStretch<Format> / kWarpSize; ++i)
-    values[i] = stored[lesser(i * kWarpSize + lane, count - 1)];
+    values[i] = stored[min(i * kWarpSize + lane, count - 1)];
 #pragma unroll
   for (int i = 0; i < kStretch<Format> / kWarpSize; ++i) {
     if (i * kWarpSize + lane < count) out[i * kWarpSize + lane] = T(float(values[i]));
@@ -87,15 +87,16 @@ __device__ __forceinline__ void convert(const uint8_t* source, T* out, int count
 
 template <class Format, class T>
 __global__ void __launch_bounds__(kThreads)
-    expand(const Expansion p, const int64_t stretches_per_row, const uint8_t* const end) {
-  cuda::await_previous_kernel();
-  cuda::release_next_kernel();
+    dequantize(const DequantizeParams p, const int64_t stretches_per_row,
+               const uint8_t* const end) {
+  cuda::pdl_wait();
+  cuda::pdl_trigger();
   const int lane = threadIdx.x % kWarpSize;
   const int64_t stretch = int64_t{blockIdx.x} * kWarps + threadIdx.x / kWarpSize;
   const int64_t row = stretch < stretches_per_row ? 0 : stretch / stretches_per_row;
   if (row >= p.rows) return;
   const int64_t first = (stretch - row * stretches_per_row) * kStretch<Format>;
-  const int count = lesser<int64_t>(kStretch<Format>, p.weight.columns - first);
+  const int count = min<int64_t>(kStretch<Format>, p.weight.columns - first);
   T* out = static_cast<T*>(p.out) + row * p.weight.columns + first;
 
   const int64_t source = p.source_of(row);
@@ -106,7 +107,7 @@ __global__ void __launch_bounds__(kThreads)
   const uint8_t* blocks =
       p.weight.data + source * p.weight.row_stride + first / Format::kValues * Format::kBytes;
   if constexpr (kIsQuantized<Format>) {
-    expand_blocks<Format>(blocks, end, out, count, lane);
+    dequantize_blocks<Format>(blocks, end, out, count, lane);
   } else {
     convert<Format>(blocks, out, count, lane);
   }
@@ -114,9 +115,9 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void run_cuda(const Expansion& expansion, Stream stream) {
-  Formats::dispatch(expansion.weight.type, [&]<class Format>() {
-    Expansion p = expansion;
+void run_cuda(const DequantizeParams& params, Stream stream) {
+  Formats::dispatch(params.weight.type, [&]<class Format>() {
+    DequantizeParams p = params;
     // Rows with no gaps are one long row, which leaves no warp half idle.
     if (p.ids == nullptr &&
         p.weight.row_stride == p.weight.columns / Format::kValues * Format::kBytes) {
@@ -125,13 +126,13 @@ void run_cuda(const Expansion& expansion, Stream stream) {
     }
     const int64_t stretches = ceil_div<int64_t>(p.weight.columns, kStretch<Format>);
     cuda::Floats::dispatch(p.dtype, [&]<class T>() {
-      cuda::launch(expand<Format, T>,
+      cuda::launch(dequantize<Format, T>,
                    {.action = "expanding a GGUF weight",
                     .stream = stream,
                     .blocks = ceil_div<int64_t>(p.rows * stretches, kWarps),
                     .threads = kThreads,
-                    .starts_early = current_gpu().hopper},
-                   p, stretches, end_of<Format>(expansion.weight));
+                    .pdl = current_gpu().hopper},
+                   p, stretches, end_of<Format>(params.weight));
     });
   });
 }

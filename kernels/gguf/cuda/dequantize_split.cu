@@ -1,11 +1,11 @@
-// Expands Q4_K's split form. A thread makes eight values, which it stores at once where the rows'
-// length allows.
+// Dequantizes Q4_K's split form. A thread makes eight values, which it stores at once where the
+// rows' length allows.
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx/store.cuh"
-#include "kernels/gguf/gguf.h"
 #include "kernels/gguf/cuda/reader.cuh"
 #include "kernels/gguf/formats/split_q4_k.h"
+#include "kernels/gguf/gguf.h"
 
 namespace opkiln::kernels::gguf {
 namespace {
@@ -19,7 +19,7 @@ constexpr int kPacks = 4;  // for each thread, so that enough loads are in fligh
 
 template <class Format>
 __global__ void __launch_bounds__(kThreads)
-    expand_split(const SplitExpansion p, const int64_t row_blocks) {
+    dequantize_split(const SplitDequantizeParams p, const int64_t row_blocks) {
   const int64_t blocks = p.rows * row_blocks;
   const auto block_of = [](int i) {
     return ((int64_t{blockIdx.x} * kPacks + i) * kThreads + threadIdx.x) / kBlockPacks;
@@ -29,14 +29,14 @@ __global__ void __launch_bounds__(kThreads)
   Pack packs[kPacks];
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
-    const int64_t block = lesser(block_of(i), blocks - 1);
-    Reader<Format, Share::kAdjacent> reader{p.packed + block * Format::kBytes, first % kRun / 4};
-    const Factors factors = Format::factors(static_cast<const __half*>(p.scales)[block],
-                                            static_cast<const __half*>(p.mins)[block]);
+    const int64_t block = min(block_of(i), blocks - 1);
+    Reader<Format, Share::kAdjacent> reader{p.packed + block * Format::kBytes, first % kK16 / 4};
+    const ScaleMin scale_min = Format::scale_min(static_cast<const __half*>(p.scales)[block],
+                                                 static_cast<const __half*>(p.mins)[block]);
     float values[Pack::kSize];
 #pragma unroll
     for (int j = 0; j < Pack::kSize; j += 4, ++reader.quarter)
-      decode<Format>(Format::codes(reader, first / kRun), factors, values + j);
+      decode<Format>(Format::quants(reader, first / kK16), scale_min, values + j);
     packs[i] = cuda::narrow<__half>(values);
   }
 
@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(kThreads)
     const int64_t column = (block - row * row_blocks) * Format::kValues + first;
     __half* out = static_cast<__half*>(p.out) + row * p.columns + column;
     if (p.columns % Pack::kSize == 0 && column < p.columns) {
-      ptx::store_whole_pack(out, packs[i]);
+      ptx::st_global_v4(out, packs[i]);
       continue;
     }
 #pragma unroll
@@ -60,15 +60,15 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void run_cuda(const SplitExpansion& expansion, Stream stream) {
-  const int64_t row_blocks = ceil_div<int64_t>(expansion.columns, Format::kValues);
+void run_cuda(const SplitDequantizeParams& params, Stream stream) {
+  const int64_t row_blocks = ceil_div<int64_t>(params.columns, Format::kValues);
   cuda::launch(
-      expand_split<Format>,
+      dequantize_split<Format>,
       {.action = "dequant_gguf_q4k",
        .stream = stream,
-       .blocks = ceil_div<int64_t>(expansion.rows * row_blocks * kBlockPacks, kThreads * kPacks),
+       .blocks = ceil_div<int64_t>(params.rows * row_blocks * kBlockPacks, kThreads * kPacks),
        .threads = kThreads},
-      expansion, row_blocks);
+      params, row_blocks);
 }
 
 }  // namespace opkiln::kernels::gguf

@@ -4,14 +4,15 @@
 
 namespace opkiln::kernels::gguf {
 
-void launch_few_rows(const Product& product, const FewRowsPlan& plan, const Gpu& gpu,
-                     Stream stream);
+void launch_gemv(const GemmParams& product, const GemvPlan& plan, const Gpu& gpu, Stream stream);
 
-// With more than one split, these two leave sums in the workspace for launch_split_sum.
-void launch_few_rows(const ProductPair& pair, const PairPlan& plans, const Gpu& gpu, Stream stream);
-void launch_mma_tiles(const Product& product, const TilePlan& plan, const Gpu& gpu, Stream stream);
-void launch_wgmma_tiles(const Product& product, const TilePlan& plan, const Gpu& gpu,
-                        Stream stream);
-void launch_split_sum(const Product& product, const TilePlan& plan, const Gpu& gpu, Stream stream);
+// With more than one split, these two leave sums in the workspace for launch_split_k_reduce.
+void launch_gemv(const DualGemmParams& dual, const DualPlan& plans, const Gpu& gpu, Stream stream);
+void launch_mma_gemm(const GemmParams& product, const GemmPlan& plan, const Gpu& gpu,
+                     Stream stream);
+void launch_wgmma_gemm(const GemmParams& product, const GemmPlan& plan, const Gpu& gpu,
+                       Stream stream);
+void launch_split_k_reduce(const GemmParams& product, const GemmPlan& plan, const Gpu& gpu,
+                           Stream stream);
 
 }  // namespace opkiln::kernels::gguf

@@ -14,7 +14,7 @@ __device__ __forceinline__ int shift_of(const uint8_t* first) {
 }
 
 template <class Format>
-OPKILN_SHARED const uint8_t* end_of(const Weight& weight) {
+OPKILN_HOST_DEVICE const uint8_t* end_of(const Weight& weight) {
   return weight.data + (weight.rows - 1) * weight.row_stride +
          uint64_t(weight.columns) / Format::kValues * Format::kBytes;
 }
@@ -26,9 +26,9 @@ template <int kAlignment>
 __device__ __forceinline__ void copy_piece(uint8_t* row, int at, const uint8_t* first, int bytes,
                                            const uint8_t* end) {
   const int from = at - shift_of<kAlignment>(first);
-  const int size = lesser(greater(bytes - from, 0), 16);
+  const int size = min(max(bytes - from, 0), 16);
   if (kAlignment == 16 || size % 16 == 0 || first + from + 32 <= end) {
-    ptx::copy_up_to_16_bytes(row + at, first + from, size);
+    ptx::cp_async(row + at, first + from, size);
   } else {
     // compute-sanitizer can flag a shortened copy near a tensor's end, so the tail goes by hand.
 #pragma unroll 1

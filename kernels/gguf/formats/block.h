@@ -1,26 +1,27 @@
 // What a GGUF block format provides, and what follows from that.
 //
-// A quantized value is scale * (code - kZero) + offset. A format states kId and kName as ggml does,
-// kValues and kBytes of a block, kCodeBits, kZero, kHasOffset, and kGroup, the number of values
+// A quantized value is scale * (quant - kZero) + offset. A format states kId and kName as ggml
+// does, kValues and kBytes of a block, kQuantBits, kZero, kHasMin, and kGroup, the number of values
 // that share a scale and an offset. It has two functions, which CPU and CUDA kernels share:
 //
-//   codes(block, run)      the unsigned codes of values [16 * run, 16 * run + 16), one to a byte
-//   factors(block, group)  the scale and offset of a group
+//   quants(block, run)      the unsigned quants of values [16 * run, 16 * run + 16), one to a byte
+//   factors(block, group)  the scale and min of a group
 //
-// `block` is the caller's reader. A CPU reader takes a whole run into a vector of 32-bit words, and
+// `block` is the caller's reader. A CPU reader takes a whole k16 into a vector of 32-bit words, and
 // a CUDA thread's takes four of its values into one word, so the same masks and shifts serve both:
 //
 //   bytes(at)              the reader's share of the 16 bytes that start at `at`
 //   bits(at)               its share of the 16 bits there, each as the lowest bit of a byte
-//   look_up(table, codes)  replaces each byte, which is below 16, by its entry in the table
+//   look_up(table, quants)  replaces each byte, which is below 16, by its entry in the table
 //   byte(at), word(at)     single fields of 8 and 32 bits
 //   half(at), signed_byte(at)       single fields, as floats
 //   real(word), signed_real(word)   an integer as a float
 //
 // A reader of several rows at once has vectors for single fields too, so they are declared `auto`.
 //
-// A format may also have factor_pair(block, pair, two), if unpacking groups 2 * pair and 2 * pair +
-// 1 together saves a CUDA thread instructions. Only kernels/gguf/cuda/reader.cuh has what it reads with.
+// A format may also have two_scale_mins(block, pair, two), if unpacking groups 2 * pair and 2 *
+// pair + 1 together saves a CUDA thread instructions. Only kernels/gguf/cuda/reader.cuh has what it
+// reads with.
 //
 // In every format the product with the scale is exact in float32. Only the addition rounds, so a
 // fused multiply-add gives the same bits as separate steps.
@@ -35,18 +36,18 @@
 
 namespace opkiln::kernels::gguf {
 
-inline constexpr int kRun = 16;
+inline constexpr int kK16 = 16;
 
 template <class Real>
-struct FactorsOf {
+struct ScaleMinOf {
   Real scale;
-  Real offset = {};
+  Real min = {};
 };
 
-using Factors = FactorsOf<float>;
-// What `factors` gives a reader.
+using ScaleMin = ScaleMinOf<float>;
+// What `scale_min` gives a reader.
 template <class Block>
-using FactorsFor = FactorsOf<decltype(std::declval<Block>().half(0))>;
+using ScaleMinFor = ScaleMinOf<decltype(std::declval<Block>().half(0))>;
 
 // Sixteen bytes, the first entry in the lowest byte of the first word.
 struct Table {
@@ -55,11 +56,11 @@ struct Table {
 
 // The same `kBits` bits of every byte, from bit `first` on.
 template <int kBits, class Word>
-OPKILN_SHARED Word field(Word bytes, int first) {
+OPKILN_HOST_DEVICE Word field(Word bytes, int first) {
   return (bytes >> first) & (((1u << kBits) - 1) * 0x01010101u);
 }
 
-// Unquantized formats have blocks of one value, and a kDType in place of codes and factors.
+// Unquantized formats have blocks of one value, and a kDType in place of quants and factors.
 template <class Format>
 inline constexpr bool kIsQuantized = Format::kValues > 1;
 
@@ -67,18 +68,18 @@ inline constexpr bool kIsQuantized = Format::kValues > 1;
 template <class Format>
 inline constexpr int kAlignment = std::gcd(Format::kBytes, 16);
 
-// These two count runs and groups over consecutive blocks. `skip(n)` is a reader n bytes further
+// These two count k16s and groups over consecutive blocks. `skip(n)` is a reader n bytes further
 // on.
 template <class Format, class Reader>
-OPKILN_SHARED auto codes_in(Reader blocks, unsigned run) {
-  constexpr unsigned kRuns = Format::kValues / kRun;
-  return Format::codes(blocks.skip(run / kRuns * Format::kBytes), run % kRuns);
+OPKILN_HOST_DEVICE auto quants_in(Reader blocks, unsigned k16) {
+  constexpr unsigned kK16Count = Format::kValues / kK16;
+  return Format::quants(blocks.skip(k16 / kK16Count * Format::kBytes), k16 % kK16Count);
 }
 
 template <class Format, class Reader>
-OPKILN_SHARED Factors factors_in(Reader blocks, unsigned group) {
+OPKILN_HOST_DEVICE ScaleMin scale_min_in(Reader blocks, unsigned group) {
   constexpr unsigned kGroups = Format::kValues / Format::kGroup;
-  return Format::factors(blocks.skip(group / kGroups * Format::kBytes), group % kGroups);
+  return Format::scale_min(blocks.skip(group / kGroups * Format::kBytes), group % kGroups);
 }
 
 }  // namespace opkiln::kernels::gguf

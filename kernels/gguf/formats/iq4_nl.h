@@ -6,7 +6,7 @@
 namespace opkiln::kernels::gguf {
 
 template <class Block, class Word>
-OPKILN_SHARED Word iq4_levels(Block block, Word nibbles) {
+OPKILN_HOST_DEVICE Word iq4_levels(Block block, Word nibbles) {
   // 128 more than -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89 and 113.
   return block.look_up(Table{{0x3f2d1801, 0x766a5d4f, 0xa6998d81, 0xf1d9c5b5}}, nibbles);
 }
@@ -14,16 +14,16 @@ OPKILN_SHARED Word iq4_levels(Block block, Word nibbles) {
 struct IQ4_NL {
   static constexpr const char* kName = "IQ4_NL";
   static constexpr int kId = 20, kValues = 32, kBytes = 18;
-  static constexpr int kCodeBits = 8, kZero = 128, kGroup = 32;
-  static constexpr bool kHasOffset = false;
+  static constexpr int kQuantBits = 8, kZero = 128, kGroup = 32;
+  static constexpr bool kHasMin = false;
 
   template <class Block>
-  OPKILN_SHARED static auto codes(Block block, unsigned run) {
-    return iq4_levels(block, field<4>(block.bytes(2), 4 * run));
+  OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
+    return iq4_levels(block, field<4>(block.bytes(2), 4 * k16));
   }
 
   template <class Block>
-  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned /*group*/) {
+  OPKILN_HOST_DEVICE static ScaleMinFor<Block> scale_min(Block block, unsigned /*group*/) {
     return {block.half(0)};
   }
 };

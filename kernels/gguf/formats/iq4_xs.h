@@ -10,16 +10,16 @@ namespace opkiln::kernels::gguf {
 struct IQ4_XS {
   static constexpr const char* kName = "IQ4_XS";
   static constexpr int kId = 23, kValues = 256, kBytes = 136;
-  static constexpr int kCodeBits = 8, kZero = 128, kGroup = 32;
-  static constexpr bool kHasOffset = false;
+  static constexpr int kQuantBits = 8, kZero = 128, kGroup = 32;
+  static constexpr bool kHasMin = false;
 
   template <class Block>
-  OPKILN_SHARED static auto codes(Block block, unsigned run) {
-    return iq4_levels(block, field<4>(block.bytes(8 + run / 2 * kRun), run % 2 * 4));
+  OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
+    return iq4_levels(block, field<4>(block.bytes(8 + k16 / 2 * kK16), k16 % 2 * 4));
   }
 
   template <class Block>
-  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned group) {
+  OPKILN_HOST_DEVICE static ScaleMinFor<Block> scale_min(Block block, unsigned group) {
     const auto low = block.word(4) >> (4 * group) & 15;
     const auto high = block.word(0) >> (16 + 2 * group) & 3;
     return {block.half(0) * block.signed_real((low | high << 4) - 32)};

@@ -1,16 +1,15 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/gguf/gguf.h"
 #include "kernels/gguf/formats/formats.h"
+#include "kernels/gguf/gguf.h"
 
 namespace opkiln::kernels::gguf {
 namespace {
 
 template <class Format>
 constexpr Layout describe() {
-  Layout layout{Format::kId, Format::kName, Format::kValues, Format::kBytes,
-                kAlignment<Format>};
+  Layout layout{Format::kId, Format::kName, Format::kValues, Format::kBytes, kAlignment<Format>};
   if constexpr (!kIsQuantized<Format>) layout.dtype = Format::kDType;
   return layout;
 }

@@ -10,16 +10,16 @@ namespace opkiln::kernels::gguf {
 struct Q2_K {
   static constexpr const char* kName = "Q2_K";
   static constexpr int kId = 10, kValues = 256, kBytes = 84;
-  static constexpr int kCodeBits = 2, kZero = 0, kGroup = 16;
-  static constexpr bool kHasOffset = true;
+  static constexpr int kQuantBits = 2, kZero = 0, kGroup = 16;
+  static constexpr bool kHasMin = true;
 
   template <class Block>
-  OPKILN_SHARED static auto codes(Block block, unsigned run) {
-    return field<2>(block.bytes(16 + run / 8 * 32 + run % 2 * kRun), run / 2 % 4 * 2);
+  OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
+    return field<2>(block.bytes(16 + k16 / 8 * 32 + k16 % 2 * kK16), k16 / 2 % 4 * 2);
   }
 
   template <class Block>
-  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned group) {
+  OPKILN_HOST_DEVICE static ScaleMinFor<Block> scale_min(Block block, unsigned group) {
     const auto multiples = block.byte(group);
     return {block.half(80) * block.real(multiples & 15),
             -block.half(82) * block.real(multiples >> 4)};

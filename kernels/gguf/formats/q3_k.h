@@ -11,17 +11,17 @@ namespace opkiln::kernels::gguf {
 struct Q3_K {
   static constexpr const char* kName = "Q3_K";
   static constexpr int kId = 11, kValues = 256, kBytes = 110;
-  static constexpr int kCodeBits = 3, kZero = 4, kGroup = 16;
-  static constexpr bool kHasOffset = false;
+  static constexpr int kQuantBits = 3, kZero = 4, kGroup = 16;
+  static constexpr bool kHasMin = false;
 
   template <class Block>
-  OPKILN_SHARED static auto codes(Block block, unsigned run) {
-    const auto low = field<2>(block.bytes(32 + run / 8 * 32 + run % 2 * kRun), run / 2 % 4 * 2);
-    return low | field<1>(block.bytes(run % 2 * kRun), run / 2) << 2;
+  OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
+    const auto low = field<2>(block.bytes(32 + k16 / 8 * 32 + k16 % 2 * kK16), k16 / 2 % 4 * 2);
+    return low | field<1>(block.bytes(k16 % 2 * kK16), k16 / 2) << 2;
   }
 
   template <class Block>
-  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned group) {
+  OPKILN_HOST_DEVICE static ScaleMinFor<Block> scale_min(Block block, unsigned group) {
     const auto low = block.byte(96 + group % 8) >> (group / 8 * 4) & 15;
     const auto high = block.byte(104 + group % 4) >> (group / 4 * 2) & 3;
     return {block.half(108) * block.signed_real((low | high << 4) - 32)};

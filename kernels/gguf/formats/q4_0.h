@@ -1,4 +1,4 @@
-// A float16 scale, then 16 bytes: the low nibbles are the first run and the high ones the second.
+// A float16 scale, then 16 bytes: the low nibbles are the first k16 and the high ones the second.
 #pragma once
 
 #include "kernels/gguf/formats/block.h"
@@ -8,16 +8,16 @@ namespace opkiln::kernels::gguf {
 struct Q4_0 {
   static constexpr const char* kName = "Q4_0";
   static constexpr int kId = 2, kValues = 32, kBytes = 18;
-  static constexpr int kCodeBits = 4, kZero = 8, kGroup = 32;
-  static constexpr bool kHasOffset = false;
+  static constexpr int kQuantBits = 4, kZero = 8, kGroup = 32;
+  static constexpr bool kHasMin = false;
 
   template <class Block>
-  OPKILN_SHARED static auto codes(Block block, unsigned run) {
-    return field<4>(block.bytes(2), 4 * run);
+  OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
+    return field<4>(block.bytes(2), 4 * k16);
   }
 
   template <class Block>
-  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned /*group*/) {
+  OPKILN_HOST_DEVICE static ScaleMinFor<Block> scale_min(Block block, unsigned /*group*/) {
     return {block.half(0)};
   }
 };

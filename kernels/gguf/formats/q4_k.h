@@ -11,43 +11,45 @@ namespace opkiln::kernels::gguf {
 struct Q4_K {
   static constexpr const char* kName = "Q4_K";
   static constexpr int kId = 12, kValues = 256, kBytes = 144;
-  static constexpr int kCodeBits = 4, kZero = 0, kGroup = 32;
-  static constexpr bool kHasOffset = true;
+  static constexpr int kQuantBits = 4, kZero = 0, kGroup = 32;
+  static constexpr bool kHasMin = true;
 
   template <class Block>
-  OPKILN_SHARED static auto codes(Block block, unsigned run) {
-    return field<4>(block.bytes(16 + run / 4 * 32 + run % 2 * kRun), run / 2 % 2 * 4);
+  OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
+    return field<4>(block.bytes(16 + k16 / 4 * 32 + k16 % 2 * kK16), k16 / 2 % 2 * 4);
   }
 
   template <class Block>
-  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned group) {
+  OPKILN_HOST_DEVICE static ScaleMinFor<Block> scale_min(Block block, unsigned group) {
     const auto multiple = [&](int which) {
       const auto four =
           multiples(group / 4 == 0, block.word(4 + 4 * which), block.word(12) >> 4 * which);
       return block.real(four >> (group % 4 * 8) & 255);
     };
-    return factors_of(block, multiple(0), multiple(1));
+    return scale_min_of(block, multiple(0), multiple(1));
   }
 
   template <class Block>
-  OPKILN_SHARED static void factor_pair(Block block, unsigned pair, Factors* two) {
+  OPKILN_HOST_DEVICE static void two_scale_mins(Block block, unsigned pair, ScaleMin* two) {
     const int at = 4 + pair % 2 * 2;
-    const uint32_t nibbles = block.pair(at + 8);
-    const uint32_t four = multiples(pair < 2, block.two_pairs(at, at + 4), nibbles | nibbles << 12);
+    const uint32_t nibbles = block.halfword(at + 8);
+    const uint32_t four =
+        multiples(pair < 2, block.two_halfwords(at, at + 4), nibbles | nibbles << 12);
     for (int i = 0; i < 2; ++i)
-      two[i] = factors_of(block, block.real_byte(four, i), block.real_byte(four, 2 + i));
+      two[i] = scale_min_of(block, block.real_byte(four, i), block.real_byte(four, 2 + i));
   }
 
  private:
   // One in each byte, from bytes of the first two words and the nibbles that go with them.
   template <class Word>
-  OPKILN_SHARED static Word multiples(bool is_first_half, Word own, Word nibbles) {
+  OPKILN_HOST_DEVICE static Word multiples(bool is_first_half, Word own, Word nibbles) {
     const Word later = field<4>(nibbles, 0) | field<2>(own, 6) << 4;
     return is_first_half ? field<6>(own, 0) : later;
   }
 
   template <class Block, class Real>
-  OPKILN_SHARED static FactorsFor<Block> factors_of(Block block, Real of_scale, Real of_minimum) {
+  OPKILN_HOST_DEVICE static ScaleMinFor<Block> scale_min_of(Block block, Real of_scale,
+                                                            Real of_minimum) {
     return {block.half(0) * of_scale, -block.half(2) * of_minimum};
   }
 };

@@ -9,23 +9,23 @@ namespace opkiln::kernels::gguf {
 struct Q5_K {
   static constexpr const char* kName = "Q5_K";
   static constexpr int kId = 13, kValues = 256, kBytes = 176;
-  static constexpr int kCodeBits = 5, kZero = 0, kGroup = 32;
-  static constexpr bool kHasOffset = true;
+  static constexpr int kQuantBits = 5, kZero = 0, kGroup = 32;
+  static constexpr bool kHasMin = true;
 
   template <class Block>
-  OPKILN_SHARED static auto codes(Block block, unsigned run) {
-    return Q4_K::codes(block.skip(32), run) | field<1>(block.bytes(16 + run % 2 * kRun), run / 2)
-                                                  << 4;
+  OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
+    return Q4_K::quants(block.skip(32), k16) | field<1>(block.bytes(16 + k16 % 2 * kK16), k16 / 2)
+                                                   << 4;
   }
 
   template <class Block>
-  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned group) {
-    return Q4_K::factors(block, group);
+  OPKILN_HOST_DEVICE static ScaleMinFor<Block> scale_min(Block block, unsigned group) {
+    return Q4_K::scale_min(block, group);
   }
 
   template <class Block>
-  OPKILN_SHARED static void factor_pair(Block block, unsigned pair, Factors* two) {
-    Q4_K::factor_pair(block, pair, two);
+  OPKILN_HOST_DEVICE static void two_scale_mins(Block block, unsigned pair, ScaleMin* two) {
+    Q4_K::two_scale_mins(block, pair, two);
   }
 };
 

@@ -8,16 +8,16 @@ namespace opkiln::kernels::gguf {
 struct Q8_0 {
   static constexpr const char* kName = "Q8_0";
   static constexpr int kId = 8, kValues = 32, kBytes = 34;
-  static constexpr int kCodeBits = 8, kZero = 128, kGroup = 32;
-  static constexpr bool kHasOffset = false;
+  static constexpr int kQuantBits = 8, kZero = 128, kGroup = 32;
+  static constexpr bool kHasMin = false;
 
   template <class Block>
-  OPKILN_SHARED static auto codes(Block block, unsigned run) {
-    return block.bytes(2 + kRun * run) ^ 0x80808080u;
+  OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
+    return block.bytes(2 + kK16 * k16) ^ 0x80808080u;
   }
 
   template <class Block>
-  OPKILN_SHARED static FactorsFor<Block> factors(Block block, unsigned /*group*/) {
+  OPKILN_HOST_DEVICE static ScaleMinFor<Block> scale_min(Block block, unsigned /*group*/) {
     return {block.half(0)};
   }
 };

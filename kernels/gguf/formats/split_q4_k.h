@@ -8,14 +8,16 @@ namespace opkiln::kernels::gguf {
 
 struct SplitQ4_K {
   static constexpr int kValues = 32, kBytes = 16, kZero = 0;
-  static constexpr bool kHasOffset = true;
+  static constexpr bool kHasMin = true;
 
   template <class Block>
-  OPKILN_SHARED static auto codes(Block block, unsigned run) {
-    return field<4>(block.bytes(0), 4 * run);
+  OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
+    return field<4>(block.bytes(0), 4 * k16);
   }
 
-  OPKILN_SHARED static Factors factors(float scale, float minimum) { return {scale, -minimum}; }
+  OPKILN_HOST_DEVICE static ScaleMin scale_min(float scale, float minimum) {
+    return {scale, -minimum};
+  }
 };
 
 }  // namespace opkiln::kernels::gguf

@@ -11,151 +11,150 @@ namespace {
 
 // Fewer leave memory idle. With more, some SMs starve the others, and the last one ends later.
 constexpr int kBytesInFlight = 56 * 1024;
-constexpr int kBytesInFlightForTwoOctets = 48 * 1024;  // on Hopper
-// A bulk copy takes about 40 ns to start, however short it is.
-constexpr int kLeastBulkBytes = 768;
-constexpr int kSumBytes = 128;  // of one warp, tile and pair of rows of x
+constexpr int kBytesInFlightForTwoN8Tiles = 48 * 1024;  // on Hopper
+// A TMA copy takes about 40 ns to start, however short it is.
+constexpr int kMinTmaBytes = 768;
+constexpr int kAccumulatorBytes = 128;  // of one warp, tile and pair of rows of x
 
-// Bulk copies widen each row to multiples of 16 bytes, and cannot fill up a span with zeros.
-bool allows_bulk_copies(const Weight& weight, const Layout& layout) {
+// TMA copies widen each row to multiples of 16 bytes, and cannot fill up a K tile with zeros.
+bool allows_tma(const Weight& weight, const Layout& layout) {
   const int64_t bytes = (weight.rows - 1) * weight.row_stride +
                         weight.columns / layout.block_values * layout.block_bytes;
-  return weight.columns % kSpan == 0 &&
+  return weight.columns % kTileK == 0 &&
          (reinterpret_cast<uintptr_t>(weight.data) + bytes) % 16 == 0;
 }
 
-// Splitting the depth halves what a block reads of x. With many tiles x counts for little, and
-// twice the sums would crowd the ring.
-int splits_for(int64_t tiles, int spans, int passes, const Gpu& gpu) {
-  const int64_t share = ceil_div<int64_t>(tiles * passes, gpu.multiprocessors);
-  const bool costs_a_wave = passes > 1 && 2 * tiles * passes > gpu.multiprocessors;
-  return gpu.hopper && spans >= 12 && share <= 8 && !costs_a_wave ? 2 : 1;
+// Splitting K halves what a block reads of x. With many tiles x counts for little, and
+// twice the sums would crowd the pipeline.
+int splits_for(int64_t tiles, int k_tiles, int passes, const Gpu& gpu) {
+  const int64_t share = ceil_div<int64_t>(tiles * passes, gpu.sms);
+  const bool costs_a_wave = passes > 1 && 2 * tiles * passes > gpu.sms;
+  return gpu.hopper && k_tiles >= 12 && share <= 8 && !costs_a_wave ? 2 : 1;
 }
 
-// The work of one of `multiprocessors`, in bytes for each span.
-int64_t load_of(const Weight& weight, int multiprocessors, int splits) {
-  return ceil_div<int64_t>(tiles_of(weight), multiprocessors / splits) *
-         span_bytes_of(layout_of(weight.type));
+// The work of one of `sms`, in bytes for each K tile.
+int64_t load_of(const Weight& weight, int sms, int splits) {
+  return ceil_div<int64_t>(tiles_of(weight), sms / splits) *
+         k_tile_bytes_of(layout_of(weight.type));
 }
 
 // What follows from x alone.
-FewRowsPlan plan_passes(const Product& product) {
-  FewRowsPlan plan{};
-  plan.octets = size_of(product.dtype) == 2 && product.rows > 8 ? 2 : 1;
-  plan.passes = ceil_div<int>(product.rows, 8 * plan.octets);
-  plan.pairs = ceil_div(lesser<int>(product.rows, 8 * plan.octets), 2);
-  plan.pairs_log2 = std::bit_width<unsigned>(plan.pairs - 1);
+GemvPlan plan_passes(const GemmParams& product) {
+  GemvPlan plan{};
+  plan.n8_tiles = size_of(product.dtype) == 2 && product.rows > 8 ? 2 : 1;
+  plan.passes = ceil_div<int>(product.rows, 8 * plan.n8_tiles);
+  plan.x_pairs = ceil_div(min<int>(product.rows, 8 * plan.n8_tiles), 2);
+  plan.x_pairs_log2 = std::bit_width<unsigned>(plan.x_pairs - 1);
   return plan;
 }
 
-// `share` is an SM's tiles. Returns whether two teams would be done after a few steps.
-bool plan_phases(FewRowsPlan& plan, const Product& product, const Gpu& gpu, int64_t share) {
+// `share` is an SM's tiles. Returns whether two warp groups would be done after a few steps.
+bool plan_phases(GemvPlan& plan, const GemmParams& product, const Gpu& gpu, int64_t share) {
   const Layout& layout = layout_of(product.weight.type);
   const int element_bytes = size_of(product.dtype);
-  const int span_bytes = span_bytes_of(layout);
-  const int row_spans = plan.split_columns / kSpan;
-  const bool may_copy_in_bulk = gpu.hopper && allows_bulk_copies(product.weight, layout);
+  const int k_tile_bytes = k_tile_bytes_of(layout);
+  const int row_k_tiles = plan.split_columns / kTileK;
+  const bool may_use_tma = gpu.hopper && allows_tma(product.weight, layout);
 
-  // Nine to eleven spans in two phases would leave most of eight warps idle.
-  const int bulk_warps = FewRowsPlan::most_warps(element_bytes, plan.octets, true);
-  const bool needs_more_warps = may_copy_in_bulk && bulk_warps < 16 && row_spans > 8 &&
-                                row_spans <= bulk_warps && span_bytes < 256 &&
-                                row_spans * span_bytes >= kLeastBulkBytes;
-  const int most_warps =
-      gpu.hopper ? FewRowsPlan::most_warps(element_bytes, plan.octets, needs_more_warps) : 8;
+  // Nine to eleven K tiles in two phases would leave most of eight warps idle.
+  const int tma_warps = GemvPlan::max_warps(element_bytes, plan.n8_tiles, true);
+  const bool needs_more_warps = may_use_tma && tma_warps < 16 && row_k_tiles > 8 &&
+                                row_k_tiles <= tma_warps && k_tile_bytes < 256 &&
+                                row_k_tiles * k_tile_bytes >= kMinTmaBytes;
+  const int max_warps =
+      gpu.hopper ? GemvPlan::max_warps(element_bytes, plan.n8_tiles, needs_more_warps) : 8;
 
   // Wide phases take fewer copies. Narrow ones start sooner, which counts where a step or x is
   // large, or where the block is brief.
-  const bool is_brief =
-      share > 1 && row_spans > 8 && share * row_spans <= 48 && (gpu.hopper || plan.pairs == 1);
-  const bool is_one_phase = row_spans <= most_warps && span_bytes < 256;
-  const bool is_wide =
-      plan.pairs == 1 ? !is_brief && (is_one_phase || span_bytes < 200) : is_one_phase && share > 8;
-  plan.spans =
-      ceil_div(row_spans, ceil_div(row_spans, is_wide || needs_more_warps ? most_warps : 8));
-  plan.pitch = pitch_for(plan.spans * span_bytes, layout.alignment);
-  plan.x_pitch = (plan.spans * kSpan + 16) * element_bytes;  // the padding avoids bank conflicts
-  plan.copies_in_bulk = may_copy_in_bulk && plan.pitch >= kLeastBulkBytes;
+  const bool is_brief = share > 1 && row_k_tiles > 8 && share * row_k_tiles <= 48 &&
+                        (gpu.hopper || plan.x_pairs == 1);
+  const bool is_one_phase = row_k_tiles <= max_warps && k_tile_bytes < 256;
+  const bool is_wide = plan.x_pairs == 1 ? !is_brief && (is_one_phase || k_tile_bytes < 200)
+                                         : is_one_phase && share > 8;
+  plan.k_tiles =
+      ceil_div(row_k_tiles, ceil_div(row_k_tiles, is_wide || needs_more_warps ? max_warps : 8));
+  plan.pitch = pitch_for(plan.k_tiles * k_tile_bytes, layout.alignment);
+  plan.x_pitch = (plan.k_tiles * kTileK + 16) * element_bytes;  // the padding avoids bank conflicts
+  plan.uses_tma = may_use_tma && plan.pitch >= kMinTmaBytes;
 
   // Half a warp stores each pair of rows of x.
-  const int least_teams = ceil_div(1 << plan.pairs_log2, 2 * plan.spans);
-  plan.teams = greater<int>(lesser<int64_t>(most_warps / plan.spans, share), least_teams);
-  plan.tiles_at_once = 2 * plan.warps() >> plan.pairs_log2;
+  const int min_warp_groups = ceil_div(1 << plan.x_pairs_log2, 2 * plan.k_tiles);
+  plan.warp_groups = max<int>(min<int64_t>(max_warps / plan.k_tiles, share), min_warp_groups);
+  plan.tiles_at_once = 2 * plan.warps() >> plan.x_pairs_log2;
   return is_brief;
 }
 
-// `gpu` has the multiprocessors that this product gets.
-FewRowsPlan plan_blocks(const Product& product, const Gpu& gpu, int splits) {
-  FewRowsPlan plan = plan_passes(product);
+// `gpu` has the SMs that this product gets.
+GemvPlan plan_blocks(const GemmParams& product, const Gpu& gpu, int splits) {
+  GemvPlan plan = plan_passes(product);
   plan.splits = splits;
-  plan.split_columns = ceil_div(spans_of(product.weight), splits) * kSpan;
+  plan.split_columns = ceil_div(k_tiles_of(product.weight), splits) * kTileK;
   const int64_t tiles = tiles_of(product.weight);
-  const int64_t wave = greater(gpu.multiprocessors / (plan.passes * splits), 1);
+  const int64_t wave = max(gpu.sms / (plan.passes * splits), 1);
   const int64_t share = ceil_div(tiles, wave);
   const bool is_brief = plan_phases(plan, product, gpu, share);
 
-  const int stage_bytes = FewRowsPlan::kTileRows * plan.pitch;
-  const int tile_bytes = plan.warps() * plan.pairs * kSumBytes;
+  const int stage_bytes = GemvPlan::kTileRows * plan.pitch;
+  const int tile_bytes = plan.warps() * plan.x_pairs * kAccumulatorBytes;
   plan.x_rows_per_step = stage_bytes / plan.x_pitch;
   plan.steps_prefetched = share > 4 && 3 * stage_bytes <= kBytesInFlight ? 3 : 2;
   const int in_flight =
-      gpu.hopper && plan.octets == 2 ? kBytesInFlightForTwoOctets : kBytesInFlight;
+      gpu.hopper && plan.n8_tiles == 2 ? kBytesInFlightForTwoN8Tiles : kBytesInFlight;
   plan.steps_in_flight =
-      is_brief ? 2 : std::clamp(in_flight / stage_bytes, 2, FewRowsPlan::kMostStages / 2);
+      is_brief ? 2 : std::clamp(in_flight / stage_bytes, 2, GemvPlan::kMaxStages / 2);
 
-  // Where x comes again and again, it has stages of its own. The ring gives up most of its stages
-  // if the sums of one wave then fit, and otherwise a quarter of the room.
-  const int x_rows = lesser<int>(product.rows, 8 * plan.octets);
-  const bool has_phases = plan.spans * kSpan < plan.split_columns;
+  // Where x comes again and again, it has stages of its own. The pipeline gives up most of its
+  // stages if the sums of one wave then fit, and otherwise a quarter of the room.
+  const int x_rows = min<int>(product.rows, 8 * plan.n8_tiles);
+  const bool has_phases = plan.k_tiles * kTileK < plan.split_columns;
   const int spare =
       (has_phases ? ceil_div(x_rows, plan.x_rows_per_step) + 1 : 0) + (gpu.hopper ? 1 : 0);
-  const int wanted = greater(plan.steps_in_flight + spare, plan.teams + 1);
-  const int room = gpu.shared_bytes - FewRowsPlan::kFixedBytes;
-  const int least_stages = gpu.hopper || share <= 16 ? 2 : 3;
-  const bool fits_one_wave = share * tile_bytes + least_stages * stage_bytes <= room;
-  const int reserved = lesser<int64_t>(fits_one_wave ? room : room / 4, share * tile_bytes);
-  plan.stages = std::min({wanted, FewRowsPlan::kMostStages, (room - reserved) / stage_bytes});
-  plan.steps_in_flight = lesser(plan.steps_in_flight, plan.stages);
-  const int most_tiles = (room - plan.stages * stage_bytes) / tile_bytes;
+  const int wanted = max(plan.steps_in_flight + spare, plan.warp_groups + 1);
+  const int room = gpu.shared_bytes - GemvPlan::kFixedBytes;
+  const int min_stages = gpu.hopper || share <= 16 ? 2 : 3;
+  const bool fits_one_wave = share * tile_bytes + min_stages * stage_bytes <= room;
+  const int reserved = min<int64_t>(fits_one_wave ? room : room / 4, share * tile_bytes);
+  plan.stages = std::min({wanted, GemvPlan::kMaxStages, (room - reserved) / stage_bytes});
+  plan.steps_in_flight = min(plan.steps_in_flight, plan.stages);
+  const int max_tiles = (room - plan.stages * stage_bytes) / tile_bytes;
 
-  plan.blocks = lesser(tiles, ceil_div(tiles, most_tiles * wave) * wave);
+  plan.blocks = min(tiles, ceil_div(tiles, max_tiles * wave) * wave);
   plan.tiles = tiles / plan.blocks;
   plan.longer_blocks = tiles % plan.blocks;
-  plan.shared_bytes = FewRowsPlan::kFixedBytes + plan.stages * stage_bytes +
+  plan.shared_bytes = GemvPlan::kFixedBytes + plan.stages * stage_bytes +
                       ceil_div<int64_t>(tiles, plan.blocks) * tile_bytes;
   return plan;
 }
 
 }  // namespace
 
-FewRowsPlan plan_few_rows(const Product& product, const Gpu& gpu) {
+GemvPlan plan_gemv(const GemmParams& product, const Gpu& gpu) {
   const Weight& weight = product.weight;
   return plan_blocks(
       product, gpu,
-      splits_for(tiles_of(weight), spans_of(weight), plan_passes(product).passes, gpu));
+      splits_for(tiles_of(weight), k_tiles_of(weight), plan_passes(product).passes, gpu));
 }
 
-PairPlan plan_pair(const ProductPair& pair, const Gpu& gpu) {
-  const Weight& first = pair.first.weight;
-  const Weight& second = pair.second.weight;
-  const int splits = splits_for(tiles_of(first) + tiles_of(second), spans_of(first), 1, gpu);
-  // The second product gets the fewest multiprocessors with which the slower one is quickest. Its
+DualPlan plan_dual_gemv(const DualGemmParams& dual, const Gpu& gpu) {
+  const Weight& first = dual.first.weight;
+  const Weight& second = dual.second.weight;
+  const int splits = splits_for(tiles_of(first) + tiles_of(second), k_tiles_of(first), 1, gpu);
+  // The second product gets the fewest SMs with which the slower one is quickest. Its
   // blocks start last and have the least time to prefetch, so their bytes count for half as much
   // again.
   const auto slower = [&](int count) {
-    return greater(load_of(first, gpu.multiprocessors - count, splits),
-                   load_of(second, count, splits) * 3 / 2);
+    return max(load_of(first, gpu.sms - count, splits), load_of(second, count, splits) * 3 / 2);
   };
   int best = splits;
   int64_t least = std::numeric_limits<int64_t>::max();
-  for (int count = splits; count + splits <= gpu.multiprocessors; count += splits) {
+  for (int count = splits; count + splits <= gpu.sms; count += splits) {
     const int64_t load = slower(count);
     if (load < least) best = count;
-    least = lesser(least, load);
+    least = min(least, load);
   }
   const auto with = [&](int count) { return Gpu{count, gpu.shared_bytes, gpu.hopper}; };
-  return {plan_blocks(pair.first, with(gpu.multiprocessors - best), splits),
-          plan_blocks(pair.second, with(best), splits)};
+  return {plan_blocks(dual.first, with(gpu.sms - best), splits),
+          plan_blocks(dual.second, with(best), splits)};
 }
 
 }  // namespace opkiln::kernels::gguf

@@ -1,16 +1,17 @@
 // Decode in one launch, for few and short sequences with the same number of queries.
 //
-// A cluster takes one tile of rows, and its blocks divide the keys. Each runs its task as cuda/mainloop.cuh
-// does, and leaves its part in shared memory. The cluster's warps then merge a row each.
+// A cluster takes one tile of rows, and its blocks divide the keys. Each runs its task as
+// cuda/mainloop.cuh does, and leaves its part in shared memory. The cluster's warps then merge a
+// row each.
 
-#include "kernels/attention/cuda/merge.cuh"
 #include "kernels/attention/cuda/mainloop.cuh"
+#include "kernels/attention/cuda/merge.cuh"
 #include "kernels/cuda/cluster.cuh"
 
 namespace opkiln::kernels::attention {
 namespace {
 
-using Team = cuda::ClusterTeam;
+using Cluster = cuda::Cluster;
 
 template <int kElementBytes, int kDim>
 struct Shape {
@@ -19,14 +20,14 @@ struct Shape {
 
 // Shares are whole multiples of what a warp takes from a tile.
 __device__ __forceinline__ Task own_task(const Params& p, const Plan& plan, int rows) {
-  const int index = Team::index();
-  const int member = index % plan.team_size;
-  Task task = whole_task(p, sequence_at(p, index / plan.team_size), member % p.kv_heads,
-                         member / p.kv_heads * rows, rows);
-  if (Team::size() == 1) return task;
-  const int share = round_up<int>(ceil_div<unsigned>(task.keys.size(), Team::size()), 16);
-  const int begin = lesser(task.keys.begin + Team::member() * share, task.keys.end);
-  task.keys = {begin, lesser(begin + share, task.keys.end)};
+  const int index = Cluster::index();
+  const int head_tile = index % plan.blocks_per_split;
+  Task task = whole_task(p, sequence_at(p, index / plan.blocks_per_split), head_tile % p.kv_heads,
+                         head_tile / p.kv_heads * rows, rows);
+  if (Cluster::size() == 1) return task;
+  const int share = round_up<int>(ceil_div<unsigned>(task.keys.size(), Cluster::size()), 16);
+  const int begin = min(task.keys.begin + Cluster::block_rank() * share, task.keys.end);
+  task.keys = {begin, min(begin + share, task.keys.end)};
   task.slot = 0;
   return task;
 }
@@ -34,28 +35,29 @@ __device__ __forceinline__ Task own_task(const Params& p, const Plan& plan, int 
 template <class T, int kDim>
 __global__ void __launch_bounds__(Shape<sizeof(T), kDim>::kTiling.warps* cuda::kWarpSize, 2)
     decode_in_clusters(const __grid_constant__ Params p, const __grid_constant__ Plan plan) {
-  extern __shared__ __align__(cuda::kSlabAlignment) uint8_t shared[];
+  extern __shared__ __align__(cuda::kSmemTileAlignment) uint8_t shared[];
   constexpr Tiling kTiling = Shape<sizeof(T), kDim>::kTiling;
-  cuda::release_next_kernel();
-  prefetch_keys<T>(p, own_task(p, plan, kTiling.rows));  // a rehearsal, as in cuda/mainloop.cuh
-  cuda::await_previous_kernel();
+  cuda::pdl_trigger();
+  prefetch_keys<T>(p, own_task(p, plan, kTiling.rows));  // a warm-up, as in cuda/mainloop.cuh
+  cuda::pdl_wait();
 
-  // The part takes the place of the queries and, past what pool_warps uses, of the ring.
+  // The part takes the place of the queries and, past what merge_warps uses, of the pipeline.
   Pass parts = plan.decode;
   parts.lse = reinterpret_cast<float*>(shared);
   parts.out = reinterpret_cast<float*>(shared + kTiling.tile_bytes()) - kTiling.rows * kDim;
   const Task task = own_task(p, plan, kTiling.rows);
   run_task<T, kDim, Shape<sizeof(T), kDim>>(p, parts, task, plan.is_aligned, shared);
-  if (Team::size() == 1) return;
+  if (Cluster::size() == 1) return;
 
-  Team::sync();
-  const int warp = threadIdx.x / cuda::kWarpSize * Team::size() + Team::member();
-  for (int row = warp; row < task.rows.count; row += kTiling.warps * Team::size()) {
-    merge_row<T, 8>(p, task.rows.place(p, row), Team::size(), [&](int member) {
-      return Part{Team::at(member, parts.lse + row), Team::at(member, parts.out + row * p.dim)};
+  Cluster::sync();
+  const int warp = threadIdx.x / cuda::kWarpSize * Cluster::size() + Cluster::block_rank();
+  for (int row = warp; row < task.rows.count; row += kTiling.warps * Cluster::size()) {
+    merge_row<T, 8>(p, task.rows.place(p, row), Cluster::size(), [&](int block_rank) {
+      return Part{Cluster::at(block_rank, parts.lse + row),
+                  Cluster::at(block_rank, parts.out + row * p.dim)};
     });
   }
-  Team::meet();
+  Cluster::sync_relaxed();
 }
 
 }  // namespace
@@ -70,7 +72,7 @@ void launch_cluster_decode(const Params& p, const Plan& plan, Stream stream) {
                     .threads = Shape<sizeof(T), kDim>::kTiling.warps * cuda::kWarpSize,
                     .shared_bytes = plan.decode.shared_bytes,
                     .cluster_size = plan.cluster_size,
-                    .starts_early = true},
+                    .pdl = true},
                    p, plan);
     });
   });

@@ -9,14 +9,14 @@ template <int kElementBytes, int kDim>
 struct Decode {
   static constexpr Tiling kTiling = decode_tiling(kElementBytes, kDim);
   // Two blocks, and room for those of cuda/finish.cu.
-  static constexpr int kLeastBlocks = kDim <= 128 ? 3 : 1;
-  using Schedule = DecodeSchedule<kTiling.rows, kTiling.keys, kTiling.warps>;
+  static constexpr int kMinBlocks = kDim <= 128 ? 3 : 1;
+  using Scheduler = DecodeScheduler<kTiling.rows, kTiling.keys, kTiling.warps>;
 };
 
 }  // namespace
 
 void launch_decode(const Params& p, const Plan& plan, Stream stream) {
-  launch_tiles<Decode>(p, plan, plan.decode, stream);
+  launch_mainloop<Decode>(p, plan, plan.decode, stream);
 }
 
 }  // namespace opkiln::kernels::attention

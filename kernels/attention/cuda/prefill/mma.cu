@@ -8,14 +8,14 @@ namespace {
 template <int kElementBytes, int kDim>
 struct Prefill {
   static constexpr Tiling kTiling = prefill_tiling(kElementBytes, kDim);
-  static constexpr int kLeastBlocks = 1;
-  using Schedule = PrefillSchedule<kTiling.rows, kTiling.keys, kTiling.warps>;
+  static constexpr int kMinBlocks = 1;
+  using Scheduler = PrefillScheduler<kTiling.rows, kTiling.keys, kTiling.warps>;
 };
 
 }  // namespace
 
 void launch_prefill(const Params& p, const Plan& plan, Stream stream) {
-  launch_tiles<Prefill>(p, plan, plan.prefill, stream);
+  launch_mainloop<Prefill>(p, plan, plan.prefill, stream);
 }
 
 }  // namespace opkiln::kernels::attention

@@ -10,8 +10,8 @@ namespace {
 constexpr int kThreads = 256;
 
 __global__ void __launch_bounds__(kThreads) prepare_prefill(const Params p, const Plan plan) {
-  cuda::release_next_kernel();
-  cuda::await_previous_kernel();
+  cuda::pdl_trigger();
+  cuda::pdl_wait();
   if (blockIdx.x == 0 && threadIdx.x == 0) *plan.tasks_claimed = 0;
   const Sequence sequence = sequence_at(p, blockIdx.x);
   if (sequence.queries <= plan.short_queries) return;
@@ -35,7 +35,7 @@ void launch_prepare(const Params& p, const Plan& plan, Stream stream) {
                 .stream = stream,
                 .blocks = p.batch,
                 .threads = kThreads,
-                .starts_early = plan.starts_early},
+                .pdl = plan.pdl},
                p, plan);
 }
 

@@ -14,12 +14,12 @@ using Sums = cuda::Pack<float>;
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    add_splits(const Product p, const int stride, const int splits) {
-  cuda::release_next_kernel();
+    split_k_reduce(const GemmParams p, const int stride, const int splits) {
+  cuda::pdl_trigger();
   const int index = (blockIdx.x * kThreads + threadIdx.x) * Sums::kSize;
   const int x_row = index / stride;
   const int first = index % stride;
-  cuda::await_previous_kernel();
+  cuda::pdl_wait();
   if (x_row >= p.rows) return;
 
   T bias[Sums::kSize] = {};
@@ -51,15 +51,16 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void launch_split_sum(const Product& product, const TilePlan& plan, const Gpu& gpu, Stream stream) {
-  const int stride = plan.weight_tiles * TilePlan::kWeightRows;
+void launch_split_k_reduce(const GemmParams& product, const GemmPlan& plan, const Gpu& gpu,
+                           Stream stream) {
+  const int stride = plan.weight_tiles * GemmPlan::kWeightRows;
   cuda::Floats::dispatch_16_bit(product.dtype, [&]<class T>() {
-    cuda::launch(add_splits<T>,
+    cuda::launch(split_k_reduce<T>,
                  {.action = "gguf_linear",
                   .stream = stream,
                   .blocks = ceil_div<int64_t>(product.rows * stride, kThreads * Sums::kSize),
                   .threads = kThreads,
-                  .starts_early = gpu.hopper},
+                  .pdl = gpu.hopper},
                  product, stride, plan.splits);
   });
 }

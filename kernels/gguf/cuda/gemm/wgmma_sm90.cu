@@ -1,68 +1,68 @@
-// mainloop.cuh on wgmma. The copy engine brings x, and the tensor cores work on one slab while the
-// warps unpack the weights for the next.
+// mainloop.cuh on wgmma. TMA brings x, and the tensor cores work on one shared-memory tile while
+// the warps unpack the weights for the next.
 
 #include "kernels/cuda/ptx/tensor_copy.cuh"
 #include "kernels/cuda/ptx/wgmma.cuh"
 #include "kernels/cuda/tensor_map.h"
-#include "kernels/gguf/cuda/launchers.h"
 #include "kernels/gguf/cuda/gemm/mainloop.cuh"
+#include "kernels/gguf/cuda/launchers.h"
 #include "kernels/gguf/formats/formats.h"
 
 namespace opkiln::kernels::gguf {
 namespace {
 
 template <class T, int kRows>
-class WgmmaEngine {
+class Wgmma {
  public:
   static constexpr int kXRows = kRows;
   static constexpr int kSharedBytes = 227 * 1024;
-  static constexpr int kLeastSlabs = 4;
-  static constexpr int kRunsInFlight = 2;
-  static constexpr int kCopiers = 1;
+  static constexpr int kMinSmemTiles = 4;
+  static constexpr int kMmasInFlight = 2;
+  static constexpr int kProducers = 1;
 
   using Source = CUtensorMap;
-  static Source source_of(const Product& p) {
+  static Source source_of(const GemmParams& p) {
     return cuda::swizzled_tensor_map(
-        p.x, {{p.weight.columns, 2, cuda::kSlabColumns}, {p.rows, 2 * p.x_stride, kXRows}});
+        p.x, {{p.weight.columns, 2, cuda::kSmemTileColumns}, {p.rows, 2 * p.x_stride, kXRows}});
   }
 
-  __device__ static bool copies_x() { return ptx::is_elected(); }
-  __device__ static void become_copier() { ptx::shrink_registers<56>(); }
-  __device__ static void become_multiplier() { ptx::grow_registers<224>(); }
+  __device__ static bool copies_x() { return ptx::elect_sync(); }
+  __device__ static void become_producer() { ptx::setmaxnreg_dec<56>(); }
+  __device__ static void become_consumer() { ptx::setmaxnreg_inc<224>(); }
 
-  __device__ static void copy_slab(const Product&, const Source& x, uint8_t* slab,
-                                   int64_t first_row, int first_column, ptx::Barrier& filled) {
-    filled.arrive_expecting(kXRows * cuda::kSlabRowBytes);
-    ptx::copy_box(slab, x, first_column, first_row, filled);
+  __device__ static void copy_smem_tile(const GemmParams&, const Source& x, uint8_t* smem_tile,
+                                        int64_t first_row, int first_column, ptx::Mbarrier& full) {
+    full.arrive_expect_tx(kXRows * cuda::kSmemTileRowBytes);
+    ptx::cp_async_bulk_tensor_2d(smem_tile, x, first_column, first_row, full);
   }
 
-  template <class MakeLeft>
-  __device__ __forceinline__ void add(const uint8_t* slab, int run, MakeLeft make_left) {
+  template <class MakeA>
+  __device__ __forceinline__ void add(const uint8_t* smem_tile, int k16, MakeA make_a) {
     uint32_t a[4];
-    make_left(a);
-    ptx::wgmma_begin();
-    ptx::wgmma<T>(results_, a, ptx::Operand::slab(slab).descriptor(run * kRun * 2));
-    ptx::wgmma_commit();
-    ptx::wgmma_await<kRunsInFlight>();
+    make_a(a);
+    ptx::wgmma_fence();
+    ptx::wgmma<T>(acc_, a, ptx::SmemDescriptor::smem_tile(smem_tile).descriptor(k16 * kK16 * 2));
+    ptx::wgmma_commit_group();
+    ptx::wgmma_wait_group<kMmasInFlight>();
   }
 
-  __device__ void finish() { ptx::wgmma_await<0>(results_); }
-  __device__ float result(int index) const { return results_.values[index]; }
+  __device__ void finish() { ptx::wgmma_wait_group<0>(acc_); }
+  __device__ float result(int index) const { return acc_.values[index]; }
 
  private:
-  ptx::FragmentOf<kXRows> results_ = {};
+  ptx::AccumulatorsOf<kXRows> acc_ = {};
 };
 
 }  // namespace
 
-void launch_wgmma_tiles(const Product& product, const TilePlan& plan, const Gpu& gpu,
-                        Stream stream) {
+void launch_wgmma_gemm(const GemmParams& product, const GemmPlan& plan, const Gpu& gpu,
+                       Stream stream) {
   Formats::dispatch(product.weight.type, [&]<class Format>() {
     cuda::Floats::dispatch_16_bit(product.dtype, [&]<class T>() {
-      const auto launch = plan.x_rows == 32    ? launch_tiles<Format, T, WgmmaEngine<T, 32>>
-                          : plan.x_rows == 64  ? launch_tiles<Format, T, WgmmaEngine<T, 64>>
-                          : plan.x_rows == 128 ? launch_tiles<Format, T, WgmmaEngine<T, 128>>
-                                               : launch_tiles<Format, T, WgmmaEngine<T, 256>>;
+      const auto launch = plan.x_rows == 32    ? launch_gemm<Format, T, Wgmma<T, 32>>
+                          : plan.x_rows == 64  ? launch_gemm<Format, T, Wgmma<T, 64>>
+                          : plan.x_rows == 128 ? launch_gemm<Format, T, Wgmma<T, 128>>
+                                               : launch_gemm<Format, T, Wgmma<T, 256>>;
       launch(product, plan, gpu, stream);
     });
   });

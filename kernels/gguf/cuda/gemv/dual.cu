@@ -14,36 +14,33 @@ namespace {
 using T = __nv_bfloat16;
 
 template <int kXRows, class... Format>
-__device__ __forceinline__ void run_block_of(FormatList<Format...>, const Product& p,
-                                             const FewRowsPlan& plan, int index) {
+__device__ __forceinline__ void run_block_of(FormatList<Format...>, const GemmParams& p,
+                                             const GemvPlan& plan, int index) {
   (void)((p.weight.type == Format::kId && (run_block<Format, T, kXRows>(p, plan, index), true)) ||
          ...);
 }
 
 template <int kXRows>
-__global__ void __launch_bounds__(kMostThreads<T, kXRows>, 1)
-    multiply_few_rows_twice(const __grid_constant__ ProductPair pair,
-                            const __grid_constant__ PairPlan plans, int first_blocks) {
+__global__ void __launch_bounds__(kMaxThreads<T, kXRows>, 1)
+    dual_gemv(const __grid_constant__ DualGemmParams dual, const __grid_constant__ DualPlan plans,
+              int first_blocks) {
   if (blockIdx.x < first_blocks) {
-    run_block_of<kXRows>(CoarseFormats{}, pair.first, plans.first, blockIdx.x);
+    run_block_of<kXRows>(CoarseFormats{}, dual.first, plans.first, blockIdx.x);
   } else {
-    run_block_of<kXRows>(FineFormats{}, pair.second, plans.second,
-                         blockIdx.x - first_blocks);
+    run_block_of<kXRows>(FineFormats{}, dual.second, plans.second, blockIdx.x - first_blocks);
   }
 }
 
 }  // namespace
 
-void launch_few_rows(const ProductPair& pair, const PairPlan& plans, const Gpu& gpu,
-                     Stream stream) {
+void launch_gemv(const DualGemmParams& dual, const DualPlan& plans, const Gpu& gpu, Stream stream) {
   const cuda::Launch first = launch_for(plans.first, gpu, stream);
   cuda::Launch both = launch_for(plans.second, gpu, stream);
   both.blocks += first.blocks;
-  both.threads = greater(both.threads, first.threads);
-  both.shared_bytes = greater(both.shared_bytes, first.shared_bytes);
+  both.threads = max(both.threads, first.threads);
+  both.shared_bytes = max(both.shared_bytes, first.shared_bytes);
   dispatch_x_rows<T>(plans.first, [&]<int kXRows>() {
-    cuda::launch(multiply_few_rows_twice<kXRows>, both, pair, plans,
-                 static_cast<int>(first.blocks));
+    cuda::launch(dual_gemv<kXRows>, both, dual, plans, static_cast<int>(first.blocks));
   });
 }
 

@@ -1,45 +1,44 @@
 // Multiplies a few rows of x by a quantized weight, at the speed at which the weight can be read.
 //
-// A block owns some tiles of 16 weight rows, over their whole depth. The warps of a team take
-// neighbouring spans, and keep their part of x in registers while they go through the tiles, teams
-// taking turns; then all move on to the next spans. In each such phase other threads pass first x
-// and then the tiles through a ring (producer.cuh). Each warp keeps its own sums, which are added
-// in a fixed order at the end.
+// A block owns some tiles of 16 weight rows, over their whole K. The warps of a warp group take
+// neighbouring K tiles, and keep their part of x in registers while they go through the tiles, warp
+// groups taking turns; then all move on to the next K tiles. In each such phase other threads pass
+// first x and then the tiles through a pipeline (producer.cuh). Each warp keeps its own sums, which
+// are added in a fixed order at the end.
 //
 // On Hopper a block starts as soon as the previous kernel leaves it room, and has L2 fetch its
 // first tiles while that kernel ends. Where x would be as much to read as the tiles, a cluster of
-// two blocks shares twice as many, and each takes half of their depth.
+// two blocks shares twice as many, and each takes half of their K.
 #pragma once
 
 #include "kernels/cuda/ptx/warp.cuh"
-#include "kernels/gguf/cuda/gemv/reduce.cuh"
-#include "kernels/gguf/cuda/gemv/two_row_mma.cuh"
 #include "kernels/gguf/cuda/gemv/mma.cuh"
 #include "kernels/gguf/cuda/gemv/producer.cuh"
+#include "kernels/gguf/cuda/gemv/reduce.cuh"
+#include "kernels/gguf/cuda/gemv/two_row_mma.cuh"
 
 namespace opkiln::kernels::gguf {
 
 template <class T, int kXRows>
-inline constexpr int kMostWarps = FewRowsPlan::most_warps(sizeof(T), ceil_div(kXRows, 8), true);
+inline constexpr int kMaxWarps = GemvPlan::max_warps(sizeof(T), ceil_div(kXRows, 8), true);
 
 template <class Format, class T, int kXRows>
-__device__ __forceinline__ void multiply_steps(const Product& p, const FewRowsPlan& plan,
-                                               const Assignment& mine, StepRing ring,
-                                               RowNorm norm) {
-  const WarpSums sums(ring.end(), plan);
-  using Spans =
-      std::conditional_t<kXRows == 2, PairProduct<Format, T>, SpanProduct<Format, T, kXRows>>;
-  constexpr int kOctets = Spans::kOctets;
+__device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& plan,
+                                        const Assignment& mine, GemvPipeline pipeline,
+                                        FusedRmsNorm norm) {
+  const WarpAccumulators acc(pipeline.end(), plan);
+  using Mma = std::conditional_t<kXRows == 2, TwoRowMma<Format, T>, WarpMma<Format, T, kXRows>>;
+  constexpr int kN8Tiles = Mma::kN8Tiles;
   constexpr bool kCanNormalize = std::is_same_v<T, __nv_bfloat16>;
   const int warp = threadIdx.x / cuda::kWarpSize;
-  const int span = warp % plan.spans;
-  int steps_to_skip = warp / plan.spans;
+  const int k_tile = warp % plan.k_tiles;
+  int steps_to_skip = warp / plan.k_tiles;
   const int quad = threadIdx.x % cuda::kWarpSize / 4;
 #pragma unroll 1
   for (int tile = 0; tile < mine.tiles; ++tile) {
 #pragma unroll
-    for (int octet = 0; octet < kOctets; ++octet) {
-      if (sums.has(octet)) sums.at(tile, warp, octet) = {};
+    for (int n8 = 0; n8 < kN8Tiles; ++n8) {
+      if (acc.has(n8)) acc.at(tile, warp, n8) = {};
     }
   }
 
@@ -48,76 +47,76 @@ __device__ __forceinline__ void multiply_steps(const Product& p, const FewRowsPl
   // Rows 8 and 16 apart have the same shift, because the stride is even.
   uint32_t source = reinterpret_cast<uintptr_t>(p.weight.data) +
                     (mine.first_row + quad) * p.weight.row_stride +
-                    mine.first_column / kSpan * kSpanBytes<Format>;
+                    mine.first_column / kTileK * kKTileBytes<Format>;
   if (p.norm_weight != nullptr && blockIdx.x == 0 && threadIdx.x * 64 < p.weight.columns)
-    ptx::prefetch_line(static_cast<const T*>(p.norm_weight) + threadIdx.x * 64);
-  Spans spans;
-  cuda::await_previous_kernel();  // which sleeps, where waiting for the ring would spin
-  FewResults<T, kMostWarps<T, kXRows>> results(p, plan, mine);
-  for (int column = mine.first_column + span * kSpan; column - span * kSpan < mine.end_column;
-       column += plan.spans * kSpan, source += plan.spans * kSpanBytes<Format>) {
-    const bool has_span = column < mine.end_column;
-    const bool normalizes = kCanNormalize && p.norm_weight != nullptr && has_span;
-    RowNorm::Weights weights;
+    ptx::prefetch_l2(static_cast<const T*>(p.norm_weight) + threadIdx.x * 64);
+  Mma mma;
+  cuda::pdl_wait();  // which sleeps, where waiting for the pipeline would spin
+  GemvReduction<T, kMaxWarps<T, kXRows>> results(p, plan, mine);
+  for (int column = mine.first_column + k_tile * kTileK; column - k_tile * kTileK < mine.end_column;
+       column += plan.k_tiles * kTileK, source += plan.k_tiles * kKTileBytes<Format>) {
+    const bool has_k_tile = column < mine.end_column;
+    const bool normalizes = kCanNormalize && p.norm_weight != nullptr && has_k_tile;
+    FusedRmsNorm::Weights weights;
     if (normalizes) weights.load(p, column);
 #pragma unroll 1
     for (int first = 0; first < mine.x_rows; first += plan.x_rows_per_step) {
-      const uint8_t* stage = ring.await_full() + span * kSpan * sizeof(T);
+      const uint8_t* stage = pipeline.consumer_wait() + k_tile * kTileK * sizeof(T);
 #pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        const unsigned row = Spans::x_row(octet) - first;
-        if (has_span && row < lesser(plan.x_rows_per_step, mine.x_rows - first))
-          spans.load(octet, stage + row * plan.x_pitch);
+      for (int n8 = 0; n8 < kN8Tiles; ++n8) {
+        const unsigned row = Mma::x_row(n8) - first;
+        if (has_k_tile && row < min(plan.x_rows_per_step, mine.x_rows - first))
+          mma.load(n8, stage + row * plan.x_pitch);
       }
-      ring.release();
+      pipeline.release();
     }
     if constexpr (kCanNormalize) {
 #pragma unroll
-      for (int octet = 0; octet < kOctets && normalizes; ++octet) {
-        if (warp < plan.spans) norm.add_squares<Spans>(spans.x(octet), span, octet);
-        weights.apply<Spans>(spans.x(octet));
+      for (int n8 = 0; n8 < kN8Tiles && normalizes; ++n8) {
+        if (warp < plan.k_tiles) norm.add_squares<Mma>(mma.x(n8), k_tile, n8);
+        weights.apply<Mma>(mma.x(n8));
       }
     }
-    spans.prepare();
+    mma.prepare();
 
-    const int offset = quad * plan.pitch + span * kSpanBytes<Format> +
+    const int offset = quad * plan.pitch + k_tile * kKTileBytes<Format> +
                        (kAlignment<Format> < 16 ? source % 16 : 0);
 #pragma unroll 1
     for (int tile = 0; tile < mine.tiles; ++tile) {
-      const typename Spans::Row upper{ring.await_full() + offset, threadIdx.x % 4};
+      const typename Mma::Row upper{pipeline.consumer_wait() + offset, threadIdx.x % 4};
       const bool is_my_turn = steps_to_skip == 0;
-      steps_to_skip = (is_my_turn ? plan.teams : steps_to_skip) - 1;
-      if (is_my_turn && has_span) {
-        const typename Spans::Row lower = upper.skip(8 * plan.pitch);
+      steps_to_skip = (is_my_turn ? plan.warp_groups : steps_to_skip) - 1;
+      if (is_my_turn && has_k_tile) {
+        const typename Mma::Row lower = upper.skip(8 * plan.pitch);
         if constexpr (kXRows == 2) {
-          sums.single(tile, warp) += spans.multiply(upper, lower) * Spans::kUnit;
+          acc.single(tile, warp) += mma.multiply(upper, lower) * Mma::kUnit;
         } else {
-          float products[kOctets][4];
-          spans.multiply(upper, lower, products);
+          float products[kN8Tiles][4];
+          mma.multiply(upper, lower, products);
 #pragma unroll
-          for (int octet = 0; octet < kOctets; ++octet) {
-            if (!sums.has(octet)) continue;
-            WarpSums::Four total = sums.at(tile, warp, octet);
+          for (int n8 = 0; n8 < kN8Tiles; ++n8) {
+            if (!acc.has(n8)) continue;
+            WarpAccumulators::Four total = acc.at(tile, warp, n8);
 #pragma unroll
             for (int i = 0; i < 4; ++i)
-              total.values[i] = fmaf(products[octet][i], Spans::kUnit, total.values[i]);
-            sums.at(tile, warp, octet) = total;
+              total.values[i] = fmaf(products[n8][i], Mma::kUnit, total.values[i]);
+            acc.at(tile, warp, n8) = total;
           }
         }
       }
-      ring.release();
+      pipeline.release();
     }
   }
-  results.store(sums, norm);
+  results.store(acc, norm);
 }
 
 // What block `index` of a product does.
 template <class Format, class T, int kXRows>
-__device__ __forceinline__ void run_block(const Product& p, const FewRowsPlan& plan, int index) {
+__device__ __forceinline__ void run_block(const GemmParams& p, const GemvPlan& plan, int index) {
   extern __shared__ __align__(16) uint8_t shared[];
-  const StepRing ring(shared, plan);
-  const RowNorm norm(shared);
-  ring.init();
+  const GemvPipeline pipeline(shared, plan);
+  const FusedRmsNorm norm(shared);
+  pipeline.init();
   if (p.norm_weight != nullptr) norm.clear();
   __syncthreads();
 
@@ -127,48 +126,47 @@ __device__ __forceinline__ void run_block(const Product& p, const FewRowsPlan& p
   const int block = pass / plan.passes;
   const int first_x_row = pass % plan.passes * kXRows;
   const Assignment mine{
-      .first_row =
-          (block * plan.tiles + lesser(block, plan.longer_blocks)) * FewRowsPlan::kTileRows,
+      .first_row = (block * plan.tiles + min(block, plan.longer_blocks)) * GemvPlan::kTileRows,
       .tiles = plan.tiles + (block < plan.longer_blocks),
       .first_x_row = first_x_row,
-      .x_rows = lesser<int>(kXRows, p.rows - first_x_row),
+      .x_rows = min<int>(kXRows, p.rows - first_x_row),
       .split = split,
       .first_column = split * plan.split_columns,
-      .end_column = lesser<int>((split + 1) * plan.split_columns, p.weight.columns)};
+      .end_column = min<int>((split + 1) * plan.split_columns, p.weight.columns)};
 
   const int warp = ptx::uniform_warp_index();
-  if (warp < plan.warps()) return multiply_steps<Format, T, kXRows>(p, plan, mine, ring, norm);
+  if (warp < plan.warps()) return consume<Format, T, kXRows>(p, plan, mine, pipeline, norm);
   if (warp * cuda::kWarpSize >= plan.threads()) return;
 #if __CUDA_ARCH__ >= 900
-  if (plan.copies_in_bulk) {
-    if (ptx::is_elected()) feed_steps<Format, T, true>(p, plan, mine, ring);
+  if (plan.uses_tma) {
+    if (ptx::elect_sync()) produce<Format, T, true>(p, plan, mine, pipeline);
     return;
   }
 #endif
-  feed_steps<Format, T, false>(p, plan, mine, ring);
+  produce<Format, T, false>(p, plan, mine, pipeline);
 }
 
 template <class T, int kXRows>
-inline constexpr int kMostThreads = FewRowsPlan::most_threads(sizeof(T), ceil_div(kXRows, 8));
+inline constexpr int kMaxThreads = GemvPlan::max_threads(sizeof(T), ceil_div(kXRows, 8));
 
 // Calls `body.operator()<kXRows>()`.
 template <class T, class Body>
-void dispatch_x_rows(const FewRowsPlan& plan, Body body) {
+void dispatch_x_rows(const GemvPlan& plan, Body body) {
   if constexpr (sizeof(T) == 2) {
-    if (plan.pairs == 1) return body.template operator()<2>();
-    if (plan.octets == 2) return body.template operator()<16>();
+    if (plan.x_pairs == 1) return body.template operator()<2>();
+    if (plan.n8_tiles == 2) return body.template operator()<16>();
   }
   body.template operator()<8>();
 }
 
-inline cuda::Launch launch_for(const FewRowsPlan& plan, const Gpu& gpu, Stream stream) {
+inline cuda::Launch launch_for(const GemvPlan& plan, const Gpu& gpu, Stream stream) {
   return {.action = "gguf_linear",
           .stream = stream,
           .blocks = int64_t{plan.blocks} * plan.passes * plan.splits,
           .threads = plan.threads(),
           .shared_bytes = plan.shared_bytes,
           .cluster_size = plan.splits > 1 ? plan.splits : 0,
-          .starts_early = gpu.hopper};
+          .pdl = gpu.hopper};
 }
 
 }  // namespace opkiln::kernels::gguf

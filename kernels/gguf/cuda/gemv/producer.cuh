@@ -1,40 +1,40 @@
-// The ring in shared memory through which x and the weight reach the warps of mainloop.cuh, and the
-// threads that fill it.
+// The pipeline in shared memory through which x and the weight reach the warps of mainloop.cuh, and
+// the threads that fill it.
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx/tma.cuh"
-#include "kernels/gguf/plan/plan.h"
 #include "kernels/gguf/cuda/row_copy.cuh"
+#include "kernels/gguf/plan/plan.h"
 
 namespace opkiln::kernels::gguf {
 
 template <class Format>
-inline constexpr int kSpanBytes = kSpan / Format::kValues* Format::kBytes;
+inline constexpr int kKTileBytes = kTileK / Format::kValues* Format::kBytes;
 
-// One side's walk around the ring.
-class StepRing {
+// One side's walk around the pipeline.
+class GemvPipeline {
  public:
-  __device__ StepRing(uint8_t* shared, const FewRowsPlan& plan) : shared_(shared), plan_(plan) {}
+  __device__ GemvPipeline(uint8_t* shared, const GemvPlan& plan) : shared_(shared), plan_(plan) {}
 
   // By the block's first threads.
   __device__ void init() const {
     if (threadIdx.x >= plan_.stages) return;
-    barrier(threadIdx.x, 0).init(plan_.copies_in_bulk ? 1 : FewRowsPlan::kPieceCopiers);
+    barrier(threadIdx.x, 0).init(plan_.uses_tma ? 1 : GemvPlan::kCpAsyncThreads);
     barrier(threadIdx.x, 1).init(plan_.warps() * 32);
-    ptx::publish_barriers();
+    ptx::fence_proxy_async();
   }
 
   __device__ uint8_t* end() const { return stage(plan_.stages); }
-  __device__ ptx::Barrier& filled() const { return barrier(slot_, 0); }
+  __device__ ptx::Mbarrier& full() const { return barrier(slot_, 0); }
 
-  __device__ uint8_t* await_empty() const {
+  __device__ uint8_t* producer_acquire() const {
     barrier(slot_, 1).wait(parity_ ^ 1);
     return stage(slot_);
   }
 
-  __device__ const uint8_t* await_full() const {
-    filled().wait(parity_);
+  __device__ const uint8_t* consumer_wait() const {
+    full().wait(parity_);
     return stage(slot_);
   }
 
@@ -51,15 +51,15 @@ class StepRing {
   }
 
  private:
-  __device__ ptx::Barrier& barrier(int slot, int which) const {
-    return reinterpret_cast<ptx::Barrier*>(shared_)[2 * slot + which];
+  __device__ ptx::Mbarrier& barrier(int slot, int which) const {
+    return reinterpret_cast<ptx::Mbarrier*>(shared_)[2 * slot + which];
   }
   __device__ uint8_t* stage(int slot) const {
-    return shared_ + FewRowsPlan::kFixedBytes + slot * FewRowsPlan::kTileRows * plan_.pitch;
+    return shared_ + GemvPlan::kFixedBytes + slot * GemvPlan::kTileRows * plan_.pitch;
   }
 
   uint8_t* shared_;
-  const FewRowsPlan& plan_;
+  const GemvPlan& plan_;
   int slot_ = 0;
   uint32_t parity_ = 0;
 };
@@ -69,12 +69,12 @@ struct Step {
   const uint8_t* first;
   int64_t stride;
   int rows;
-  int bytes;       // whole spans
-  int bytes_left;  // in a row, which is less where the last span is cut short
+  int bytes;       // whole K tiles
+  int bytes_left;  // in a row, which is less where the last K tile is cut short
 };
 
 // Calls `body(row, first, bytes)` with each row's stretch widened to multiples of 16. The plan
-// allows bulk copies only where that stays within the weight.
+// allows TMA copies only where that stays within the weight.
 template <int kAlignment, class Body>
 __device__ __forceinline__ void for_each_widened_row(const Step& step, Body body) {
   const uint8_t* first = step.first;
@@ -87,38 +87,38 @@ __device__ __forceinline__ void for_each_widened_row(const Step& step, Body body
 
 // By one thread.
 template <int kAlignment>
-__device__ __forceinline__ void copy_in_bulk(const Step& step, uint8_t* stage, int pitch,
-                                             ptx::Barrier& filled, bool is_last_use) {
-  const uint64_t policy = ptx::cache_policy(is_last_use);
+__device__ __forceinline__ void copy_with_tma(const Step& step, uint8_t* stage, int pitch,
+                                              ptx::Mbarrier& full, bool is_last_use) {
+  const uint64_t policy = ptx::createpolicy(is_last_use);
   int total = 0;
   for_each_widened_row<kAlignment>(step, [&](int row, const uint8_t* first, int bytes) {
-    ptx::bulk_copy(stage + row * pitch, first, bytes, filled, policy);
+    ptx::cp_async_bulk(stage + row * pitch, first, bytes, full, policy);
     total += bytes;
   });
-  filled.arrive_expecting(total);
+  full.arrive_expect_tx(total);
 }
 
-// By kPieceCopiers threads, of which each row gets `1 << lanes_log2`.
+// By kCpAsyncThreads threads, of which each row gets `1 << lanes_log2`.
 template <int kAlignment>
-__device__ __forceinline__ void copy_in_pieces(const Step& step, uint8_t* stage, int pitch,
-                                               ptx::Barrier& filled, int lanes_log2,
-                                               const uint8_t* end) {
-  const int thread = threadIdx.x % FewRowsPlan::kPieceCopiers;  // each number once, in some order
+__device__ __forceinline__ void copy_with_cp_async(const Step& step, uint8_t* stage, int pitch,
+                                                   ptx::Mbarrier& full, int lanes_log2,
+                                                   const uint8_t* end) {
+  const int thread = threadIdx.x % GemvPlan::kCpAsyncThreads;  // each number once, in some order
 #pragma unroll 1
   for (int row = thread >> lanes_log2; row < step.rows;
-       row += FewRowsPlan::kPieceCopiers >> lanes_log2) {
+       row += GemvPlan::kCpAsyncThreads >> lanes_log2) {
     const uint8_t* first = step.first + row * step.stride;
     const int shift = shift_of<kAlignment>(first);
-    const int whole = lesser(shift + step.bytes, shift + step.bytes_left - 15);
+    const int whole = min(shift + step.bytes, shift + step.bytes_left - 15);
     int at = (thread & ((1 << lanes_log2) - 1)) * 16;
 #pragma unroll 4
     for (; at < whole; at += 16 << lanes_log2)
-      ptx::copy_up_to_16_bytes(stage + row * pitch + at, first - shift + at, 16);
+      ptx::cp_async(stage + row * pitch + at, first - shift + at, 16);
 #pragma unroll 1
     for (; at < shift + step.bytes; at += 16 << lanes_log2)
       copy_piece<kAlignment>(stage + row * pitch, at, first, step.bytes_left, end);
   }
-  filled.arrive_after_copies();
+  full.cp_async_arrive();
 }
 
 // What a block works on.
@@ -132,40 +132,40 @@ struct Assignment {
   int end_column;
 };
 
-template <class Format, class T, bool kInBulk>
-__device__ __forceinline__ void feed_steps(const Product& p, const FewRowsPlan& plan,
-                                           const Assignment& mine, StepRing ring) {
-  constexpr int kAlignment = kAlignment<Format>;
-  constexpr int kTileRows = FewRowsPlan::kTileRows;
+template <class Format, class T, bool kUsesTma>
+__device__ __forceinline__ void produce(const GemmParams& p, const GemvPlan& plan,
+                                        const Assignment& mine, GemvPipeline pipeline) {
+  constexpr int kTileRows = GemvPlan::kTileRows;
   const int columns = mine.end_column;
-  const int phase_columns = plan.spans * kSpan;
+  const int phase_columns = plan.k_tiles * kTileK;
   const auto weight_step = [&](int column, int tile) {
     const int64_t row = mine.first_row + tile * kTileRows;
     const unsigned left = columns - column;
     return Step{
-        p.weight.data + row * p.weight.row_stride + unsigned(column) / kSpan * kSpanBytes<Format>,
-        p.weight.row_stride, int(lesser<int64_t>(kTileRows, p.weight.rows - row)),
-        int(lesser<unsigned>(plan.spans, ceil_div<unsigned>(left, kSpan)) * kSpanBytes<Format>),
+        p.weight.data + row * p.weight.row_stride + unsigned(column) / kTileK * kKTileBytes<Format>,
+        p.weight.row_stride, int(min<int64_t>(kTileRows, p.weight.rows - row)),
+        int(min<unsigned>(plan.k_tiles, ceil_div<unsigned>(left, kTileK)) * kKTileBytes<Format>),
         int(left / Format::kValues * Format::kBytes)};
   };
 
-  if constexpr (kInBulk) {
-    const uint64_t policy = ptx::cache_policy(plan.passes == 1);
+  if constexpr (kUsesTma) {
+    const uint64_t policy = ptx::createpolicy(plan.passes == 1);
 #pragma unroll 1
     for (int i = 0; i < plan.steps_prefetched; ++i) {
       const int column = mine.first_column + i / mine.tiles * phase_columns;
       if (column >= columns) break;
-      for_each_widened_row<kAlignment>(
-          weight_step(column, i % mine.tiles),
-          [&](int, const uint8_t* first, int bytes) { ptx::bulk_prefetch(first, bytes, policy); });
+      for_each_widened_row<kAlignment<Format>>(weight_step(column, i % mine.tiles),
+                                               [&](int, const uint8_t* first, int bytes) {
+                                                 ptx::cp_async_bulk_prefetch(first, bytes, policy);
+                                               });
     }
   }
   // After each step that it starts, the feed waits until at most so many are on their way.
-  auto await_at_most = [oldest = ring, flying = 0](int steps) mutable {
-    for (++flying; flying > steps; --flying, oldest.advance()) oldest.await_full();
+  auto await_at_most = [oldest = pipeline, flying = 0](int steps) mutable {
+    for (++flying; flying > steps; --flying, oldest.advance()) oldest.consumer_wait();
   };
   // With more rows, the prefetches of the kernels that follow would hold up this one's loads.
-  if (plan.pairs == 1) cuda::release_next_kernel();
+  if (plan.x_pairs == 1) cuda::pdl_trigger();
 
   for (int column = mine.first_column; column < columns; column += phase_columns) {
 #pragma unroll 1
@@ -173,36 +173,37 @@ __device__ __forceinline__ void feed_steps(const Product& p, const FewRowsPlan& 
       const Step step{
           reinterpret_cast<const uint8_t*>(static_cast<const T*>(p.x) +
                                            (mine.first_x_row + row) * p.x_stride + column),
-          p.x_stride * int(sizeof(T)), lesser(plan.x_rows_per_step, mine.x_rows - row),
-          lesser(phase_columns, round_up(columns - column, kSpan)) * int(sizeof(T)),
+          p.x_stride * int(sizeof(T)), min(plan.x_rows_per_step, mine.x_rows - row),
+          min(phase_columns, round_up(columns - column, kTileK)) * int(sizeof(T)),
           (columns - column) * int(sizeof(T))};
-      uint8_t* stage = ring.await_empty();
-      cuda::await_previous_kernel();  // as late as can be; after the first time it costs nothing
-      if constexpr (kInBulk) {
-        copy_in_bulk<16>(step, stage, plan.x_pitch, ring.filled(), false);
+      uint8_t* stage = pipeline.producer_acquire();
+      cuda::pdl_wait();  // as late as can be; after the first time it costs nothing
+      if constexpr (kUsesTma) {
+        copy_with_tma<16>(step, stage, plan.x_pitch, pipeline.full(), false);
       } else {
-        copy_in_pieces<16>(step, stage, plan.x_pitch, ring.filled(), 7, nullptr);
+        copy_with_cp_async<16>(step, stage, plan.x_pitch, pipeline.full(), 7, nullptr);
       }
-      ring.advance();
+      pipeline.advance();
       await_at_most(plan.stages - 1);
     }
 #pragma unroll 1
     for (int tile = 0; tile < mine.tiles; ++tile) {
       const Step step = weight_step(column, tile);
-      uint8_t* stage = ring.await_empty();
-      if constexpr (kInBulk) {
-        copy_in_bulk<kAlignment>(step, stage, plan.pitch, ring.filled(), plan.passes == 1);
+      uint8_t* stage = pipeline.producer_acquire();
+      if constexpr (kUsesTma) {
+        copy_with_tma<kAlignment<Format>>(step, stage, plan.pitch, pipeline.full(),
+                                          plan.passes == 1);
       } else {
-        copy_in_pieces<kAlignment>(step, stage, plan.pitch, ring.filled(), 3,
-                                   end_of<Format>(p.weight));
+        copy_with_cp_async<kAlignment<Format>>(step, stage, plan.pitch, pipeline.full(), 3,
+                                               end_of<Format>(p.weight));
       }
-      ring.advance();
+      pipeline.advance();
       await_at_most(plan.steps_in_flight - 1);
     }
   }
-  cuda::release_next_kernel();
-  ptx::commit_copies();
-  ptx::await_copies<0>();
+  cuda::pdl_trigger();
+  ptx::cp_async_commit_group();
+  ptx::cp_async_wait_group<0>();
 }
 
 }  // namespace opkiln::kernels::gguf

@@ -4,26 +4,26 @@
 #include "kernels/cuda/ptx/cluster.cuh"
 #include "kernels/cuda/ptx/warp.cuh"
 #include "kernels/gguf/cuda/epilogue.cuh"
-#include "kernels/gguf/cuda/gemv/rms_norm.cuh"
 #include "kernels/gguf/cuda/gemv/producer.cuh"
+#include "kernels/gguf/cuda/gemv/rms_norm.cuh"
 
 namespace opkiln::kernels::gguf {
 
 // For each tile, pair of rows of x and warp, the four results of eight lanes. Only pairs that exist
-// have a place, which leaves more room for the ring.
-class WarpSums {
+// have a place, which leaves more room for the pipeline.
+class WarpAccumulators {
  public:
   using Four = cuda::Pack<float>;
 
-  __device__ WarpSums(uint8_t* shared, const FewRowsPlan& plan)
+  __device__ WarpAccumulators(uint8_t* shared, const GemvPlan& plan)
       : all_(reinterpret_cast<Four*>(shared)), plan_(plan) {}
 
-  __device__ bool has(int octet) const { return own_pair(octet) < plan_.pairs; }
-  __device__ Four& at(int tile, int warp, int octet) const {
-    return first(tile, threadIdx.x / 4, own_pair(octet))[kLanes * warp];
+  __device__ bool has(int n8) const { return own_x_pair(n8) < plan_.x_pairs; }
+  __device__ Four& at(int tile, int warp, int n8) const {
+    return first(tile, threadIdx.x / 4, own_x_pair(n8))[kLanes * warp];
   }
 
-  // For PairProduct, whose lanes have one value each.
+  // For TwoRowMma, whose lanes have one value each.
   __device__ float& single(int tile, int warp) const {
     return all_[(tile * plan_.warps() + warp) * kLanes + threadIdx.x / 4 % kLanes]
         .values[threadIdx.x % 4];
@@ -34,53 +34,54 @@ class WarpSums {
     return reinterpret_cast<float2*>(first(tile, row, pair)) + row / kLanes;
   }
 
-  template <int kMostWarps>
+  template <int kMaxWarps>
   __device__ __forceinline__ float2 total(const float2* column) const {
-    float2 sums[2] = {};
+    float2 acc[2] = {};
 #pragma unroll
-    for (int warp = 0; warp < kMostWarps; ++warp) {
+    for (int warp = 0; warp < kMaxWarps; ++warp) {
       const float2 more = warp < plan_.warps() ? column[2 * kLanes * warp] : float2{};
-      sums[warp % 2] = warp < 2 ? more : add(sums[warp % 2], more);
+      acc[warp % 2] = warp < 2 ? more : add(acc[warp % 2], more);
     }
-    return add(sums[0], sums[1]);
+    return add(acc[0], acc[1]);
   }
 
  private:
   static constexpr unsigned kLanes = 8;
 
-  __device__ static int own_pair(int octet) { return 4 * octet + threadIdx.x % 4; }
+  __device__ static int own_x_pair(int n8) { return 4 * n8 + threadIdx.x % 4; }
   // The lanes are rotated to avoid bank conflicts.
   __device__ Four* first(int tile, unsigned row, unsigned pair) const {
-    return all_ + (tile * plan_.pairs + pair) * plan_.warps() * kLanes + (row + pair * 2) % kLanes;
+    return all_ + (tile * plan_.x_pairs + pair) * plan_.warps() * kLanes +
+           (row + pair * 2) % kLanes;
   }
 
   Four* all_;
-  const FewRowsPlan& plan_;
+  const GemvPlan& plan_;
 };
 
 // The next kernel waits for this, so it is short and spread thinly. A thread keeps to one row of
 // some tiles, and to one pair of rows of x. The two blocks of a cluster take the tiles in turn.
-template <class T, int kMostWarps>
-class FewResults {
+template <class T, int kMaxWarps>
+class GemvReduction {
  public:
   // Asks for the first tile's bias, which would otherwise hold up the block's end.
-  __device__ FewResults(const Product& p, const FewRowsPlan& plan, const Assignment& mine)
+  __device__ GemvReduction(const GemmParams& p, const GemvPlan& plan, const Assignment& mine)
       : p_(p), plan_(plan), mine_(mine) {
     if (p.bias != nullptr) load_bias(first_tile(mine.split));
   }
 
-  // By all multiplying warps, once their sums are complete.
-  __device__ __forceinline__ void store(WarpSums sums, RowNorm norm) {
-    ptx::sync_threads(plan_.warps() * cuda::kWarpSize);
-    if (plan_.splits > 1) share(sums);
+  // By all consumer warps, once their sums are complete.
+  __device__ __forceinline__ void store(WarpAccumulators acc, FusedRmsNorm norm) {
+    ptx::bar_sync(plan_.warps() * cuda::kWarpSize);
+    if (plan_.splits > 1) share(acc);
     T* const out = static_cast<T*>(p_.out) + (mine_.first_x_row + 2 * pair()) * p_.out_stride;
     float2 scales = {1, 1};
     int tile = first_tile(mine_.split);
     if (p_.norm_weight != nullptr) {
-      float2 squares = RowNorm::total(norm.column(pair()));
+      float2 squares = FusedRmsNorm::total(norm.column(pair()));
       if (plan_.splits > 1)
-        squares = add(squares, RowNorm::total(in_other_block(norm.column(pair()))));
-      scales = RowNorm::scales(p_, squares);
+        squares = add(squares, FusedRmsNorm::total(in_other_block(norm.column(pair()))));
+      scales = FusedRmsNorm::scales(p_, squares);
     }
 #pragma unroll 1
     while (__any_sync(cuda::kAllLanes, x_rows_in(tile) > 0)) {
@@ -88,9 +89,9 @@ class FewResults {
       const int row = row_in(tile);
       float2 total = {};
       if (x_rows > 0) {
-        const float2* column = sums.column(tile, threadIdx.x % kTileRows, pair());
+        const float2* column = acc.column(tile, threadIdx.x % kTileRows, pair());
         if (plan_.splits > 1) total = *in_other_block(column);
-        total = add(sums.total<kMostWarps>(column), total);
+        total = add(acc.total<kMaxWarps>(column), total);
       }
       total = {fmaf(total.x, scales.x, float(bias_[0])), fmaf(total.y, scales.y, float(bias_[1]))};
       if (p_.is_gated) {
@@ -106,15 +107,16 @@ class FewResults {
       tile += plan_.tiles_at_once * plan_.splits;
       if (p_.bias != nullptr) load_bias(tile);
     }
-    if (plan_.splits > 1) ptx::meet_cluster();  // The other block may still read these sums.
+    if (plan_.splits > 1)
+      ptx::barrier_cluster_sync_relaxed();  // The other block may still read these sums.
   }
 
  private:
-  static constexpr unsigned kTileRows = FewRowsPlan::kTileRows;
+  static constexpr unsigned kTileRows = GemvPlan::kTileRows;
 
-  __device__ int pair() const { return threadIdx.x / kTileRows & ((1 << plan_.pairs_log2) - 1); }
+  __device__ int pair() const { return threadIdx.x / kTileRows & ((1 << plan_.x_pairs_log2) - 1); }
   __device__ int first_tile(int split) const {
-    const int turn = threadIdx.x / kTileRows >> plan_.pairs_log2;
+    const int turn = threadIdx.x / kTileRows >> plan_.x_pairs_log2;
     return turn < plan_.tiles_at_once ? turn * plan_.splits + split : mine_.tiles;
   }
   __device__ int row_in(int tile) const {
@@ -133,23 +135,23 @@ class FewResults {
   }
 
   // Adds up the other block's tiles for it, since its own reads of them would be slow.
-  __device__ __forceinline__ void share(WarpSums sums) const {
+  __device__ __forceinline__ void share(WarpAccumulators acc) const {
 #pragma unroll 1
     for (int tile = first_tile(mine_.split ^ 1); x_rows_in(tile) > 0;
          tile += 2 * plan_.tiles_at_once) {
-      float2* column = sums.column(tile, threadIdx.x % kTileRows, pair());
-      *column = sums.total<kMostWarps>(column);
+      float2* column = acc.column(tile, threadIdx.x % kTileRows, pair());
+      *column = acc.total<kMaxWarps>(column);
     }
-    ptx::sync_cluster_shared();
+    ptx::barrier_cluster_sync();
   }
 
   template <class Field>
   __device__ const Field* in_other_block(const Field* shared) const {
-    return ptx::in_cluster_block(mine_.split ^ 1, shared);
+    return ptx::mapa(mine_.split ^ 1, shared);
   }
 
-  const Product& p_;
-  const FewRowsPlan& plan_;
+  const GemmParams& p_;
+  const GemvPlan& plan_;
   const Assignment& mine_;
   T bias_[2] = {};
 };

@@ -1,54 +1,54 @@
 // What mma.cuh does, in fewer instructions, for one or two rows of 16-bit x.
 //
-// Two rows leave six of the tensor cores' eight columns free. So each quarter of the span gets two
-// columns of its own, in which the rest of x is zero. A lane's results are then those of the groups
-// whose factors it has unpacked: no scale is passed around, and offsets need no product.
+// Two rows leave six of the tensor cores' eight columns free. So each quarter of the K tile gets
+// two columns of its own, in which the rest of x is zero. A lane's results are then those of the
+// groups whose factors it has unpacked: no scale is passed around, and offsets need no product.
 #pragma once
 
 #include "kernels/cuda/ptx/mma.cuh"
 #include "kernels/gguf/cuda/gemv/a_operand.cuh"
-#include "kernels/gguf/plan/plan.h"
 #include "kernels/gguf/cuda/scales.cuh"
+#include "kernels/gguf/plan/plan.h"
 
 namespace opkiln::kernels::gguf {
 
 template <class Format, class T>
-class PairProduct {
+class TwoRowMma {
  public:
   using Row = Reader<Format, Share::kAdjacent>;
-  static constexpr int kOctets = 1;
-  static constexpr float kUnit = CodePairs<Format, T>::kUnit;
+  static constexpr int kN8Tiles = 1;
+  static constexpr float kUnit = QuantOperand<Format, T>::kUnit;
 
   // Odd quarters have the two rows the other way round, which shortens the sum over quarters.
-  __device__ static int x_row(int /*octet*/) { return (threadIdx.x / 4 ^ column_quarter()) % 2; }
+  __device__ static int x_row(int /*n8*/) { return (threadIdx.x / 4 ^ column_quarter()) % 2; }
   static constexpr int kColumnsPerRow = 4;
   __device__ static int column_of(int row, int quarter) {
     return 2 * quarter + (row ^ quarter) % 2;
   }
 
-  static constexpr int kOwnRuns = kSpan / kRun / 4;
-  __device__ static int first_own_run() { return column_quarter() * kOwnRuns; }
-  __device__ auto& x(int /*octet*/) { return x_; }
+  static constexpr int kOwnK16 = kTileK / kK16 / 4;
+  __device__ static int first_own_k16() { return column_quarter() * kOwnK16; }
+  __device__ auto& x(int /*n8*/) { return x_; }
 
-  __device__ __forceinline__ void load(int /*octet*/, const uint8_t* span) {
-    const uint2* mine = reinterpret_cast<const uint2*>(span) + threadIdx.x % 4;
+  __device__ __forceinline__ void load(int /*n8*/, const uint8_t* k_tile) {
+    const uint2* mine = reinterpret_cast<const uint2*>(k_tile) + threadIdx.x % 4;
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       // As a comparison, this would become a tree of branches instead of predicates.
       if ((1u << column_quarter() & 1u << quarter) == 0) continue;
 #pragma unroll
-      for (int run = quarter * kRuns / 4; run < (quarter + 1) * kRuns / 4; ++run)
-        x_[run] = mine[4 * run];
+      for (int k16 = quarter * kK16Count / 4; k16 < (quarter + 1) * kK16Count / 4; ++k16)
+        x_[k16] = mine[4 * k16];
     }
   }
 
   __device__ __forceinline__ void prepare() {
-    if constexpr (Codes::kHasOffsets) {
-      const uint32_t ones = cuda::narrow_pair<T>(1, 1);
+    if constexpr (Quants::kHasMins) {
+      const uint32_t ones = cuda::pack_half2<T>(1, 1);
       float d[kOwn][4] = {};
 #pragma unroll
-      for (int run = 0; run < kRuns; ++run)
-        ptx::mma<T>(d[place_of(run)], {ones, ones, ones, ones}, x_[run].x, x_[run].y);
+      for (int k16 = 0; k16 < kK16Count; ++k16)
+        ptx::mma<T>(d[place_of(k16)], {ones, ones, ones, ones}, x_[k16].x, x_[k16].y);
 #pragma unroll
       for (int i = 0; i < 2 * kOwn; ++i) x_sums_[i / 2][i % 2] = d[i / 2][i % 2] / kUnit;
     }
@@ -58,40 +58,41 @@ class PairProduct {
   __device__ __forceinline__ float multiply(Row upper, Row lower) const {
     float d[kOwn][4] = {};
 #pragma unroll
-    for (int run = 0; run < kRuns; ++run) {
+    for (int k16 = 0; k16 < kK16Count; ++k16) {
       uint32_t a[4];
-      Codes::unpack(upper, lower, run, a);
-      ptx::mma<T>(d[place_of(run)], a, x_[run].x, x_[run].y);
+      Quants::unpack(upper, lower, k16, a);
+      ptx::mma<T>(d[place_of(k16)], a, x_[k16].x, x_[k16].y);
     }
-    const SharedFactors<Format, kSpan> factors[2] = {{upper, Codes::kBias}, {lower, Codes::kBias}};
-    float sums[4] = {};
+    const QuadScales<Format, kTileK> scale_min[2] = {{upper, Quants::kBias},
+                                                     {lower, Quants::kBias}};
+    float acc[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
       for (int own = 0; own < kOwn; ++own) {
-        const Factors mine = factors[i / 2].own[own];
-        sums[i] = fmaf(mine.scale, d[own][i], sums[i]);
-        if constexpr (Codes::kHasOffsets) sums[i] = fmaf(mine.offset, x_sums_[own][i % 2], sums[i]);
+        const ScaleMin mine = scale_min[i / 2].own[own];
+        acc[i] = fmaf(mine.scale, d[own][i], acc[i]);
+        if constexpr (Quants::kHasMins) acc[i] = fmaf(mine.min, x_sums_[own][i % 2], acc[i]);
       }
     }
-    const float of_upper = sums[0] + __shfl_xor_sync(cuda::kAllLanes, sums[1], 1);
-    const float of_lower = sums[2] + __shfl_xor_sync(cuda::kAllLanes, sums[3], 1);
+    const float of_upper = acc[0] + __shfl_xor_sync(cuda::kAllLanes, acc[1], 1);
+    const float of_lower = acc[2] + __shfl_xor_sync(cuda::kAllLanes, acc[3], 1);
     const bool keeps_upper = threadIdx.x % 4 < 2;
     return (keeps_upper ? of_upper : of_lower) +
            __shfl_xor_sync(cuda::kAllLanes, keeps_upper ? of_lower : of_upper, 2);
   }
 
  private:
-  using Codes = CodePairs<Format, T>;
-  static constexpr int kRuns = kSpan / kRun;
-  static constexpr int kOwn = SharedFactors<Format, kSpan>::kOwn;
+  using Quants = QuantOperand<Format, T>;
+  static constexpr int kK16Count = kTileK / kK16;
+  static constexpr int kOwn = QuadScales<Format, kTileK>::kOwn;
 
-  // Of a run's group, among those of its quarter.
-  __device__ static constexpr int place_of(int run) { return run * kRun / Format::kGroup % kOwn; }
+  // Of a k16's group, among those of its quarter.
+  __device__ static constexpr int place_of(int k16) { return k16 * kK16 / Format::kGroup % kOwn; }
   // The quarter whose values of x this lane holds.
   __device__ static unsigned column_quarter() { return threadIdx.x / 8 % 4; }
 
-  uint2 x_[kRuns] = {};
+  uint2 x_[kK16Count] = {};
   float x_sums_[kOwn][2];
 };
 
