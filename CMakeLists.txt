@@ -2,8 +2,9 @@ cmake_minimum_required(VERSION 3.25.2)  # the first that knows nvcc's C++20
 project(opkiln VERSION 0.1.0 LANGUAGES CXX)
 
 set(OPKILN_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO, ON or OFF")
-set(OPKILN_CUDA_ARCHITECTURES "" CACHE STRING "Such as 80;86;90a, or release. Empty: this machine's cards, or 80;90a")
-option(OPKILN_DEVELOPER "Build the C++ tests and examples, and treat warnings as errors" OFF)
+set(OPKILN_CUDA_ARCHITECTURES "" CACHE STRING "Such as 80;86;90a, or release. Empty: this machine's cards")
+set(OPKILN_GGUF_FORMATS "" CACHE STRING "For a quick development build, the formats that get CUDA products, such as Q4_K;Q6_K")
+option(OPKILN_DEVELOPER "Build the C++ tests" OFF)
 option(OPKILN_SANITIZE "Check host code with ASan and UBSan" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -29,12 +30,13 @@ include(cmake/Cuda.cmake)
 add_library(opkiln_settings INTERFACE)
 target_include_directories(opkiln_settings INTERFACE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(opkiln_settings INTERFACE
-  OPKILN_WITH_CUDA=$<BOOL:${OPKILN_WITH_CUDA}> OPKILN_WITH_HOPPER=$<BOOL:${OPKILN_WITH_HOPPER}>)
+  OPKILN_WITH_CUDA=$<BOOL:${OPKILN_WITH_CUDA}>
+  OPKILN_WITH_CLUSTERS=$<BOOL:${OPKILN_WITH_CLUSTERS}>
+  OPKILN_WITH_WGMMA=$<BOOL:${OPKILN_WITH_WGMMA}>)
 # Contraction is off so that a CPU formula rounds the same wherever it is inlined.
 target_compile_options(opkiln_settings INTERFACE
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi;-ffp-contract=off>"
-  "$<$<AND:$<COMPILE_LANGUAGE:CXX>,$<BOOL:${OPKILN_DEVELOPER}>>:-Werror>"
-  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
+  "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;--compress-mode=size;-Xfatbin=-compress-all>")
 if(OPKILN_SANITIZE)
   # vptr would need type information that torch does not export.
   set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize=vptr -fno-sanitize-recover=all)
@@ -44,7 +46,7 @@ endif()
 
 add_subdirectory(kernels)
 
-add_library(opkiln SHARED
+add_library(opkiln_ops OBJECT
   ops/checks.cpp
   ops/layout.cpp
   ops/mutation.cpp
@@ -63,7 +65,11 @@ add_library(opkiln SHARED
   ops/rms_norm.cpp
   ops/rope.cpp
   ops/sampling.cpp
-  ops/softmax.cpp
+  ops/softmax.cpp)
+target_link_libraries(opkiln_ops PRIVATE opkiln_settings opkiln::torch $<TARGET_NAME_IF_EXISTS:opkiln::cudart>)
+target_precompile_headers(opkiln_ops PRIVATE <ATen/core/Tensor.h>)
+
+add_library(opkiln SHARED
   registration/library.cpp
   registration/in_place.cpp
   registration/attention.cpp
@@ -78,12 +84,13 @@ add_library(opkiln SHARED
   registration/softmax.cpp)
 target_include_directories(opkiln PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/registration/include> $<INSTALL_INTERFACE:include>)
-target_link_libraries(opkiln PRIVATE opkiln_settings opkiln_kernels PUBLIC opkiln::torch)
+target_link_libraries(opkiln PRIVATE opkiln_settings opkiln_ops opkiln_kernels PUBLIC opkiln::torch)
 target_link_options(opkiln PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
-target_precompile_headers(opkiln PRIVATE <ATen/core/Tensor.h>)
+target_precompile_headers(opkiln PRIVATE
+  <ATen/autocast_mode.h> <torch/csrc/autograd/custom_function.h> <torch/library.h>)
 if(OPKILN_WITH_CUDA)
   target_link_libraries(opkiln PRIVATE
-    ${OPKILN_TORCH_ROOT}/lib/libc10_cuda.so ${OPKILN_TORCH_ROOT}/lib/libtorch_cuda.so CUDA::cudart_static)
+    ${OPKILN_TORCH_ROOT}/lib/libc10_cuda.so ${OPKILN_TORCH_ROOT}/lib/libtorch_cuda.so opkiln::cudart)
 endif()
 
 include(cmake/Install.cmake)

@@ -71,12 +71,16 @@ def main() -> None:
     parser.add_argument("family", nargs="*", help=f"any of {', '.join(FAMILIES)}; all by default")
     parser.add_argument("--cpu", action="store_true", help="time the CPU even if there is a GPU")
     parser.add_argument("--results", type=Path, help="write here instead, and leave the docs alone")
-    parser.add_argument("--report", action="store_true", help="only update the docs")
+    parser.add_argument(
+        "--report", action="store_true", help="time nothing, and print the recorded results"
+    )
     options = parser.parse_args()
     if unknown := set(options.family) - set(FAMILIES):
         parser.error(f"no family is called {', '.join(unknown)}; choose from {', '.join(FAMILIES)}")
 
-    if not options.report:
+    if options.report:
+        print(report.full_report(options.family))
+    else:
         device = "cuda" if has_gpu() and not options.cpu else "cpu"
         for family in options.family or FAMILIES:
             run_family(family, device, options.results or RESULTS)

@@ -11,7 +11,7 @@ from py_tests.table import OPERATORS
 
 # Inputs take turns until they add up to this, which is five times an H100's L2.
 ROTATION_BYTES = 250 * 2**20
-MOST_COPIES = 512
+MAX_COPIES = 512
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Case:
 
 
 def copies_for(size_in_bytes: int) -> int:
-    return min(MOST_COPIES, -(-ROTATION_BYTES // size_in_bytes))
+    return min(MAX_COPIES, -(-ROTATION_BYTES // size_in_bytes))
 
 
 def bytes_of(*tensors: Tensor) -> int:

@@ -14,11 +14,11 @@ from torch import Tensor
 import opkiln
 from benchmarks.case import copies_for
 from benchmarks.report import PREDICTED, Row
-from py_tests.gguf_reference import Type, random_weight
+from py_tests.support.gguf_reference import Type, random_weight
 
 ROWS = range(1, 71)
-MOST_CALLS = 24
-METHOD = f"best of 3 replays of a CUDA graph of up to {MOST_CALLS} calls on inputs in turn"
+MAX_CALLS = 24
+METHOD = f"best of 3 replays of a CUDA graph of up to {MAX_CALLS} calls on inputs in turn"
 KEYS = 1024
 VOCABULARIES = (32000, 49152, 65536, 100352, 128256, 151936, 201088, 262144)
 
@@ -77,7 +77,7 @@ def _pool_keeper() -> torch.cuda.CUDAGraph:
 
 
 def _calls_for(size: int) -> int:
-    return max(2, min(MOST_CALLS, 2 * copies_for(size)))
+    return max(2, min(MAX_CALLS, 2 * copies_for(size)))
 
 
 def _product(name: str, type: Type, outputs: int, columns: int) -> Series:

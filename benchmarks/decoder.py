@@ -94,7 +94,7 @@ def _cpu_rows() -> Iterator[Row]:
     if not llama_cpp_peer.PROGRAM:
         print("The decoder is timed on the CPU only with llama.cpp's programs on PATH.")
         return
-    from py_tests.real_gguf import real_model
+    from py_tests.support.real_gguf import real_model
 
     decoder = llm.Decoder(real_model())
     for label, count, tokens in (

@@ -13,31 +13,21 @@ import opkiln
 from benchmarks import llama_cpp_peer
 from benchmarks.case import Case, copies_for, name_of
 from benchmarks.report import GRID
-from py_tests.gguf_reference import QUANTIZED, TYPES, Type, random_weight
+from py_tests.support.gguf_reference import QUANTIZED, TYPES, Type, random_weight
+from py_tests.table.gguf import GATES
 
 Shape = tuple[int, int]
 UP, DOWN, SQUARE = (14336, 4096), (4096, 14336), (4096, 4096)
 EVERY_TYPE_ROWS = (1, 8, 16, 64, 256, 2048)
-# Microseconds on an H100 with float32 activations, from a build of August 2026.
-LLAMA_CPP_LINEAR = {
-    **{
-        (Type.Q4_K, UP, rows): time
-        for rows, time in (
-            (1, 19.7),
-            (4, 39),
-            (8, 71),
-            (16, 40),
-            (64, 70),
-            (256, 200),
-            (2048, 1276),
-        )
-    },
-    (Type.Q4_K, DOWN, 1): 18.0,
-    (Type.Q4_K, SQUARE, 1): 7.6,
-    (Type.Q6_K, UP, 1): 30.8,
-    (Type.Q8_0, UP, 1): 24.6,
+# These are also timed beside llama.cpp, if it is there. The numbers are rows of x.
+HEADLINE_LINEAR = {
+    (Type.Q4_K, UP): (1, 4, 8, 16, 64, 256, 2048),
+    (Type.Q4_K, DOWN): (1,),
+    (Type.Q4_K, SQUARE): (1,),
+    (Type.Q6_K, UP): (1,),
+    (Type.Q8_0, UP): (1,),
 }
-LLAMA_CPP_DEQUANTIZE = {Type.Q4_K: 141.0, Type.Q6_K: 141.0, Type.Q8_0: 65.0}
+HEADLINE_DEQUANTIZE = (Type.Q4_K, Type.Q6_K, Type.Q8_0)
 
 
 class Weights:
@@ -66,17 +56,21 @@ class Weights:
         label: str,
         rows: int,
         dtype: torch.dtype = torch.bfloat16,
-        stated: float = 0,
+        with_llama_cpp: bool = False,
     ) -> Case:
         x = torch.randn(rows, self.shape[1], device=self.device).to(dtype)
         dense = self._dense(dtype)
         peers = {"dense": lambda x, data, type: x @ next(dense).T}
         size = self.packed[0].nbytes + rows * sum(self.shape) * dtype.itemsize
-        quoted = {llama_cpp_peer.STATED: stated} if stated else {}
-        timers = llama_cpp_peer.product(x, self.packed, self.type) if stated else {}
+        timers = llama_cpp_peer.product(x, self.packed, self.type) if with_llama_cpp else {}
         return Case(
-            table, label, "gguf_linear", self._inputs(x=x), dict(peers), size, 0, quoted, timers
+            table, label, "gguf_linear", self._inputs(x=x), dict(peers), size, timers=timers
         )
+
+    def gated(self, table: str, activation: str, rows: int) -> Case:
+        x = torch.randn(rows, self.shape[1], device=self.device).bfloat16()
+        inputs = self._inputs(x=x, activation=activation)
+        return Case(table, f"{activation}: {_rows(rows)}", "gguf_gated_linear", inputs, {})
 
     def backward(self, table: str, rows: int) -> Case:
         grad = torch.randn(rows, self.shape[0], device=self.device).bfloat16()
@@ -92,7 +86,7 @@ class Weights:
             flops=flops,
         )
 
-    def dequantize(self, table: str, dtype: torch.dtype, stated: float = 0) -> Case:
+    def dequantize(self, table: str, dtype: torch.dtype, with_llama_cpp: bool = False) -> Case:
         peers: dict[str, Callable[..., object]] = {}
         if self.device == "cpu":
             peers["gguf package"] = lambda data, type, dtype: gguf.dequantize(
@@ -101,18 +95,11 @@ class Weights:
         else:
             dense = self._dense(dtype)
             peers["copying the result"] = lambda data, type, dtype: next(dense).clone()
-        if stated:
+        if with_llama_cpp:
             peers |= llama_cpp_peer.dequantizer(self.type, self.shape)
         size = self.packed[0].nbytes + self.shape[0] * self.shape[1] * dtype.itemsize
-        quoted = {llama_cpp_peer.STATED: stated} if stated else {}
         return Case(
-            table,
-            self.type.name,
-            "gguf_dequantize",
-            self._inputs(dtype=dtype),
-            peers,
-            size,
-            stated=quoted,
+            table, self.type.name, "gguf_dequantize", self._inputs(dtype=dtype), peers, size
         )
 
 
@@ -121,15 +108,14 @@ def _rows(count: int) -> str:
 
 
 def _gpu_cases() -> Iterator[Case]:
-    for (type, shape), keys in itertools.groupby(LLAMA_CPP_LINEAR, lambda key: key[:2]):
+    for (type, shape), counts in HEADLINE_LINEAR.items():
         weights = Weights(type, shape, "cuda")
-        for key in keys:
-            label = f"{weights.name}, {_rows(key[2])}"
-            yield weights.linear(
-                "gguf_linear, bfloat16", label, key[2], stated=LLAMA_CPP_LINEAR[key]
-            )
-    for type, stated in LLAMA_CPP_DEQUANTIZE.items():
-        yield Weights(type, UP, "cuda").dequantize("gguf_dequantize to float16", torch.half, stated)
+        for rows in counts:
+            label = f"{weights.name}, {_rows(rows)}"
+            yield weights.linear("gguf_linear, bfloat16", label, rows, with_llama_cpp=True)
+    for type in HEADLINE_DEQUANTIZE:
+        weights = Weights(type, UP, "cuda")
+        yield weights.dequantize("gguf_dequantize to float16", torch.half, with_llama_cpp=True)
 
     table = f"{GRID}every type, 14336 x 4096, bfloat16"
     for type in TYPES:
@@ -151,6 +137,10 @@ def _gpu_cases() -> Iterator[Case]:
         name = f"{shape[0]} x {shape[1]}, {name_of(dtype)}"
         for rows in (1, 2, 8, 16, 17, 64, 128, 512):
             yield weights.linear(table, f"{name}: {_rows(rows)}", rows, dtype)
+
+    weights = Weights(Type.Q4_K, (2 * UP[0], UP[1]), "cuda")
+    for activation, rows in itertools.product(GATES, (1, 16, 64, 2048)):
+        yield weights.gated(f"{GRID}gguf_gated_linear, {weights.name}, bfloat16", activation, rows)
 
     weights = Weights(Type.Q4_K, UP, "cuda")
     yield from (

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import opkiln
 from benchmarks.report import Row
-from py_tests.gguf_reference import Type, random_weight
+from py_tests.support.gguf_reference import Type, random_weight
 
 ROUNDS, CALLS = 31, 50
 METHOD = f"median of {ROUNDS} rounds of {CALLS} calls on small tensors, not waiting for the GPU"

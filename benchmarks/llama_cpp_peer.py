@@ -78,14 +78,14 @@ def dequantizer(type: int, shape: tuple[int, int]) -> dict[str, Callable[..., ob
     find.restype = ctypes.CFUNCTYPE(None, c_void_p, c_void_p, c_int64, c_void_p)
     launch = find(c_int(type))
 
-    def expand(data: Tensor, **_: object) -> Tensor:
+    def dequantize(data: Tensor, **_: object) -> Tensor:
         out = data.new_empty(shape, dtype=torch.half)
         launch(
             data.data_ptr(), out.data_ptr(), out.numel(), torch.cuda.current_stream().cuda_stream
         )
         return out
 
-    return {"llama.cpp": expand}
+    return {"llama.cpp": dequantize}
 
 
 def product(x: Tensor, weights: list[Tensor], type: int) -> dict[str, Callable[[], float]]:

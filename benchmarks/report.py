@@ -1,4 +1,4 @@
-"""Turns benchmarks/results into the tables and the chart of docs/performance.md."""
+"""Turns benchmarks/results into a full report, and into the part that docs/performance.md shows."""
 
 import json
 import re
@@ -16,6 +16,18 @@ GRID = "Grid of "
 PREDICTED = "predicted"
 FAMILIES = ("decoder", "sampling", "attention", "gguf", "matmul", "training", "elementwise", "host")
 PATHS = {"hopper": "Hopper", "portable": "portable", "cpu": "CPU"}
+# How the names of the tables that the page shows begin.
+HEADLINES = (
+    "Llama 3",
+    "Microseconds to",
+    "top-p 0.9 from",
+    "Decode",
+    "Causal",
+    "gguf_linear, bf",
+    "float32, square",
+)
+# The page lists a table under its losses if opkiln has less than this share of a peer's speed.
+LOSS_THAT_MATTERS = 0.85
 # The text between these comments is generated.
 SECTION = re.compile(r"(<!-- results: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
@@ -93,9 +105,9 @@ def _markdown(cells: list[dict[str, str]], rule: str = "|--:") -> list[str]:
     return head + [f"| {' | '.join(row.values())} |" for row in cells]
 
 
-def _tables(title: str, run: Run, portable: Run | None = None) -> list[str]:
+def _tables(run: Run, portable: Run | None = None) -> list[str]:
     others = {(row.table, row.label): row for row in portable.rows} if portable else {}
-    lines = ["", f"### {title}", "", run.caption]
+    lines = ["", run.caption]
     for table, rows in groupby(run.rows, lambda row: row.table):
         if table.startswith(GRID):
             cells = _grid(list(rows), others)
@@ -144,37 +156,66 @@ def _worst_cases(family: str) -> list[str]:
     return ["", runs["Hopper"].caption, *_markdown(cells, "|---")] if runs else []
 
 
-def _losses() -> list[str]:
-    lines = []
-    for path, name in PATHS.items():
-        behind: dict[tuple[str, str], list[str]] = {}
-        for row in (row for family in FAMILIES if (run := load(family, path)) for row in run.rows):
-            peers = row.peers()
-            for peer in (peer for peer in peers if peers[peer] < 0.98 * row.microseconds["opkiln"]):
-                ratio = peers[peer] / row.microseconds["opkiln"]
-                behind.setdefault((row.table, peer), []).append(f"{row.label} ({ratio:.2f})")
-        cells = [
-            {"Table": table, "Peer": peer, "Cases": "; ".join(cases)}
-            for (table, peer), cases in behind.items()
-        ]
-        lines += ["", f"### {name}", *_markdown(cells, "|---")]
-    return lines
+def _losses(path: str, limit: float) -> dict[tuple[str, str], list[tuple[float, str]]]:
+    """For each table and peer, the cases with under `limit` of its speed, the worst first."""
+    behind: dict[tuple[str, str], list[tuple[float, str]]] = {}
+    for row in (row for family in FAMILIES if (run := load(family, path)) for row in run.rows):
+        for peer, time in row.peers().items():
+            if (share := time / row.microseconds["opkiln"]) < limit:
+                behind.setdefault((row.table, peer), []).append((share, row.label))
+    return {key: sorted(cases) for key, cases in behind.items()}
 
 
-def _section(family: str) -> str:
-    if family in ("losses", "cliffs", "growth"):
-        return "\n".join([*(_losses() if family == "losses" else _worst_cases(family)), "", ""])
+def _loss_table(paths: list[str], limit: float, shown: int | None) -> list[str]:
+    return _markdown(
+        [
+            {
+                "Path": PATHS[path],
+                "Table": table.removeprefix(GRID),
+                "Peer": peer,
+                "Cases": str(len(cases)),
+                "Worst": "; ".join(f"{label} ({share:.2f})" for share, label in cases[:shown]),
+            }
+            for path in paths
+            for (table, peer), cases in _losses(path, limit).items()
+        ],
+        "|---",
+    )
+
+
+def _family_report(family: str) -> list[str]:
+    if family in ("cliffs", "growth"):
+        return _worst_cases(family)
     hopper, portable, cpu = (load(family, path) for path in ("hopper", "portable", "cpu"))
     lines = []
     for name, run in (("Hopper", hopper), ("portable", portable)):
         if run and family == "matmul":
             lines += _float32_sweep(name, run)
-    if hopper:
-        lines += _tables("GPU", hopper, portable)
-    elif portable:
-        lines += _tables("GPU", portable)
+    if gpu := hopper or portable:
+        lines += ["", "### GPU", *_tables(gpu, portable if hopper else None)]
     if cpu:
-        lines += _tables("CPU", cpu)
+        lines += ["", "### CPU", *_tables(cpu)]
+    return lines
+
+
+def full_report(families: list[str]) -> str:
+    """Every table of these families. With none named, of all, and then every loss of over 2%."""
+    lines = []
+    for family in families or (*FAMILIES, "cliffs", "growth"):
+        lines += ["", f"## {family}", *_family_report(family)]
+    if not families:
+        lines += ["", "## losses", *_loss_table(list(PATHS), 0.98, shown=None)]
+    return "\n".join(lines[1:])
+
+
+def _section(family: str) -> str:
+    if family == "losses":
+        lines = _loss_table(list(PATHS), LOSS_THAT_MATTERS, shown=1)
+    elif run := load(family, "hopper"):
+        headlines = [row for row in run.rows if row.table.startswith(HEADLINES)]
+        lines = _tables(Run(headlines, run.caption), load(family, "portable"))
+    else:
+        lines = []
     return "\n".join([*lines, "", ""])
 
 

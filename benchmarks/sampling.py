@@ -7,7 +7,7 @@ from torch import Tensor
 
 from benchmarks import flashinfer_peer
 from benchmarks.case import Case, copies_for, name_of
-from py_tests.real_logits import real_logits
+from py_tests.support.real_logits import real_logits
 
 VOCABULARY = 128256
 BATCHES = (1, 16, 64, 256)

@@ -8,7 +8,7 @@ import gguf
 import torch
 from torch import Tensor
 
-from py_tests.gguf_reference import random_weight
+from py_tests.support.gguf_reference import random_weight
 from tools.convert import Type, start
 
 LLAMA_3_8B = SimpleNamespace(

@@ -1,29 +1,22 @@
 # Decides whether the CUDA kernels are built, and for which cards.
-# Out: OPKILN_WITH_CUDA, OPKILN_WITH_HOPPER, OPKILN_ARCHITECTURES, OPKILN_PORTABLE_CODE.
+#
+# Out: OPKILN_WITH_CUDA, OPKILN_WITH_CLUSTERS, OPKILN_WITH_WGMMA; OPKILN_ARCHITECTURES;
+#      OPKILN_PORTABLE_CODE and OPKILN_CLUSTER_CODE, which are values of CUDA_ARCHITECTURES;
+#      the target opkiln::cudart.
 
 set(OPKILN_WITH_CUDA OFF)
-set(OPKILN_WITH_HOPPER OFF)
+set(OPKILN_WITH_CLUSTERS OFF)
+set(OPKILN_WITH_WGMMA OFF)
 set(OPKILN_ARCHITECTURES "")
 
-set(obstacle "")
-if(NOT OPKILN_CUDA)
-  set(obstacle "OPKILN_CUDA is OFF")
-elseif(NOT OPKILN_TORCH_HAS_CUDA)
-  set(obstacle "this torch is a CPU build")
-else()
-  find_package(CUDAToolkit QUIET)
-  if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
-    set(obstacle "no CUDA toolkit was found")
-  elseif(CUDAToolkit_VERSION VERSION_LESS 13.0)
-    set(obstacle "the CUDA toolkit is ${CUDAToolkit_VERSION}, and 13.0 is needed")
-  endif()
-endif()
+# Whoever has a GPU, or asks for CUDA, gets its kernels or this.
+function(refuse_cuda)
+  message(FATAL_ERROR "opkiln: " ${ARGV} "\nTo build for the CPU alone, pass -DOPKILN_CUDA=OFF to "
+    "CMake or ./dev build, or -C cmake.define.OPKILN_CUDA=OFF to pip.")
+endfunction()
 
-if(obstacle)
-  if(OPKILN_CUDA AND NOT OPKILN_CUDA STREQUAL "AUTO")
-    message(FATAL_ERROR "opkiln: OPKILN_CUDA is ON, but ${obstacle}")
-  endif()
-  message(NOTICE "opkiln: building for the CPU only, because ${obstacle}")
+if(NOT OPKILN_CUDA)
+  message(NOTICE "opkiln: building for the CPU only, because OPKILN_CUDA is OFF")
   return()
 endif()
 
@@ -32,12 +25,25 @@ if(OPKILN_ARCHITECTURES STREQUAL "release")
   set(OPKILN_ARCHITECTURES 80 86 89 90a 100 120)
 elseif(NOT OPKILN_ARCHITECTURES)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-    OUTPUT_VARIABLE cards ERROR_QUIET)
-  string(REGEX MATCHALL "(^|\n)([89]|1[0-9])\\.[0-9]" cards "${cards}")
-  string(REGEX REPLACE "[.\n]" "" OPKILN_ARCHITECTURES "${cards}")
-endif()
-if(NOT OPKILN_ARCHITECTURES)
-  set(OPKILN_ARCHITECTURES 80 90a)
+    OUTPUT_VARIABLE answer ERROR_QUIET)
+  string(REGEX MATCHALL "(^|\n)[0-9]+\\.[0-9]" cards "${answer}")
+  string(REGEX REPLACE "[.\n]" "" cards "${cards}")
+  set(OPKILN_ARCHITECTURES ${cards})
+  list(FILTER OPKILN_ARCHITECTURES EXCLUDE REGEX "^[1-7].$")
+  file(GLOB device_files /dev/nvidia[0-9]*)
+  if(OPKILN_ARCHITECTURES)
+  elseif(NOT OPKILN_CUDA STREQUAL "AUTO")
+    set(OPKILN_ARCHITECTURES 80 90a)
+  elseif(cards)
+    refuse_cuda("the kernels need a GPU of sm_80 or later, but this machine has sm_${cards}.")
+  elseif(device_files)
+    refuse_cuda("this machine has a GPU, but nvidia-smi does not list it. Mend the driver, or name "
+      "the card in OPKILN_CUDA_ARCHITECTURES, such as 89.")
+  else()
+    message(NOTICE "opkiln: building for the CPU only, because this machine has no GPU. "
+      "OPKILN_CUDA_ARCHITECTURES builds for another machine's.")
+    return()
+  endif()
 endif()
 foreach(architecture IN LISTS OPKILN_ARCHITECTURES)
   if(NOT architecture MATCHES "^([89][0-9]|1[0-9][0-9])a?$")
@@ -49,19 +55,24 @@ list(TRANSFORM OPKILN_ARCHITECTURES REPLACE "^90$" "90a")
 list(REMOVE_DUPLICATES OPKILN_ARCHITECTURES)
 list(SORT OPKILN_ARCHITECTURES COMPARE NATURAL)
 
-if("90a" IN_LIST OPKILN_ARCHITECTURES)
-  set(OPKILN_WITH_HOPPER ON)
-endif()
-# The portable kernels get machine code for each card, and PTX of the newest for later ones.
+# Machine code for each card, and PTX of the newest for later ones.
 list(TRANSFORM OPKILN_ARCHITECTURES REPLACE "a$" "" OUTPUT_VARIABLE OPKILN_PORTABLE_CODE)
 list(POP_BACK OPKILN_PORTABLE_CODE newest)
 list(TRANSFORM OPKILN_PORTABLE_CODE APPEND "-real")
 list(APPEND OPKILN_PORTABLE_CODE ${newest})
+set(OPKILN_CLUSTER_CODE ${OPKILN_PORTABLE_CODE})
+list(FILTER OPKILN_CLUSTER_CODE EXCLUDE REGEX "^8")
 
 set(OPKILN_WITH_CUDA ON)
-set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
+if(OPKILN_CLUSTER_CODE)
+  set(OPKILN_WITH_CLUSTERS ON)
+endif()
+if("90a" IN_LIST OPKILN_ARCHITECTURES)
+  set(OPKILN_WITH_WGMMA ON)
+endif()
+
 set(CMAKE_CUDA_ARCHITECTURES ${newest})
-set(CMAKE_CUDA_STANDARD 20)
-enable_language(CUDA)
+include(${CMAKE_CURRENT_LIST_DIR}/Toolkit.cmake)
 list(JOIN OPKILN_ARCHITECTURES ", sm_" names)
-message(NOTICE "opkiln: building with CUDA ${CUDAToolkit_VERSION} for sm_${names}")
+message(NOTICE "opkiln: building with CUDA ${CMAKE_CUDA_COMPILER_VERSION} (${CMAKE_CUDA_COMPILER}) "
+  "for sm_${names}")

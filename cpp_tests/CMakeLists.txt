@@ -18,14 +18,17 @@ add_executable(opkiln_tests
   sweep_test.cpp)
 # The library exports no kernel, so tests of kernels link their archive.
 target_link_libraries(opkiln_tests PRIVATE opkiln opkiln_kernels opkiln_settings GTest::gtest_main)
+target_precompile_headers(opkiln_tests PRIVATE <ATen/ATen.h> <gtest/gtest.h>)
+# Their time goes into compiling, not running.
+target_compile_options(opkiln_tests PRIVATE -O1)
 if(OPKILN_WITH_CUDA)
   target_link_libraries(opkiln_tests PRIVATE
     -Wl,--push-state,--no-as-needed ${OPKILN_TORCH_ROOT}/lib/libtorch_cuda.so -Wl,--pop-state)
 endif()
-if(OPKILN_WITH_HOPPER)
+if(OPKILN_WITH_WGMMA)
   add_library(opkiln_ptx_tests OBJECT ptx_test_sm90.cu)
   set_target_properties(opkiln_ptx_tests PROPERTIES CUDA_ARCHITECTURES 90a-real)
-  target_link_libraries(opkiln_ptx_tests PRIVATE opkiln_settings GTest::gtest)
+  target_link_libraries(opkiln_ptx_tests PRIVATE opkiln_settings opkiln::cudart GTest::gtest)
   target_link_libraries(opkiln_tests PRIVATE opkiln_ptx_tests)
 endif()
 add_test(NAME opkiln_tests COMMAND opkiln_tests)

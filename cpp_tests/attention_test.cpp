@@ -8,12 +8,12 @@
 
 #include "kernels/attention/cpu/cpu_tier.h"
 #include "kernels/attention/plan.h"
+#include "kernels/core/cards.h"
 
 namespace opkiln::kernels::attention {
 namespace {
 
-constexpr Gpu kCards[] = {
-    {132, 227 * 1024, true}, {108, 163 * 1024, false}, {4, kPortableSharedBytes, false}};
+constexpr Gpu kCards[] = {kH100, kA100, kRtx3090, kRtx5090, kB200, {4, kPortableSharedBytes, 1e5}};
 
 Params shape_of(int batch, int queries, int kv_heads, int group, int dim, DType dtype) {
   return {.dtype = dtype,

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -56,7 +57,9 @@ double expected(Function function, double a, double b) {
                            slope(tanh_gelu),
                            curvature(tanh_gelu),
                            silu(a) * b,
-                           slope(silu)};
+                           slope(silu),
+                           tanh_gelu(a) * b,
+                           silu(1.702 * std::min(a, 7.0)) / 1.702 * (std::clamp(b, -7.0, 7.0) + 1)};
   static_assert(std::size(values) == static_cast<size_t>(Function::kCount));
   return values[static_cast<int>(function)];
 }

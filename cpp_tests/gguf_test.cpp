@@ -10,49 +10,55 @@
 #include <random>
 #include <vector>
 
+#include "kernels/core/cards.h"
 #include "kernels/gguf/cpu/cpu_tier.h"
 #include "kernels/gguf/plan/plan.h"
+#include "kernels/gguf/plan/route.h"
 
 namespace opkiln::kernels::gguf {
 namespace {
 
-constexpr Gpu kCards[] = {{132, 227 * 1024, true},
-                          {108, 163 * 1024, false},
-                          {128, kPortableSharedBytes, false},
-                          {4, kPortableSharedBytes, false}};
+// The last two are a tiny card, and an H100 that runs code for sm_80.
+constexpr Gpu kCards[] = {kH100,
+                          kA100,
+                          kRtx3090,
+                          kRtx5090,
+                          kB200,
+                          {4, kPortableSharedBytes, 1e5},
+                          {132, 227 * 1024, 3e6}};
 
-GemmParams product_of(const Layout& layout, DType dtype, int64_t rows, int64_t outputs,
-                      int64_t columns) {
+GemmParams params_of(const Layout& layout, DType dtype, int64_t rows, int64_t outputs,
+                     int64_t columns) {
   return {.weight = {layout.id, nullptr, outputs, columns,
                      columns / layout.block_values * layout.block_bytes},
           .dtype = dtype,
           .rows = rows};
 }
 
-void expect_sound(const GemvPlan& plan, const GemmParams& product, const Gpu& gpu) {
+void expect_sound(const GemvPlan& plan, const GemmParams& params, const Gpu& gpu) {
   ASSERT_LE(plan.shared_bytes, gpu.shared_bytes);
   ASSERT_GE(plan.stages, 2);
   ASSERT_GE(plan.stages, plan.steps_in_flight);
   ASSERT_GE(plan.x_rows_per_step, 1);
   ASSERT_GE(plan.tiles, 1);
   ASSERT_GE(plan.warps(), 1);
-  ASSERT_LE(plan.warps(),
-            GemvPlan::max_warps(size_of(product.dtype), plan.n8_tiles, plan.uses_tma));
-  ASSERT_LE(plan.threads(), GemvPlan::max_threads(size_of(product.dtype), plan.n8_tiles));
+  ASSERT_LE(plan.warps(), GemvPlan::max_warps(size_of(params.dtype), plan.n8_tiles, plan.uses_tma));
+  ASSERT_LE(plan.threads(), GemvPlan::max_threads(size_of(params.dtype), plan.n8_tiles));
   ASSERT_EQ(int64_t{plan.tiles} * plan.blocks + plan.longer_blocks,
-            ceil_div<int64_t>(product.weight.rows, 16));
-  ASSERT_GE(plan.passes * plan.n8_tiles * 8, product.rows);
-  ASSERT_TRUE(gpu.hopper || (!plan.uses_tma && plan.splits == 1));
+            ceil_div<int64_t>(params.weight.rows, 16));
+  ASSERT_GE(plan.passes * plan.n8_tiles * 8, params.rows);
+  ASSERT_TRUE(gpu.tma || !plan.uses_tma);
+  ASSERT_LE(plan.splits, gpu.max_cluster_size);
   ASSERT_GE(plan.tiles_at_once, 1);
-  ASSERT_GE(int64_t{plan.splits} * plan.split_columns, product.weight.columns);
-  ASSERT_LT(int64_t{plan.splits - 1} * plan.split_columns, product.weight.columns);
+  ASSERT_GE(int64_t{plan.splits} * plan.split_columns, params.weight.columns);
+  ASSERT_LT(int64_t{plan.splits - 1} * plan.split_columns, params.weight.columns);
 }
 
-void expect_sound(const GemmPlan& plan, const GemmParams& product) {
-  ASSERT_LE(split_k_bytes(product, plan), 32 << 20);
-  ASSERT_GE(int64_t{plan.splits} * plan.k_tiles_per_split * kTileK, product.weight.columns);
-  ASSERT_LT(int64_t{plan.splits - 1} * plan.k_tiles_per_split * kTileK, product.weight.columns);
-  ASSERT_GE(plan.x_tiles * plan.x_rows, product.rows);
+void expect_sound(const GemmPlan& plan, const GemmParams& params) {
+  ASSERT_LE(split_k_bytes(params, plan), 32 << 20);
+  ASSERT_GE(int64_t{plan.splits} * plan.k_tiles_per_split * kTileK, params.weight.columns);
+  ASSERT_LT(int64_t{plan.splits - 1} * plan.k_tiles_per_split * kTileK, params.weight.columns);
+  ASSERT_GE(plan.x_tiles * plan.x_rows, params.rows);
   ASSERT_LE(plan.blocks, plan.weight_tiles * plan.x_tiles * plan.splits);
 }
 
@@ -64,22 +70,22 @@ TEST(GgufPlan, EveryPlanCoversItsProductAndFitsItsCard) {
   for (int trial = 0; trial < 200000; ++trial) {
     const Layout& layout = layouts()[random() % layouts().size()];
     const Gpu& gpu = kCards[random() % std::size(kCards)];
-    const GemmParams product = product_of(layout, static_cast<DType>(random() % 4), up_to_power(12),
-                                          up_to_power(22), up_to_power(10) * layout.block_values);
-    const Route route = route_for(product, gpu);
-    ASSERT_TRUE(product.dtype != DType::kFloat64 || route == Route::kDense);
-    if (route == Route::kGemv) expect_sound(plan_gemv(product, gpu), product, gpu);
-    if (route == Route::kTiles) expect_sound(plan_gemm(product, gpu), product);
-    ASSERT_FALSE(HasFatalFailure()) << layout.name << ", " << product.rows << " x "
-                                    << product.weight.rows << " x " << product.weight.columns;
+    const GemmParams params = params_of(layout, static_cast<DType>(random() % 4), up_to_power(12),
+                                        up_to_power(22), up_to_power(10) * layout.block_values);
+    const Route route = cuda_route(params, gpu);
+    ASSERT_TRUE(params.dtype != DType::kFloat64 || route == Route::kDense);
+    if (route == Route::kGemv) expect_sound(plan_gemv(params, gpu), params, gpu);
+    if (route == Route::kGemm) expect_sound(plan_gemm(params, gpu), params);
+    ASSERT_FALSE(HasFatalFailure()) << layout.name << ", " << params.rows << " x "
+                                    << params.weight.rows << " x " << params.weight.columns;
   }
 }
 
 TEST(GgufPlan, TwoProductsShareOneWave) {
   for (const Gpu& gpu : kCards) {
     for (const int rows : {1, 8, 16}) {
-      const DualGemmParams dual{product_of(layout_of(12), DType::kBFloat16, rows, 160, 4096),
-                                product_of(layout_of(14), DType::kBFloat16, rows, 32, 4096)};
+      const DualGemmParams dual{params_of(layout_of(12), DType::kBFloat16, rows, 160, 4096),
+                                params_of(layout_of(14), DType::kBFloat16, rows, 32, 4096)};
       const auto [first, second] = plan_dual_gemv(dual, gpu);
       expect_sound(first, dual.first, gpu);
       expect_sound(second, dual.second, gpu);
@@ -93,9 +99,10 @@ TEST(GgufPlan, PackedBytesGoStraightToTensorCoresFor64Rows) {
   for (const Gpu& gpu : kCards) {
     for (const Layout& layout : layouts()) {
       for (int rows = 1; rows <= 64; ++rows) {
-        EXPECT_NE(route_for(product_of(layout, DType::kBFloat16, rows, 4096, 4096), gpu),
-                  Route::kDense);
-        EXPECT_EQ(route_for(product_of(layout, DType::kFloat32, rows, 4096, 4096), gpu),
+        EXPECT_EQ(
+            cuda_route(params_of(layout, DType::kBFloat16, rows, 4096, 4096), gpu) == Route::kDense,
+            layout.dtype == DType::kBFloat16);
+        EXPECT_EQ(cuda_route(params_of(layout, DType::kFloat32, rows, 4096, 4096), gpu),
                   layout.dtype ? Route::kDense : Route::kGemv);
       }
     }
@@ -104,15 +111,15 @@ TEST(GgufPlan, PackedBytesGoStraightToTensorCoresFor64Rows) {
 
 TEST(GgufPlan, AFullCardTakesThePortableTileThatJustHoldsX) {
   for (const int rows : {32, 48, 64, 96}) {
-    const GemmParams product = product_of(layout_of(12), DType::kBFloat16, rows, 16000, kTileK);
-    EXPECT_EQ(plan_gemm(product, kCards[2]).x_rows, rows);
+    const GemmParams params = params_of(layout_of(12), DType::kBFloat16, rows, 10000, kTileK);
+    EXPECT_EQ(plan_gemm(params, kRtx3090).x_rows, rows);
   }
 }
 
-TEST(GgufPlan, BulkCopiesNeverPassTheWeightsEnd) {
+TEST(GgufPlan, TmaCopiesNeverPassTheWeightsEnd) {
   const Layout& q6_k = layout_of(14);
-  EXPECT_TRUE(plan_gemv(product_of(q6_k, DType::kFloat16, 1, 8, 7 * kTileK), kCards[0]).uses_tma);
-  EXPECT_FALSE(plan_gemv(product_of(q6_k, DType::kFloat16, 1, 9, 7 * kTileK), kCards[0]).uses_tma);
+  EXPECT_TRUE(plan_gemv(params_of(q6_k, DType::kFloat16, 1, 8, 7 * kTileK), kH100).uses_tma);
+  EXPECT_FALSE(plan_gemv(params_of(q6_k, DType::kFloat16, 1, 9, 7 * kTileK), kH100).uses_tma);
 }
 
 // Python checks the best tier against the gguf package.
@@ -144,16 +151,20 @@ TEST(GgufTiers, AllThatThisMachineHasAgreeAndStayWithinTheWeight) {
                                             {DType::kFloat16, at::kHalf},
                                             {DType::kBFloat16, at::kBFloat16}}) {
           const at::Tensor out = at::empty({kRows, kColumns}, scalar);
-          run_range<kTier>(
-              DequantizeParams{weight, nullptr, false, kRows, dtype, out.mutable_data_ptr()}, 0,
-              kRows * ceil_div(kColumns, kCpuStretch));
+          run_range<kTier>(DequantizeParams{weight, {}, kRows, dtype, out.mutable_data_ptr()}, 0,
+                           kRows * ceil_div(kColumns, kCpuStretch));
           EXPECT_TRUE(out.equal(expected.to(scalar))) << layout.name << ", tier " << tier;
         }
         for (const int64_t rows : {1, 3, 6}) {
           const at::Tensor x = at::randn({rows, kColumns});
           const at::Tensor out = at::empty({rows, kRows});
-          run_range<kTier>(GemmParams{weight, DType::kFloat32, x.const_data_ptr(), rows, kColumns,
-                                      nullptr, out.mutable_data_ptr(), kRows},
+          run_range<kTier>(GemmParams{.weight = weight,
+                                      .dtype = DType::kFloat32,
+                                      .x = x.const_data_ptr(),
+                                      .rows = rows,
+                                      .x_stride = kColumns,
+                                      .out = out.mutable_data_ptr(),
+                                      .out_stride = kRows},
                            0, kRows);
           const at::Tensor error = (out - x.to(at::kDouble).mm(expected.to(at::kDouble).t())).abs();
           EXPECT_TRUE(error.le(1e-6 * x.abs().mm(expected.abs().t())).all().item<bool>())

@@ -6,13 +6,11 @@
 #include <set>
 #include <string>
 
+#include "kernels/core/cards.h"
 #include "kernels/matmul/plan.h"
 
 namespace opkiln::kernels::matmul {
 namespace {
-
-constexpr Gpu kH100{.sms = 132, .shared_bytes = 227 * 1024, .hopper = true};
-constexpr Gpu kConsumerCard{.sms = 46, .shared_bytes = kPortableSharedBytes};
 
 Params row_major(DType dtype, const Shape& shape) {
   return {.dtype = dtype,
@@ -27,7 +25,7 @@ std::string describe(const Shape& shape) {
   return "tile " + std::to_string(plan.tiled.tile);
 }
 
-// The shapes are ROUTES in py_tests/test_matmul.py, which runs them.
+// The shapes are ROUTES in py_tests/operators/test_matmul.py, which runs them.
 TEST(MatmulPlan, TheTestedShapesReachEveryRoute) {
   std::set<std::string> reached;
   for (const Shape& shape :
@@ -50,7 +48,7 @@ TEST(MatmulPlan, EveryPlanKeepsItsLimits) {
   for (int trial = 0; trial < 20000; ++trial) {
     const Shape shape{trial % 2 == 0 ? 1 : size(10), size(23), size(23), size(23)};
     const DType dtype = trial % 3 == 0 ? DType::kBFloat16 : DType::kFloat32;
-    ASSERT_NE(plan_for(row_major(dtype, shape), kConsumerCard).route, Route::kPanels);
+    ASSERT_NE(plan_for(row_major(dtype, shape), kRtx5090).route, Route::kPanels);
 
     const Plan plan = plan_for(row_major(dtype, shape), kH100);
     ASSERT_LE(plan.a_panel_bytes + plan.b_panel_bytes, kMaxPanelBytes);

@@ -1,4 +1,4 @@
-// The Hopper wrappers by themselves: two TMA copies through one barrier feed wgmma.
+// The sm_90a wrappers by themselves: two TMA copies through one barrier feed wgmma.
 
 #include <gtest/gtest.h>
 
@@ -14,7 +14,7 @@ namespace {
 constexpr int kRows = Accumulators::kRows;
 constexpr int kColumns = Accumulators::kColumns;
 
-// [piece][row][depth within the piece]
+// [piece][row][k within the piece]
 template <class T>
 struct alignas(128) Factors {
   T a[2][kRows][8];
@@ -57,24 +57,21 @@ __global__ void add_two_products(Problem<T>* problem) {
   }
 }
 
-int value_at(int round, int row, int depth) {
-  return (round * 5 + row * row + depth * 7) % 23 - 11;
-}
+int value_at(int round, int row, int k) { return (round * 5 + row * row + k * 7) % 23 - 11; }
 
 template <class T>
 void expect_exact_products() {
   int devices = 0;
-  if (cudaGetDeviceCount(&devices) != cudaSuccess || !current_gpu().hopper)
-    GTEST_SKIP() << "needs Hopper";
+  if (cudaGetDeviceCount(&devices) != cudaSuccess || !current_gpu().wgmma)
+    GTEST_SKIP() << "needs wgmma";
 
   const auto host = std::make_unique<Problem<T>>();
   for (int round = 0; round < 2; ++round) {
     for (int i = 0; i < kColumns * 16; ++i) {
       const int row = i / 16;
-      const int depth = i % 16;
-      if (row < kRows)
-        host->rounds[round].a[depth / 8][row][depth % 8] = value_at(round, row, depth);
-      host->rounds[round].b[depth / 8][row][depth % 8] = value_at(round + 2, row, depth);
+      const int k = i % 16;
+      if (row < kRows) host->rounds[round].a[k / 8][row][k % 8] = value_at(round, row, k);
+      host->rounds[round].b[k / 8][row][k % 8] = value_at(round + 2, row, k);
     }
   }
   Problem<T>* problem = nullptr;

@@ -5,12 +5,11 @@
 
 #include <random>
 
+#include "kernels/core/cards.h"
 #include "kernels/sampling/plan.h"
 
 namespace opkiln::kernels::sampling {
 namespace {
-
-constexpr Gpu kH100{.sms = 132, .shared_bytes = 227 * 1024, .hopper = true};
 
 // Tries the scores on both sides of every edge.
 template <class Weights>
@@ -100,16 +99,17 @@ TEST(Search, BothEndsOfTheRandomNumberDrawWeightedTokens) {
 }
 
 TEST(Plan, EveryClusterHoldsItsRowWithinTheCardsLimits) {
-  for (const int max_size : {8, 16}) {
+  for (const Gpu& gpu : {kH100, kRtx5090}) {
+    const int max_size = gpu.max_cluster_size;
     for (const int64_t batch : {1, 5, 16, 17, 300}) {
       for (int64_t bytes = 0; bytes < 5'000'000; bytes = bytes * 21 / 20 + 2) {
-        const std::optional<Plan> plan = plan_cluster(kH100, max_size, batch, bytes, true);
-        ASSERT_TRUE(plan || bytes > max_size * 200'000);
+        const std::optional<Plan> plan = plan_cluster(gpu, batch, bytes, true);
+        ASSERT_TRUE(plan || bytes > max_size * (gpu.shared_bytes - 32'448));
         if (!plan) continue;
         ASSERT_TRUE(plan->cluster_size >= 1 && plan->cluster_size <= max_size);
         ASSERT_GE(int64_t{16} * plan->packs_per_thread * kClusterThreads * plan->cluster_size,
                   bytes);
-        ASSERT_LE(plan->shared_bytes, kH100.shared_bytes);
+        ASSERT_LE(plan->shared_bytes, gpu.shared_bytes);
       }
     }
   }
@@ -117,7 +117,7 @@ TEST(Plan, EveryClusterHoldsItsRowWithinTheCardsLimits) {
 
 TEST(Plan, UsualVocabulariesRunThreeBlocksToAMultiprocessor) {
   for (const int64_t vocabulary : {32000, 50257, 128256, 129280, 151936, 262144}) {
-    EXPECT_LE(plan_cluster(kH100, 16, 256, 4 * vocabulary, true).value().shared_bytes,
+    EXPECT_LE(plan_cluster(kH100, 256, 4 * vocabulary, true).value().shared_bytes,
               kBytesForThreeBlocks);
   }
 }

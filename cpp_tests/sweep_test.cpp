@@ -2,18 +2,17 @@
 
 #include <gtest/gtest.h>
 
+#include "kernels/core/cards.h"
 #include "kernels/sweep/plan.h"
 
 namespace opkiln::kernels::sweep {
 namespace {
 
-constexpr Gpu kHopper{.sms = 132, .shared_bytes = 227 * 1024, .hopper = true};
-constexpr Gpu kConsumer{.sms = 28, .shared_bytes = 99 * 1024, .hopper = false};
 constexpr Traits kLargestRule{.inputs = 2, .summary_size = 3, .factor_count = 4};
 
 template <class Body>
 void each_case(const Body& body) {
-  for (const Gpu& gpu : {kHopper, kConsumer}) {
+  for (const Gpu& gpu : {kH100, kRtx3090, kRtx5090}) {
     for (const DType dtype : {DType::kBFloat16, DType::kFloat32, DType::kFloat64}) {
       for (int64_t first = 1; first < (1 << 24); first += 1 + first / 3) {
         for (const int64_t second : {1, 7, 64, 3000}) body(gpu, dtype, first, second);
@@ -32,7 +31,7 @@ TEST(SweepPlan, RunsAreCoveredAndFitTheCard) {
     ASSERT_LE(plan.threads, kMaxRunThreads);
     ASSERT_EQ(plan.threads % 32, 0);
     ASSERT_EQ(plan.threads % plan.width, 0);
-    ASSERT_TRUE(!plan.is_whole || plan.chunks <= (gpu.hopper ? 16 : 1));
+    ASSERT_TRUE(!plan.is_whole || plan.chunks <= gpu.max_cluster_size);
   });
 }
 
@@ -47,8 +46,8 @@ TEST(SweepPlan, ColumnsAreCoveredAndFitTheCard) {
 }
 
 TEST(SweepPlan, OneVeryWideRowFillsTheCard) {
-  const RunsPlan plan = plan_runs(Lines::along_middle(1, 1 << 24, 1), DType::kFloat32, {}, kHopper);
-  EXPECT_GT(plan.blocks, 4 * kHopper.sms);
+  const RunsPlan plan = plan_runs(Lines::along_middle(1, 1 << 24, 1), DType::kFloat32, {}, kH100);
+  EXPECT_GT(plan.blocks, 4 * kH100.sms);
 }
 
 }  // namespace

@@ -5,9 +5,11 @@ set(cpu_sources
   cpu/tier.cpp
   elementwise/cpu.cpp
   gguf/cpu/run.cpp
-  gguf/plan/gemv.cpp
   gguf/formats/layout.cpp
   gguf/plan/gemm.cpp
+  gguf/plan/gemv.cpp
+  gguf/plan/route.cpp
+  kv_cache/cpu.cpp
   matmul/plan.cpp
   norm/cpu.cpp
   optim/cpu.cpp
@@ -27,22 +29,20 @@ set(tier_sources
   pooling/cpu_tier.cpp
   softmax/cpu_tier.cpp)
 set(cuda_sources
-  kv_cache/write.cu
   attention/cuda/run.cpp
   attention/cuda/decode/split_kv.cu
   attention/cuda/finish.cu
   attention/cuda/prefill/mma.cu
   attention/cuda/prefill/prepare.cu
-  cuda/gpu.cpp
+  cuda/gpu.cu
   cuda/tensor_map.cpp
   elementwise/map.cu
   gguf/cuda/run.cpp
   gguf/cuda/dequantize.cu
   gguf/cuda/dequantize_split.cu
-  gguf/cuda/gemv/gemv.cu
   gguf/cuda/gemv/dual.cu
   gguf/cuda/gemm/split_k_reduce.cu
-  gguf/cuda/gemm/mma.cu
+  kv_cache/write.cu
   matmul/cuda.cpp
   matmul/plain.cu
   matmul/split_k_reduce.cu
@@ -52,17 +52,17 @@ set(cuda_sources
   optim/adam.cu
   pooling/max_pool.cu
   rope/rope.cu
-  sampling/block.cu
   sampling/cuda.cpp
   softmax/softmax.cu)
-# Compiled for sm_90a alone.
-set(hopper_sources
+# Compiled for sm_90 and later.
+set(cluster_sources
   attention/cuda/decode/cluster.cu
+  sampling/conclude.cu)
+# Compiled for sm_90a alone.
+set(wgmma_sources
   attention/cuda/prefill/wgmma_sm90.cu
-  gguf/cuda/gemm/wgmma_sm90.cu
   matmul/packing_sm90.cu
-  matmul/panels_sm90.cu
-  sampling/cluster.cu)
+  matmul/panels_sm90.cu)
 
 add_library(opkiln_kernels STATIC ${cpu_sources})
 target_link_libraries(opkiln_kernels PRIVATE opkiln_settings opkiln::torch)
@@ -85,22 +85,58 @@ function(add_tier tier capability)
   target_compile_options(opkiln_cpu_${capability} PRIVATE ${ARGN})
 endfunction()
 
-add_tier(kBaseline DEFAULT)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  # ATen's vectors are plain loops here, and -O3 takes minutes to unroll them all.
+  add_tier(kBaseline DEFAULT $<$<CONFIG:Release>:-O2>)
   add_tier(kAvx2 AVX2 -mavx2 -mfma -mf16c)
   # GCC's own AVX-512 headers set off the two warnings.
   add_tier(kAvx512 AVX512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c
     $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+else()
+  add_tier(kBaseline DEFAULT)
 endif()
 
-if(OPKILN_WITH_CUDA)
-  # nvcc never sees torch: its headers would take most of each file's time.
-  add_kernel_group(opkiln_cuda ${cuda_sources})
-  target_link_libraries(opkiln_cuda PRIVATE CUDA::toolkit)
-  set_target_properties(opkiln_cuda PROPERTIES CUDA_ARCHITECTURES "${OPKILN_PORTABLE_CODE}")
-  target_link_libraries(opkiln_kernels PRIVATE CUDA::cudart_static)
+if(NOT OPKILN_WITH_CUDA)
+  return()
 endif()
-if(OPKILN_WITH_HOPPER)
-  add_kernel_group(opkiln_hopper ${hopper_sources})
-  set_target_properties(opkiln_hopper PROPERTIES CUDA_ARCHITECTURES 90a-real)
+
+# Appends to `sources` a copy of `template` for each further argument, which stands in for
+# @INSTANCE@. Cores then share the work, and no one file takes long.
+function(instantiate sources template)
+  string(REGEX REPLACE "\\.cu\\.in$" "" stem ${template})
+  foreach(INSTANCE IN LISTS ARGN)
+    configure_file(${template} ${stem}_${INSTANCE}.cu @ONLY)
+    list(APPEND ${sources} ${CMAKE_CURRENT_BINARY_DIR}/${stem}_${INSTANCE}.cu)
+  endforeach()
+  return(PROPAGATE ${sources})
+endfunction()
+
+set(formats ${OPKILN_GGUF_FORMATS})
+if(NOT formats)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS gguf/formats/formats.h)
+  file(READ gguf/formats/formats.h header)
+  string(REGEX MATCH "using Formats = FormatList<([^>]*)>" header "${header}")
+  string(REGEX MATCHALL "[A-Z0-9_]+" formats "${CMAKE_MATCH_1}")
 endif()
+list(JOIN formats "," names)
+set_source_files_properties(gguf/cuda/run.cpp PROPERTIES COMPILE_DEFINITIONS OPKILN_GGUF_FORMATS=${names})
+instantiate(cuda_sources gguf/cuda/format.cu.in ${formats})
+instantiate(wgmma_sources gguf/cuda/format_sm90.cu.in ${formats})
+instantiate(cuda_sources sampling/block.cu.in Float32 Float16 BFloat16)
+instantiate(cluster_sources sampling/cluster.cu.in Float32 Float16 BFloat16)
+
+# nvcc never sees torch: its headers would take most of each file's time.
+function(add_cuda_group name architectures)
+  add_kernel_group(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE opkiln::cudart)
+  set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
+endfunction()
+
+add_cuda_group(opkiln_cuda "${OPKILN_PORTABLE_CODE}" ${cuda_sources})
+if(OPKILN_WITH_CLUSTERS)
+  add_cuda_group(opkiln_clusters "${OPKILN_CLUSTER_CODE}" ${cluster_sources})
+endif()
+if(OPKILN_WITH_WGMMA)
+  add_cuda_group(opkiln_wgmma 90a-real ${wgmma_sources})
+endif()
+target_link_libraries(opkiln_kernels PRIVATE opkiln::cudart)

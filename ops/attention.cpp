@@ -4,6 +4,7 @@
 
 #include <cmath>
 
+#include "kernels/attention/attention.h"
 #include "ops/backend.h"
 #include "ops/kv_cache.h"
 
@@ -120,7 +121,7 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
              .capacity =
                  k_cache.size(0) == 0 ? 0 : limited(limited(page_table.size(1)) * k_cache.size(1)),
              .lengths = indices_of(seq_lens),
-             .offsets = is_ragged ? indices_of(offsets) : kernels::attention::Indices{},
+             .offsets = is_ragged ? indices_of(offsets) : kernels::Indices{},
              .queries = limited(is_ragged ? std::min(tokens, query_limit) : q.size(1)),
              .scale = static_cast<float>(scale.value_or(1 / std::sqrt(q.size(-1)))),
              .softcap = static_cast<float>(softcap),

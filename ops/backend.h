@@ -4,6 +4,7 @@
 #include <ATen/core/Tensor.h>
 
 #include "kernels/core/dtype.h"
+#include "kernels/core/views.h"
 
 #if OPKILN_WITH_CUDA
 #include <ATen/ops/empty.h>
@@ -28,6 +29,11 @@ inline kernels::DType dtype_of(at::ScalarType dtype) {
 }
 
 inline kernels::DType dtype_of(const at::Tensor& tensor) { return dtype_of(tensor.scalar_type()); }
+
+// Along the last dimension of an int32 or int64 tensor.
+inline kernels::Indices indices_of(const at::Tensor& tensor) {
+  return {tensor.const_data_ptr(), tensor.stride(-1), tensor.scalar_type() == at::kLong};
+}
 
 // The tensor, or a copy, that is dense and starts at a multiple of 16 bytes.
 inline at::Tensor aligned_dense(const at::Tensor& tensor) {

@@ -143,13 +143,20 @@ Tensor silu_mul(const Tensor& gate, const Tensor& up) {
   const Operator op{"silu_mul"};
   check_float_or_double(op, "gate", gate.scalar_type());
   check_alike(op, {"up", up}, {"gate", gate});
-  const c10::SymIntArrayRef shape = gate.sym_sizes();
-  return map(Function::kSiluMultiply, gate, up, shape, memory_order(shape, gate, up),
-             gate.options());
+  return apply_gate(gate, up, kernels::math::Activation::kSilu);
 }
 
 Tensor silu_backward(const Tensor& grad_output, const Tensor& input) {
   return derivative({"silu_backward"}, Function::kSiluBackward, grad_output, {"input", input});
+}
+
+Tensor apply_gate(const Tensor& gate, const Tensor& up, kernels::math::Activation activation) {
+  using enum kernels::math::Activation;
+  const Function function = activation == kSilu       ? Function::kSiluMultiply
+                            : activation == kTanhGelu ? Function::kTanhGeluMultiply
+                                                      : Function::kClampedSwiglu;
+  const c10::SymIntArrayRef shape = gate.sym_sizes();
+  return map(function, gate, up, shape, memory_order(shape, gate, up), gate.options());
 }
 
 }  // namespace opkiln::ops

@@ -4,6 +4,8 @@
 
 #include <string_view>
 
+#include "kernels/math/gate.h"
+
 namespace opkiln::ops {
 
 at::Tensor vector_add(const at::Tensor& a, const at::Tensor& b);
@@ -23,5 +25,9 @@ at::Tensor gelu_double_backward(const at::Tensor& grad_output, const at::Tensor&
 
 at::Tensor silu_mul(const at::Tensor& gate, const at::Tensor& up);
 at::Tensor silu_backward(const at::Tensor& grad_output, const at::Tensor& input);
+
+// For tensors that are alike.
+at::Tensor apply_gate(const at::Tensor& gate, const at::Tensor& up,
+                      kernels::math::Activation activation);
 
 }  // namespace opkiln::ops

@@ -83,18 +83,14 @@ void check_caches(Operator op, const Tensor& k_cache, const Tensor& v_cache, Nam
   check_cache(op, {"v_cache", v_cache}, like);
 }
 
-kernels::attention::Cache cache_of(const Tensor& cache) {
+kernels::kv_cache::Cache cache_of(const Tensor& cache) {
   return {static_cast<char*>(const_cast<void*>(cache.const_data_ptr())), byte_stride(cache, 0),
           byte_stride(cache, 1), byte_stride(cache, 2)};
 }
 
-kernels::attention::Vectors vectors_of(const Tensor& tensor) {
+kernels::Vectors vectors_of(const Tensor& tensor) {
   return {static_cast<const char*>(tensor.const_data_ptr()), byte_stride(tensor, 0),
           byte_stride(tensor, 1)};
-}
-
-kernels::attention::Indices indices_of(const Tensor& tensor) {
-  return {tensor.const_data_ptr(), tensor.stride(-1), tensor.scalar_type() == at::kLong};
 }
 
 void check_write(Operator op, const Tensor& k_cache, const Tensor& v_cache, const Tensor& k,

@@ -2,7 +2,7 @@
 // tensors.
 #pragma once
 
-#include "kernels/attention/attention.h"
+#include "kernels/kv_cache/kv_cache.h"
 #include "ops/checks.h"
 
 namespace opkiln::ops {
@@ -10,10 +10,8 @@ namespace opkiln::ops {
 // `like` gives the dtype and the device.
 void check_caches(Operator op, const at::Tensor& k_cache, const at::Tensor& v_cache, Named like);
 
-kernels::attention::Cache cache_of(const at::Tensor& cache);
-kernels::attention::Vectors vectors_of(const at::Tensor& tensor);
-// Along the last dimension.
-kernels::attention::Indices indices_of(const at::Tensor& tensor);
+kernels::kv_cache::Cache cache_of(const at::Tensor& cache);
+kernels::Vectors vectors_of(const at::Tensor& tensor);
 
 void check_write(Operator op, const at::Tensor& k_cache, const at::Tensor& v_cache,
                  const at::Tensor& k, const at::Tensor& v, const at::Tensor& slots);
@@ -30,7 +28,7 @@ struct PreparedWrite {
   at::Tensor keys;
   at::Tensor values;
   at::Tensor flat_slots;
-  kernels::attention::CacheWrite params;
+  kernels::kv_cache::CacheWrite params;
 };
 
 }  // namespace opkiln::ops

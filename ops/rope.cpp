@@ -13,15 +13,15 @@ namespace {
 using at::Tensor;
 
 // A token's angles must fit in shared memory, and its elements be counted by an int.
-constexpr int64_t kMaxDims = 4096;
+constexpr int64_t kMaxHeadSize = 4096;
 constexpr int64_t kMaxHeads = 65536;
 
 void check_heads(Operator op, Named heads) {
   const Tensor& x = heads.tensor;
   // A guard on a symbolic size would narrow the range of an exported program.
-  TORCH_CHECK(x.sym_size(-1).maybe_as_int().value_or(0) <= kMaxDims &&
+  TORCH_CHECK(x.sym_size(-1).maybe_as_int().value_or(0) <= kMaxHeadSize &&
                   x.sym_size(-2).maybe_as_int().value_or(0) <= kMaxHeads,
-              op, heads.name, " must have at most ", kMaxHeads, " heads of at most ", kMaxDims,
+              op, heads.name, " must have at most ", kMaxHeads, " heads of at most ", kMaxHeadSize,
               " values, but has shape ", x.sym_sizes());
 }
 
@@ -47,7 +47,7 @@ void check_rotation(Operator op, Named heads, const Tensor& positions, const Ten
 
 void rotate(const Tensor& out, const Tensor& heads, const Tensor& positions,
             const Tensor& frequencies, bool interleaved,
-            const kernels::attention::CacheWrite& write = {}) {
+            const kernels::kv_cache::CacheWrite& write = {}) {
   const Tensor flat_positions = positions.reshape(-1);
   const Tensor dense_frequencies = frequencies.contiguous();
   run_on(out.device(),

@@ -56,7 +56,7 @@ void check_rows(Operator op, Named scores, const Filters& filters) {
 
 int64_t row_stride(const Tensor& setting) { return setting.numel() == 1 ? 0 : setting.stride(0); }
 
-sampling::RowIntegers integers_of(const MaybeTensor& setting) {
+kernels::Indices integers_of(const MaybeTensor& setting) {
   if (!is_given(setting)) return {};
   return {setting->const_data_ptr(), row_stride(*setting), setting->scalar_type() == at::kLong};
 }

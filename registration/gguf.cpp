@@ -26,15 +26,16 @@ Tensor gguf_linear(const Tensor& x, const Tensor& data, int64_t type,
   return call<ops::gguf_linear>("opkiln::gguf_linear", x, data, type, bias);
 }
 
-Tensor gguf_gated_linear(const Tensor& x, const Tensor& data, int64_t type) {
-  return call<ops::gguf_gated_linear>("opkiln::gguf_gated_linear", x, data, type);
+Tensor gguf_gated_linear(const Tensor& x, const Tensor& data, int64_t type,
+                         const std::optional<Tensor>& bias, std::string_view activation) {
+  return call<ops::gguf_gated_linear>("opkiln::gguf_gated_linear", x, data, type, bias, activation);
 }
 
 Tensor gguf_normed_linear(const Tensor& x, const Tensor& norm_weight, double epsilon,
                           at::TensorList data, at::IntArrayRef types, at::TensorList biases,
-                          bool gated) {
+                          bool gated, std::string_view activation) {
   return call<ops::gguf_normed_linear>("opkiln::gguf_normed_linear", x, norm_weight, epsilon, data,
-                                       types, std::optional(biases), gated);
+                                       types, std::optional(biases), gated, activation);
 }
 
 Tensor gguf_linear_backward(const Tensor& grad_output, const Tensor& data, int64_t type) {
@@ -108,50 +109,71 @@ struct GgufLinearBackward : Derivative<GgufLinearBackward, gguf_linear_backward>
   }
 };
 
+// From differentiable operators. Where it takes several, they work in at least float32.
+Tensor gate_in_steps(const Tensor& gate, const Tensor& up, kernels::math::Activation activation) {
+  using enum kernels::math::Activation;
+  if (activation == kSilu) return opkiln::silu_mul(gate, up);
+  const auto constants = kernels::math::Gate<double>::of(activation);
+  const at::ScalarType wide = c10::promoteTypes(gate.scalar_type(), at::kFloat);
+  if (activation == kTanhGelu)
+    return opkiln::gelu_forward(gate.to(wide), "tanh").mul(up).to(gate.scalar_type());
+  const Tensor scaled = gate.to(wide).clamp_max(constants.limit).mul(constants.linear);
+  const Tensor shifted = up.to(wide).clamp(-constants.limit, constants.limit).add(constants.shift);
+  return opkiln::silu_mul(scaled, shifted).div(constants.linear).to(gate.scalar_type());
+}
+
 // The derivative needs both products, which the fused kernels never store.
-Tensor record_gated_linear(const Tensor& x, const Tensor& data, int64_t type) {
-  const bool has_pairs = data.dim() == 2 && TORCH_GUARD_OR_TRUE((data.sym_size(0) % 2).sym_eq(0));
-  if (!has_pairs || !(involves_autograd(x) || involves_autograd(data))) {
+Tensor record_gated_linear(const Tensor& x, const Tensor& data, int64_t type,
+                           const std::optional<Tensor>& bias, std::string_view activation) {
+  if (!involves_autograd(x) && !involves_autograd(data) && !involves_autograd(bias)) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return opkiln::gguf_gated_linear(x, data, type);
+    return opkiln::gguf_gated_linear(x, data, type, bias, activation);
   }
-  const auto both =
-      opkiln::gguf_linear(x, data, type).unflatten_symint(-1, {data.sym_size(0) / 2, 2}).unbind(-1);
-  return opkiln::silu_mul(both[0], both[1]);
+  const auto gate = ops::check_gated_linear(x, data, type, bias, activation);
+  const auto both = opkiln::gguf_linear(x, data, type, bias)
+                        .unflatten_symint(-1, {data.sym_size(0) / 2, 2})
+                        .unbind(-1);
+  return gate_in_steps(both[0], both[1], gate);
 }
 
 // Under autograd or autocast the two steps are separate operators, each with its own rules.
 Tensor normed_linear_in_steps(const Tensor& x, const Tensor& norm_weight, double epsilon,
                               at::TensorList data, at::IntArrayRef types,
-                              std::optional<at::TensorList> given_biases, bool gated) {
+                              std::optional<at::TensorList> given_biases, bool gated,
+                              std::string_view activation) {
   const at::TensorList biases = given_biases.value_or(at::TensorList());
-  ops::check_normed_linear(x, norm_weight, epsilon, data, types, biases, gated);
+  ops::check_normed_linear(x, norm_weight, epsilon, data, types, biases, gated, activation);
   const Tensor normed = opkiln::rms_norm(x, norm_weight, epsilon);
-  if (gated) return opkiln::gguf_gated_linear(normed, data[0], types[0]);
+  const auto bias_of = [&](size_t i) {
+    return biases.empty() ? std::nullopt : std::optional(biases[i]);
+  };
+  if (gated) return opkiln::gguf_gated_linear(normed, data[0], types[0], bias_of(0), activation);
   std::vector<Tensor> parts;
   for (size_t i = 0; i < data.size(); ++i) {
-    parts.push_back(opkiln::gguf_linear(normed, data[i], types[i],
-                                        biases.empty() ? std::nullopt : std::optional(biases[i])));
+    parts.push_back(opkiln::gguf_linear(normed, data[i], types[i], bias_of(i)));
   }
   return parts.size() == 1 ? parts[0] : at::cat(parts, -1);
 }
 
 Tensor record_normed_linear(const Tensor& x, const Tensor& norm_weight, double epsilon,
                             at::TensorList data, at::IntArrayRef types,
-                            std::optional<at::TensorList> given_biases, bool gated) {
+                            std::optional<at::TensorList> given_biases, bool gated,
+                            std::string_view activation) {
   const at::TensorList biases = given_biases.value_or(at::TensorList());
   if (involves_autograd(x) || involves_autograd(norm_weight) || involves_autograd(data) ||
       involves_autograd(biases)) {
-    return normed_linear_in_steps(x, norm_weight, epsilon, data, types, biases, gated);
+    return normed_linear_in_steps(x, norm_weight, epsilon, data, types, biases, gated, activation);
   }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return opkiln::gguf_normed_linear(x, norm_weight, epsilon, data, types, biases, gated);
+  return opkiln::gguf_normed_linear(x, norm_weight, epsilon, data, types, biases, gated,
+                                    activation);
 }
 
 template <c10::DeviceType kDevice>
-Tensor gated_in_lower_precision(const Tensor& x, const Tensor& data, int64_t type) {
+Tensor gated_in_lower_precision(const Tensor& x, const Tensor& data, int64_t type,
+                                const std::optional<Tensor>& bias, std::string_view activation) {
   const LowerPrecision cast(kDevice);
-  return opkiln::gguf_gated_linear(cast(x), data, type);
+  return opkiln::gguf_gated_linear(cast(x), data, type, cast(bias), activation);
 }
 
 // Unquantized data may come as floats, and must not be cast.
@@ -164,7 +186,8 @@ Tensor linear_in_lower_precision(const Tensor& x, const Tensor& data, int64_t ty
 
 // AOTInductor hands an operator the wrong ScalarType, so the two that take one are composites over
 // this one, which takes its number.
-Tensor expand(const std::optional<Tensor>& ids, const Tensor& data, int64_t type, int64_t number) {
+Tensor dequantize(const std::optional<Tensor>& ids, const Tensor& data, int64_t type,
+                  int64_t number) {
   TORCH_CHECK(number >= 0 && number < static_cast<int64_t>(at::ScalarType::Undefined),
               "opkiln::_gguf_expand: no dtype has the number ", number);
   const auto dtype = static_cast<at::ScalarType>(number);
@@ -172,25 +195,26 @@ Tensor expand(const std::optional<Tensor>& ids, const Tensor& data, int64_t type
              : ops::gguf_dequantize(data, type, dtype);
 }
 
-Tensor expand_all(const Tensor& data, int64_t type, at::ScalarType dtype) {
-  return call<expand>("opkiln::_gguf_expand", std::nullopt, data, type,
-                      static_cast<int64_t>(dtype));
+Tensor dequantize_all(const Tensor& data, int64_t type, at::ScalarType dtype) {
+  return call<dequantize>("opkiln::_gguf_expand", std::nullopt, data, type,
+                          static_cast<int64_t>(dtype));
 }
 
-Tensor expand_rows(const Tensor& ids, const Tensor& data, int64_t type, at::ScalarType dtype) {
-  return call<expand>("opkiln::_gguf_expand", ids, data, type, static_cast<int64_t>(dtype));
+Tensor dequantize_rows(const Tensor& ids, const Tensor& data, int64_t type, at::ScalarType dtype) {
+  return call<dequantize>("opkiln::_gguf_expand", ids, data, type, static_cast<int64_t>(dtype));
 }
 
 }  // namespace
 
 void register_gguf(torch::Library& library) {
   using torch::autograd::autogradNotImplementedFallback;
-  define<expand>(library, "_gguf_expand(Tensor? ids, Tensor data, int type, int dtype) -> Tensor",
-                 autogradNotImplementedFallback());
+  define<dequantize>(library,
+                     "_gguf_expand(Tensor? ids, Tensor data, int type, int dtype) -> Tensor",
+                     autogradNotImplementedFallback());
   library.def("gguf_dequantize(Tensor data, int type, ScalarType dtype) -> Tensor",
-              TORCH_FN(expand_all), {at::Tag::pt2_compliant_tag});
+              TORCH_FN(dequantize_all), {at::Tag::pt2_compliant_tag});
   library.def("gguf_embedding(Tensor ids, Tensor data, int type, ScalarType dtype) -> Tensor",
-              TORCH_FN(expand_rows), {at::Tag::pt2_compliant_tag});
+              TORCH_FN(dequantize_rows), {at::Tag::pt2_compliant_tag});
   define<ops::dequant_gguf_q4k>(
       library, "dequant_gguf_q4k(Tensor packed, Tensor scales, Tensor mins) -> Tensor",
       autogradNotImplementedFallback());
@@ -207,7 +231,8 @@ void register_gguf(torch::Library& library) {
   library.impl("gguf_linear", torch::dispatch(c10::DispatchKey::AutocastCUDA,
                                               &linear_in_lower_precision<at::kCUDA>));
   define<ops::gguf_gated_linear>(library,
-                                 "gguf_gated_linear(Tensor x, Tensor data, int type) -> Tensor",
+                                 "gguf_gated_linear(Tensor x, Tensor data, int type, Tensor? "
+                                 "bias=None, str activation=\"silu\") -> Tensor",
                                  torch::CppFunction(TORCH_FN(record_gated_linear)));
   library.impl("gguf_gated_linear",
                torch::dispatch(c10::DispatchKey::AutocastCPU, &gated_in_lower_precision<at::kCPU>));
@@ -217,7 +242,7 @@ void register_gguf(torch::Library& library) {
   define<ops::gguf_normed_linear>(
       library,
       "gguf_normed_linear(Tensor x, Tensor norm_weight, float epsilon, Tensor[] data, int[] types, "
-      "Tensor[]? biases=None, bool gated=False) -> Tensor",
+      "Tensor[]? biases=None, bool gated=False, str activation=\"silu\") -> Tensor",
       torch::CppFunction(TORCH_FN(record_normed_linear)));
   for (const auto key : {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA})
     library.impl("gguf_normed_linear", torch::dispatch(key, &normed_linear_in_steps));

@@ -21,7 +21,20 @@ bool torch_matches_build() {
   return false;
 }
 
+void explain_cpu_build(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
+  TORCH_CHECK_NOT_IMPLEMENTED(
+      false, op.schema().name(),
+      ": got a CUDA tensor, but this opkiln was built for the CPU only. Build it again on this "
+      "machine, or with the card named in OPKILN_CUDA_ARCHITECTURES.");
+}
+
 }  // namespace
+
+void refuse_cuda(torch::Library& library, const char* name) {
+  library.impl(name,
+               torch::dispatch(c10::DispatchKey::CUDA,
+                               torch::CppFunction::makeFromBoxedFunction<explain_cpu_build>()));
+}
 
 c10::OperatorHandle find(const char* name) {
   const c10::OperatorName parsed = torch::jit::parseName(name);

@@ -20,6 +20,9 @@ void register_rope(torch::Library& library);
 void register_sampling(torch::Library& library);
 void register_softmax(torch::Library& library);
 
+// In a build for the CPU alone, gives an operator a CUDA kernel that says what to do.
+void refuse_cuda(torch::Library& library, const char* name);
+
 // Defines an operator that is not random. `kImplementation` serves CPU, CUDA and Meta. Every
 // operator states what autograd does with it, because the default would lose gradients silently.
 template <auto kImplementation>
@@ -32,7 +35,11 @@ void define(torch::Library& library, const char* schema_text, torch::CppFunction
   };
   bind(c10::DispatchKey::CPU);
   bind(c10::DispatchKey::Meta);
-  if constexpr (OPKILN_WITH_CUDA) bind(c10::DispatchKey::CUDA);
+  if constexpr (OPKILN_WITH_CUDA) {
+    bind(c10::DispatchKey::CUDA);
+  } else {
+    refuse_cuda(library, name.c_str());
+  }
   library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd, std::move(autograd)));
 }
 

@@ -1,4 +1,7 @@
-"""Runs every CUDA test on each path of the card, and compute-sanitizer's tools on small ones."""
+"""Runs the CUDA tests on each path of the card, and compute-sanitizer's tools on the small ones.
+
+The operators' tests also run with the plans of each card that this one can emulate.
+"""
 
 import argparse
 import json
@@ -15,7 +18,8 @@ import torch
 
 from benchmarks.provenance import RESULTS, has_gpu, provenance
 from opkiln._info import cuda_path
-from py_tests.real_logits import real_logits
+from py_tests.support.real_logits import real_logits
+from py_tests.table import FAMILIES
 
 PYTEST = [
     sys.executable,
@@ -31,6 +35,8 @@ SUMMARY = re.compile(
     r"\d+ (passed|failed).*|FAILED \S+|\[ +(PASSED|FAILED) +\].*|(ERROR|RACECHECK) SUMMARY.*"
 )
 TIME_LIMIT_SECONDS = 900
+# The least shared memory and compute capability with which a card can run another's plans.
+EMULATED = {"a100": (163 * 1024, 8), "rtx3090": (99 * 1024, 8), "rtx5090": (99 * 1024, 9)}
 
 
 @dataclass(frozen=True)
@@ -41,8 +47,9 @@ class Step:
     is_alone: bool = False
 
 
-def steps_for(path: str, workers: int) -> list[Step]:
-    environment = {
+def environment_for(path: str) -> dict[str, str]:
+    return {
+        "OPKILN_EMULATE": path if path in EMULATED else "",
         "OPKILN_PORTABLE": "1" if path == "portable" else "0",
         "OMP_NUM_THREADS": "2",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
@@ -55,12 +62,27 @@ def steps_for(path: str, workers: int) -> list[Step]:
             ]
         ),
     }
+
+
+def emulation_step(card: str, pytest: list[str]) -> Step:
+    # A card changes only the plans, which compilers and tensors of many gigabytes add nothing to.
+    tests = ["py_tests/operators", "--ignore=py_tests/operators/test_huge.py"]
+    selection = ["-m", "cuda and not alone and not whole_program"]
+    return Step(f"{card}: pytest", [*pytest, *tests, *selection, "-n", "2"], environment_for(card))
+
+
+def steps_for(path: str, pytest: list[str], workers: int) -> list[Step]:
+    environment = environment_for(path)
     parallel = ["-n", str(workers), "--dist", "loadgroup", "--durations=5"]
     steps = [
-        Step(f"{path}: pytest", [*PYTEST, "-m", "cuda and not alone", *parallel], environment),
+        Step(
+            f"{path}: pytest",
+            [*pytest, "py_tests", "-m", "cuda and not alone", *parallel],
+            environment,
+        ),
         Step(
             f"{path}: long runs",
-            [*PYTEST, "py_tests/test_endurance.py", "-m", "alone"],
+            [*pytest, "py_tests/operators/test_endurance.py", "-m", "alone"],
             environment,
             True,
         ),
@@ -77,7 +99,7 @@ def steps_for(path: str, workers: int) -> list[Step]:
         ("initcheck", [], "racecheck", 1),  # It has to see what torch's kernels write.
     ):
         for shard in (f"{part + 1}/{shards}" for part in range(shards)):
-            tests = [*PYTEST, "py_tests", "-m", f"cuda and {marker}", f"--shard={shard}"]
+            tests = [*pytest, "py_tests", "-m", f"cuda and {marker}", f"--shard={shard}"]
             command = ["compute-sanitizer", "--tool", tool, *common, *options, *tests]
             steps.append(Step(f"{path}: {tool} {shard}", command, uncached))
     return steps
@@ -105,14 +127,23 @@ def run(step: Step) -> dict[str, object]:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev gpu-check", description=__doc__)
     parser.add_argument("--results", type=Path, default=RESULTS, help="where the record goes")
-    results = parser.parse_args().results
+    parser.add_argument("family", nargs="*", help=f"any of {', '.join(FAMILIES)}; all by default")
+    options = parser.parse_args()
+    if unknown := set(options.family) - set(FAMILIES):
+        parser.error(f"no family is called {', '.join(unknown)}; choose from {', '.join(FAMILIES)}")
     if not has_gpu():
         sys.exit("gpu-check needs a GPU that torch can use, and opkiln built with CUDA.")
 
     real_logits()  # Once here, not by every worker at the same time.
     paths = sorted({str(cuda_path()), "portable"})
     workers = max(1, min(6, (os.cpu_count() or 1) // len(paths) - 3))
-    steps = [step for path in paths for step in steps_for(path, workers)]
+    families = sorted(set(options.family))
+    pytest = [*PYTEST, *(f"--family={family}" for family in families)]
+    steps = [step for path in paths for step in steps_for(path, pytest, workers)]
+    gpu = torch.cuda.get_device_properties()
+    for card, (shared_bytes, major) in EMULATED.items():
+        if gpu.shared_memory_per_block_optin >= shared_bytes and gpu.major >= major:
+            steps.append(emulation_step(card, pytest))
     with ThreadPoolExecutor(len(steps)) as pool:
         outcomes = list(pool.map(run, [step for step in steps if not step.is_alone]))
         outcomes += pool.map(run, [step for step in steps if step.is_alone])
@@ -122,8 +153,9 @@ def main() -> int:
         print(f"FAILED  {failure['step']}: {failure['summary']}")
     passed = not failures
     record = provenance("cuda") | {"passed": passed, "steps": outcomes}
-    results.mkdir(parents=True, exist_ok=True)
-    (results / "gpu-check.json").write_text(json.dumps(record, indent=1) + "\n")
+    options.results.mkdir(parents=True, exist_ok=True)
+    name = ".".join(["gpu-check", *families, "json"])
+    (options.results / name).write_text(json.dumps(record, indent=1) + "\n")
     return 0 if passed else 1
 
 

@@ -30,7 +30,8 @@ void plan_decode(Plan& plan, const Params& p, const Gpu& gpu) {
   const int queries = std::min(p.queries, plan.short_queries);
   const int64_t tiles = max_key_tiles(p, tiling, queries);
   plan.blocks_per_split = p.kv_heads * ceil_div<int>(p.group, tiling.rows);
-  // Fewer blocks leave fewer parts to merge, and with few sequences they seldom start a task.
+  // Fewer blocks leave fewer parts to merge, and with few sequences they seldom start a task. One
+  // on an SM is then up to 2 us quicker; for many sequences, two are 10% quicker.
   const bool one_is_enough = size_of(p.dtype) == 2 && tiling.warps == 4 &&
                              int64_t{p.batch} * plan.blocks_per_split <= gpu.sms;
   const int blocks = one_is_enough ? 1 : blocks_per_sm(tiling, gpu);
@@ -52,7 +53,8 @@ void plan_clusters(Plan& plan, const Params& p, const Gpu& gpu) {
   if (clusters > gpu.sms) return;
   // A cluster lies within one group of SMs, so large ones cannot fill the card.
   const int64_t most = max(gpu.sms * 3 / 4 / clusters, min<int64_t>(gpu.sms / clusters, 2));
-  const int size = std::clamp<int64_t>(min(most, tiles), 1, kMaxClusterSize);
+  const int size =
+      std::clamp<int64_t>(min(most, tiles), 1, min(kMaxClusterSize, gpu.max_cluster_size));
   // Few blocks cannot keep memory busy, so they may have less to do.
   const int max_tiles = 2 * clusters * size >= gpu.sms ? 16 : 8;
   if (tiles > int64_t{max_tiles} * size) return;
@@ -103,12 +105,12 @@ Plan plan_for(const Params& p, const Gpu& gpu) {
   plan.padded_dim = p.dim <= 64 ? 64 : round_up(p.dim, 128);
   plan.short_queries = std::max(1, decode_tiling(2, 64).rows / p.group);
   plan.is_aligned = p.k.is_aligned() && p.v.is_aligned();
-  plan.uses_wgmma = gpu.hopper && plan.is_aligned && size_of(p.dtype) == 2;
-  plan.pdl = gpu.hopper;
+  plan.uses_wgmma = gpu.wgmma && plan.is_aligned && size_of(p.dtype) == 2;
+  plan.pdl = gpu.pdl;
   if (p.batch == 0 || p.queries == 0) return plan;
 
   if (p.is_ragged() || p.queries <= plan.short_queries) plan_decode(plan, p, gpu);
-  if (gpu.hopper && !p.is_ragged() && plan.decode.may_split) plan_clusters(plan, p, gpu);
+  if (gpu.has_clusters() && !p.is_ragged() && plan.decode.may_split) plan_clusters(plan, p, gpu);
   if (p.queries > plan.short_queries) plan_prefill(plan, p, gpu);
   lay_out_workspace(plan, p);
   return plan;

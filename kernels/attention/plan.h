@@ -28,7 +28,8 @@ struct Tiling {
   OPKILN_HOST_DEVICE constexpr int shared_bytes() const { return tile_bytes() + 512; }
 };
 
-// In these three, `dim` is 64, 128 or 256. Other head sizes are padded with zeros.
+// In these three, `dim` is 64, 128 or 256. Other head sizes are padded with zeros. For decode,
+// pipelines of 3 to 7 entries are within 1% of each other.
 constexpr Tiling decode_tiling(int element_bytes, int dim) {
   const int row_bytes = element_bytes * dim;
   const int keys = 16384 / row_bytes;
@@ -88,10 +89,10 @@ struct Pass {
 struct Plan {
   int padded_dim;
   int kv_splits;
-  int short_queries;         // a sequence with no more goes to the decode kernel
-  Divisor blocks_per_split;  // decode blocks that take the same keys: one for each tile of a
-                             // token's rows
-  bool is_aligned;           // the caches allow 16-byte copies
+  int short_queries;  // a sequence with no more goes to the decode kernel
+  // Decode blocks that take the same keys: one for each tile of a token's rows.
+  Divisor blocks_per_split;
+  bool is_aligned;  // the caches allow 16-byte copies
   bool uses_wgmma;
   bool pdl;
   int cluster_size;  // of decode/cluster.cu, if that runs in place of the other kernels; or 0

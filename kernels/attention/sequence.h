@@ -34,7 +34,7 @@ OPKILN_HOST_DEVICE QueryRange query_range_of(const Params& p, int sequence) {
 
 enum class TokenStatus : uint8_t { kComputed, kPadding, kUndefined };
 
-// Two valid claims overlap only if an invalid one comes between them.
+// Two valid query ranges overlap only if an invalid one comes between them.
 OPKILN_HOST_DEVICE TokenStatus status_of_token(int valid_ranges, int invalid_ranges) {
   if (valid_ranges == 1) return TokenStatus::kComputed;
   return valid_ranges + invalid_ranges == 0 ? TokenStatus::kPadding : TokenStatus::kUndefined;
@@ -43,7 +43,7 @@ OPKILN_HOST_DEVICE TokenStatus status_of_token(int valid_ranges, int invalid_ran
 struct Sequence {
   int index;
   int first_token;
-  int queries;  // 0 if its claim is invalid
+  int queries;  // 0 if its query range is invalid
   int keys;     // 0 if it is bad
   bool has_valid_range;
   bool is_bad;  // its results are NaN
@@ -96,7 +96,11 @@ OPKILN_HOST_DEVICE Range entries_for(const Params& p, Range keys) {
 OPKILN_HOST_DEVICE bool is_page(const Params& p, int64_t id) { return id >= 0 && id < p.pages; }
 
 // A row is one query head of one token. The rows that share a sequence and a KV head are numbered
-// token by token, so that the heads of a group fill a tile together.
+// token by token, so that the heads of a GQA group fill a tile together. With groups of four:
+//
+//   row      0   1   2   3   4   5   6   7  ...
+//   token    0   0   0   0   1   1   1   1
+//   head     0   1   2   3   0   1   2   3
 struct Rows {
   int first_token;  // of the sequence
   int kv_head;

@@ -1,22 +1,29 @@
+// What launch planning knows of a card: its features and limits, never its name.
 #pragma once
 
 namespace opkiln::kernels {
 
-// What launch planning needs to know of a card.
+// A feature is on only if the card has it and this build has code that uses it there.
 struct Gpu {
   int sms;
-  int shared_bytes;  // the most that one block may have
-  bool hopper;       // whether the kernels that use clusters, TMA copies and wgmma may run
+  int shared_bytes;              // the most that one block may have
+  double bytes_per_microsecond;  // the peak bandwidth of its memory
+  bool pdl = false;              // programmatic dependent launch
+  bool tma = false;
+  int max_cluster_size = 1;  // of blocks that take all of `shared_bytes`
+  bool wgmma = false;
+
+  constexpr bool has_clusters() const { return max_cluster_size > 1; }
 };
 
-// The shared memory of sm_86, sm_89 and sm_120. Every portable kernel fits in it.
+// The shared memory of sm_86, sm_89 and sm_120. Every kernel but those on wgmma fits in it.
 inline constexpr int kPortableSharedBytes = 99 * 1024;
 
 // In a grid of clusters. %clusterid is a float32 product with the reciprocal of the cluster's size,
 // which loses its last bits some way past here.
 inline constexpr int kMaxClusterBlocks = 1 << 20;
 
-// Describes the current device. With OPKILN_PORTABLE=1 it describes a consumer card of that size.
+// Describes the current device, as restricted by OPKILN_PORTABLE and OPKILN_EMULATE.
 Gpu current_gpu();
 
 }  // namespace opkiln::kernels

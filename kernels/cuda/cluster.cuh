@@ -27,9 +27,9 @@ struct Cluster {
   __device__ static int block_rank() { return __clusterRelativeBlockRank(); }
   __device__ static unsigned index() { return __clusterIdx().x; }
   __device__ static void sync() { ptx::barrier_cluster_sync(); }
-  // Waits for all members, and orders no writes.
+  // Waits for all blocks, and orders no writes.
   __device__ static void sync_relaxed() { ptx::barrier_cluster_sync_relaxed(); }
-  // The address that `shared` has in another member.
+  // The address that `shared` has in another block.
   template <class T>
   __device__ static const T* at(int block_rank, const T* shared) {
     return ptx::mapa(block_rank, shared);

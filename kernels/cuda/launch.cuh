@@ -19,13 +19,14 @@ struct Launch {
   int64_t blocks;
   int threads;
   int shared_bytes = 0;  // a kernel that takes over 48 KB declares no static shared memory
-  int cluster_size = 0;  // Hopper; 0 launches no clusters
-  // Hopper: the kernel may start while the one before it still runs. It must call
-  // pdl_wait() before it touches global memory.
+  int cluster_size = 0;  // 0 launches no clusters
+  // Programmatic dependent launch (PDL): the kernel may start while the one before it still runs.
+  // It must call pdl_wait() before it touches global memory.
   bool pdl = false;
 };
 
-// For kernels that start early, or that come before one. Both do nothing before Hopper.
+// pdl_wait() returns once the previous kernel has ended, and pdl_trigger() lets the next one start.
+// Both do nothing before sm_90.
 __device__ __forceinline__ void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   cudaGridDependencySynchronize();
@@ -88,15 +89,6 @@ template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), const Launch& shape, const Arguments&... arguments) {
   lift_limits(kernel, shape);
   check(cudaLaunchKernelEx(LaunchConfig(shape).get(), kernel, arguments...), shape.action);
-}
-
-// How many clusters of this shape the card holds at once; 0 if it cannot run one.
-template <class Kernel>
-int resident_clusters(Kernel* kernel, const Launch& shape) {
-  lift_limits(kernel, shape);
-  int clusters = 0;
-  check(cudaOccupancyMaxActiveClusters(&clusters, kernel, LaunchConfig(shape).get()), shape.action);
-  return clusters;
 }
 
 }  // namespace opkiln::kernels::cuda

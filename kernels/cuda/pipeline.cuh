@@ -1,40 +1,48 @@
-// Hands buffers in shared memory from the threads that fill them to those that read them, and back.
+// The mbarrier pipeline: hands stages of shared memory from the producer threads that fill them to
+// the consumers that read them, and back.
+//
+//   producer:  producer_acquire ─► copies ─► arrives at full[stage] ───┐
+//                     ▲                                                ▼
+//   consumer:  consumer_release ◄─ reads ◄──────────────────── consumer_wait
 #pragma once
 
 #include "kernels/cuda/ptx/mbarrier.cuh"
 
 namespace opkiln::kernels::cuda {
 
-// Each side walks the pipeline with a Turn of its own.
-template <int kSlots>
+template <int kStages>
 struct Pipeline {
+  // Each side goes round the stages with a state of its own.
   struct State {
-    int slot = 0;
+    int stage = 0;
     uint32_t parity = 0;
 
-    __device__ void advance() {
-      if (++slot < kSlots) return;
-      slot = 0;
+    // A kernel whose plan chooses the number of stages uses only the first so many.
+    __device__ void advance(int stages = kStages) {
+      if (++stage < stages) return;
+      stage = 0;
       parity ^= 1;
     }
   };
 
-  ptx::Mbarrier full[kSlots];
-  ptx::Mbarrier empty[kSlots];
+  ptx::Mbarrier full[kStages];
+  ptx::Mbarrier empty[kStages];
 
-  // By one thread. `fillers` counts the arrivals at `full`.
-  __device__ void init(int fillers, int reading_warps) {
-    for (int slot = 0; slot < kSlots; ++slot) {
-      full[slot].init(fillers);
-      empty[slot].init(reading_warps * 32);
-    }
+  // Takes the number of arrivals from each side. Follow with fence_proxy_async() and a block
+  // barrier.
+  __device__ void init_stage(int stage, int producers, int consumers) {
+    full[stage].init(producers);
+    empty[stage].init(consumers);
+  }
+  __device__ void init(int producers, int consumers) {
+    for (int stage = 0; stage < kStages; ++stage) init_stage(stage, producers, consumers);
   }
 
-  __device__ void producer_acquire(State turn) { empty[turn.slot].wait(turn.parity ^ 1); }
-  __device__ void consumer_wait(State turn) { full[turn.slot].wait(turn.parity); }
-
-  // By every reading thread. One lane could speak for its warp, but racecheck does not follow that.
-  __device__ void release(State turn) { empty[turn.slot].arrive(); }
+  __device__ void producer_acquire(State state) { empty[state.stage].wait(state.parity ^ 1); }
+  __device__ void consumer_wait(State state) { full[state.stage].wait(state.parity); }
+  // Every thread that has loaded from the stage calls it. One lane could speak for its warp, but
+  // racecheck does not follow that.
+  __device__ void consumer_release(State state) { empty[state.stage].arrive(); }
 };
 
 }  // namespace opkiln::kernels::cuda

@@ -7,7 +7,7 @@
 namespace opkiln::kernels::cuda {
 namespace {
 
-constexpr const char* kAction = "describing a tensor to the copy engine";
+constexpr const char* kAction = "describing a tensor to TMA";
 
 // Asked of the runtime, so that the library loads where there is no driver.
 auto find_encoder() {

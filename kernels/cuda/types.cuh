@@ -13,6 +13,11 @@ namespace opkiln::kernels::cuda {
 
 using Floats = FloatTypes<__half, __nv_bfloat16>;
 
+template <DType kDType>
+using TypeOf =
+    std::conditional_t<kDType == DType::kFloat32, float,
+                       std::conditional_t<kDType == DType::kFloat16, __half, __nv_bfloat16>>;
+
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xffffffffu;
 

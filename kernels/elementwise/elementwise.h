@@ -25,6 +25,8 @@ enum class Function : uint8_t {
   kTanhGeluDoubleBackward,
   kSiluMultiply,
   kSiluBackward,
+  kTanhGeluMultiply,
+  kClampedSwiglu,
   kCount,
 };
 

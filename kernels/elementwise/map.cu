@@ -101,7 +101,7 @@ void run_cuda(const Params& params, Stream stream) {
                              .stream = stream,
                              .blocks = ceil_div(params.count, per_block),
                              .threads = kThreads,
-                             .pdl = current_gpu().hopper};
+                             .pdl = current_gpu().pdl};
     dispatch_function(params.function, [&]<Function kFunction>() {
       if (!is_dense) return cuda::launch(map_strided<kFunction, T>, shape, params);
       cuda::launch(map_dense<kFunction, T>, shape, static_cast<T*>(params.out),

@@ -6,7 +6,8 @@
 #include <span>
 
 #include "kernels/core/dtype.h"
-#include "kernels/core/portability.h"
+#include "kernels/core/views.h"
+#include "kernels/math/gate.h"
 
 namespace opkiln::kernels::gguf {
 
@@ -36,17 +37,15 @@ struct Weight {
 // out[i] = weight[ids[i]], or NaN where there is no such row. Without ids, out[i] = weight[i].
 struct DequantizeParams {
   Weight weight;
-  const void* ids;  // dense
-  bool has_wide_ids;
+  Indices ids;
   int64_t rows;
   DType dtype;
   void* out;  // dense, at a multiple of 16
 
   // Negative for an id that is out of range.
   OPKILN_HOST_DEVICE int64_t source_of(int64_t row) const {
-    if (ids == nullptr) return row;
-    const int64_t id = has_wide_ids ? static_cast<const int64_t*>(ids)[row]
-                                    : static_cast<const int32_t*>(ids)[row];
+    if (!ids.is_given()) return row;
+    const int64_t id = ids[row];
     return id < weight.rows ? id : -1;
   }
 };
@@ -68,43 +67,45 @@ struct SplitDequantizeParams {
 void run_cpu(const SplitDequantizeParams& params);
 void run_cuda(const SplitDequantizeParams& params, Stream stream);
 
-// out = x * weight^T + bias, straight from the packed bytes. No size is zero.
+// plan/route.h chooses one.
+enum class Route : uint8_t {
+  kGemv,   // for a few rows of x, at the speed at which the weight can be read
+  kGemm,   // CUDA, for more rows
+  kDense,  // no kernel here: the caller dequantizes the weight in parts and multiplies those
+};
+
+// out = epilogue(x * weight^T), straight from the packed bytes. No size is zero.
 struct GemmParams {
   Weight weight;
   DType dtype;  // of x, bias and out; float32 on the CPU
+  Route route;
+  // CUDA alone: the rows of the weight are gate and up in turn, and `out` is half as wide.
+  bool is_gated = false;
   const void* x;
   int64_t rows;
   int64_t x_stride;  // in elements; on CUDA each row starts at a multiple of 16 bytes
-  const void* bias;  // dense rows, or null
+  const void* bias;  // dense rows, or null; it is added before the gate
   void* out;
   int64_t out_stride;
-  int64_t bias_stride = 0;  // if each row of x has a bias of its own
-  // CUDA alone, with no bias: out[i] = silu(product[2 * i]) * product[2 * i + 1].
-  bool is_gated = false;
-  // Where cuda_normalizes: x first goes through an RMS norm with this weight, which has x's dtype,
-  // is dense and starts at a multiple of 16.
+  int64_t bias_stride = 0;  // if each row of x has a bias of its own, as a residual; never if gated
+  math::Gate<float> gate;
+  // Where fuses_norm: x first goes through an RMS norm with this weight, which has x's dtype, is
+  // dense and starts at a multiple of 16.
   const void* norm_weight = nullptr;
   float epsilon = 0;
   void* workspace = nullptr;
 };
 
-// Whether the kernels here take such a product. If not, the caller dequantizes the weight in parts
-// and multiplies dense matrices. None looks at an address or a stride.
-bool cpu_takes(const GemmParams& product);
-bool cuda_takes(const GemmParams& product);
-bool cuda_normalizes(const GemmParams& product);
+void run_cpu(const GemmParams& params);
+int64_t cuda_workspace_bytes(const GemmParams& params);
+void run_cuda(const GemmParams& params, Stream stream);
 
-void run_cpu(const GemmParams& product);
-int64_t cuda_workspace_bytes(const GemmParams& product);
-void run_cuda(const GemmParams& product, Stream stream);
-
-// Two products of one x that cuda_normalizes. Some pairs can share a launch.
+// Two GEMVs of one x in one launch, where shares_launch.
 struct DualGemmParams {
   GemmParams first;
   GemmParams second;
 };
 
-bool cuda_takes(const DualGemmParams& dual);
 void run_cuda(const DualGemmParams& dual, Stream stream);
 
 }  // namespace opkiln::kernels::gguf

@@ -1,10 +1,10 @@
 // Copies new keys and values to their slots. A thread moves one piece of each: 16 bytes if every
 // address allows, or else 2.
 
-#include "kernels/attention/attention.h"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/kv_cache/kv_cache.h"
 
-namespace opkiln::kernels::attention {
+namespace opkiln::kernels::kv_cache {
 namespace {
 
 constexpr int kThreads = 128;
@@ -37,7 +37,7 @@ void launch_write(const CacheWrite& write, Stream stream) {
                 .stream = stream,
                 .blocks = min(cuda::kMaxBlocks, ceil_div<int64_t>(pieces, kThreads)),
                 .threads = kThreads,
-                .pdl = current_gpu().hopper},
+                .pdl = current_gpu().pdl},
                write);
 }
 
@@ -50,4 +50,4 @@ void run_cuda(const CacheWrite& write, Stream stream) {
   is_aligned ? launch_write<uint4>(write, stream) : launch_write<uint16_t>(write, stream);
 }
 
-}  // namespace opkiln::kernels::attention
+}  // namespace opkiln::kernels::kv_cache

@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include "kernels/core/portability.h"
+#include "kernels/math/gate.h"
 
 namespace opkiln::kernels::math {
 
@@ -45,7 +46,6 @@ struct Activations {
     return (of(2) - near * near) * normal_pdf(x);
   }
 
-  // x * (1 + tanh(u)) / 2, which is x * sigmoid(z) for z = 2u = x * (kLinear + kCubic * x^2).
   OPKILN_HOST_DEVICE static V tanh_gelu(V x) { return floored(x) * logistic(cubic(x)).value; }
 
   OPKILN_HOST_DEVICE static V tanh_gelu_slope(V x) {
@@ -58,13 +58,19 @@ struct Activations {
     const V near = clamped(x);
     const Logistic s = logistic(cubic(near));
     const V rise = cubic_slope(near);
-    const V bend = M::fma(of(1) - s.value - s.value, rise * rise, of(6 * kCubic) * near);
+    const V bend = M::fma(of(1) - s.value - s.value, rise * rise, of(6 * kGeluCubic) * near);
     return s.slope * M::fma(near, bend, rise + rise);
   }
 
+  OPKILN_HOST_DEVICE static V gated(V gate, V up, const Gate<Scalar>& constants) {
+    const V g = capped(gate, V(constants.limit));
+    const V z =
+        g * M::fma(V(constants.cubic), capped(g * g, of(kMaxGateSquare)), V(constants.linear));
+    return floored(g, kFarForSilu) * logistic(z).value *
+           (clamped(up, constants.limit) + V(constants.shift));
+  }
+
  private:
-  static constexpr double kLinear = 1.5957691216057308;  // 2 * sqrt(2 / pi)
-  static constexpr double kCubic = 0.044715 * kLinear;
   // Past this every tail has underflowed, in double too. Holding x here avoids Inf * 0.
   static constexpr double kFar = 40;
   static constexpr double kFarForSilu = 800;
@@ -76,16 +82,19 @@ struct Activations {
 
   OPKILN_HOST_DEVICE static V of(double constant) { return V(static_cast<Scalar>(constant)); }
 
-  OPKILN_HOST_DEVICE static V floored(V x, double far = kFar) {
-    return M::if_less(x, of(-far), of(-far), x);
+  OPKILN_HOST_DEVICE static V capped(V x, V limit) { return M::if_less(limit, x, limit, x); }
+  OPKILN_HOST_DEVICE static V floored(V x, Scalar far = kFar) {
+    return M::if_less(x, V(-far), V(-far), x);
   }
-  OPKILN_HOST_DEVICE static V clamped(V x, double far = kFar) {
-    return M::if_less(of(far), x, of(far), floored(x, far));
+  OPKILN_HOST_DEVICE static V clamped(V x, Scalar far = kFar) {
+    return M::if_less(V(far), x, V(far), floored(x, far));
   }
 
-  OPKILN_HOST_DEVICE static V cubic(V x) { return x * M::fma(of(kCubic), x * x, of(kLinear)); }
+  OPKILN_HOST_DEVICE static V cubic(V x) {
+    return x * M::fma(of(kGeluCubic), x * x, of(kGeluLinear));
+  }
   OPKILN_HOST_DEVICE static V cubic_slope(V x) {
-    return M::fma(of(3 * kCubic), x * x, of(kLinear));
+    return M::fma(of(3 * kGeluCubic), x * x, of(kGeluLinear));
   }
 
   OPKILN_HOST_DEVICE static Logistic logistic(V z) {

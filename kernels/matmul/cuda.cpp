@@ -5,7 +5,7 @@
 namespace opkiln::kernels::matmul {
 namespace {
 
-#if OPKILN_WITH_HOPPER
+#if OPKILN_WITH_WGMMA
 void multiply_parts(const Params& params, const Plan& plan, Suspects* suspects, const Gpu& gpu,
                     Stream stream) {
   std::byte* a_panels = static_cast<std::byte*>(params.workspace);
@@ -53,7 +53,7 @@ void run_cuda(const Params& params, Stream stream) {
   auto* suspects = reinterpret_cast<Suspects*>(partial_sums + plan.partial_sum_bytes);
 
   if (plan.route == Route::kTiled) launch_tiled(split, plan.tiled, stream);
-#if OPKILN_WITH_HOPPER
+#if OPKILN_WITH_WGMMA
   if (plan.route == Route::kPanels) multiply_parts(split, plan, suspects, gpu, stream);
 #endif
   if (splits > 1) {

@@ -1,5 +1,5 @@
-// Stores a warp's 16 rows of a tile. They pass through shared memory, 32 columns at a time, so that
-// neighbouring lanes write neighbouring elements at any alignment.
+// The epilogue: stores a warp's 16 rows of a tile. They pass through shared memory, 32 columns at a
+// time, so that neighbouring lanes write neighbouring elements at any alignment.
 #pragma once
 
 #include "kernels/cuda/types.cuh"

@@ -1,7 +1,8 @@
 // Rewrites both operands as panels (panels.h), whatever their strides and alignment.
 //
-// A block makes one step of one panel. A thread reads eight depths of a row and writes them as one
-// 16-byte piece in each plane. The lanes of a warp lie so that both reads and writes fill sectors.
+// A block makes one step of one panel. A thread reads eight values along K of a row and writes them
+// as one 16-byte piece in each plane. The lanes of a warp lie so that both reads and writes fill
+// sectors.
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/types.cuh"

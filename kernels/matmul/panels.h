@@ -1,9 +1,13 @@
 // The form in which the tensor-core kernel reads its operands.
 //
-// An operand is cut into panels of 128 rows, padded with zeros, and a panel into steps along the
-// K. One step of one panel is contiguous, and is exactly what wgmma wants in shared memory:
-// [plane][8 depths][row][K]. A 16-bit operand has one plane. A float32 one has three of
-// bfloat16, which add up to it exactly.
+// An operand is cut into panels of 128 rows, padded with zeros, and a panel into steps along K. One
+// step of one panel is contiguous, and is exactly what wgmma wants in shared memory: [plane][K /
+// 8][row][K % 8]. A 16-bit operand has one plane. A float32 one has three of bfloat16, which add up
+// to it exactly.
+//
+// Six of the nine products of planes matter to 24 bits, which caps the speed at a sixth of the
+// card's bfloat16 rate. Three products of scaled float16 would halve that work, but hold 22 bits
+// and only a narrow range of exponents within a row.
 #pragma once
 
 #include <cstdint>
@@ -41,7 +45,8 @@ struct Format {
   }
 };
 
-// Both make a stage of 48 KB. float32 spends its registers on three sums, so its tile is narrower.
+// Both make a stage of 48 KB. float32 spends its registers on three accumulators, so its tile is
+// narrower.
 constexpr Format format_for(int element_bytes) {
   return element_bytes == 4 ? Format{3, 32, kPanelRows} : Format{1, 64, 2 * kPanelRows};
 }

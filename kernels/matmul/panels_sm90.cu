@@ -1,10 +1,11 @@
-// The tensor-core product of two operands that have been packed into panels.
+// A persistent, warp-specialized GEMM on wgmma, of two operands that have been packed into panels.
 //
 // One block stays on each SM and takes tile after tile. A producer thread keeps a pipeline
 // of stages filled by TMA copies, running on into the next tile while the last is stored. Two
 // warpgroups each multiply 64 of the tile's rows (wgmma_tile.cuh) and store them (epilogue.cuh).
 
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/pipeline.cuh"
 #include "kernels/cuda/ptx/tma.cuh"
 #include "kernels/cuda/types.cuh"
 
@@ -23,11 +24,12 @@ constexpr int kStageBytes = 48 * 1024;
 // Tiles are taken in bands of so many rows of tiles, so that a wave shares its panels in L2.
 constexpr unsigned kBand = 12;
 
-struct Pipeline {
+using Pipeline = cuda::Pipeline<kStages>;
+
+struct Storage {
   alignas(128) std::byte stages[kStages][kStageBytes];
   Staging staging[kConsumerWarps];
-  ptx::Mbarrier full[kStages];
-  ptx::Mbarrier empty[kStages];
+  Pipeline pipeline;
 };
 
 struct Work {
@@ -70,14 +72,14 @@ struct Place {
 };
 
 template <class T>
-__device__ void produce(const Work& work, Pipeline& pipeline) {
+__device__ void produce(const Work& work, Storage& storage) {
   constexpr Format kFormat = format_for(sizeof(T));
   constexpr int kBytes = kFormat.step_bytes();
   constexpr int kPanelsOfB = kFormat.columns / kPanelRows;
   static_assert((1 + kPanelsOfB) * kBytes == kStageBytes);
   const int64_t panel_bytes = int64_t{work.steps} * kBytes;
 
-  unsigned turn = 0;
+  Pipeline::State state;
   for (unsigned tile = blockIdx.x; tile < work.tiles; tile += gridDim.x) {
     const Place place(work, tile);
     const std::byte* a = work.a_panels + (place.matrix * work.tiles_m + place.row) * panel_bytes +
@@ -85,22 +87,21 @@ __device__ void produce(const Work& work, Pipeline& pipeline) {
     const std::byte* b = work.b_panels +
                          (place.matrix * work.tiles_n + place.column) * kPanelsOfB * panel_bytes +
                          int64_t{place.first_step} * kBytes;
-    for (unsigned step = 0; step < place.steps; ++step, ++turn, a += kBytes, b += kBytes) {
-      const unsigned stage = turn % kStages;
-      pipeline.empty[stage].wait(turn / kStages % 2 ^ 1);
-      pipeline.full[stage].arrive_expect_tx(kStageBytes);
-      ptx::cp_async_bulk(pipeline.stages[stage], a, kBytes, pipeline.full[stage]);
-      for (int i = 0; i < kPanelsOfB; ++i) {
-        ptx::cp_async_bulk(pipeline.stages[stage] + (1 + i) * kBytes, b + i * panel_bytes, kBytes,
-                           pipeline.full[stage]);
-      }
+    for (unsigned step = 0; step < place.steps; ++step, state.advance(), a += kBytes, b += kBytes) {
+      std::byte* stage = storage.stages[state.stage];
+      ptx::Mbarrier& full = storage.pipeline.full[state.stage];
+      storage.pipeline.producer_acquire(state);
+      full.arrive_expect_tx(kStageBytes);
+      ptx::cp_async_bulk(stage, a, kBytes, full);
+      for (int i = 0; i < kPanelsOfB; ++i)
+        ptx::cp_async_bulk(stage + (1 + i) * kBytes, b + i * panel_bytes, kBytes, full);
     }
   }
 }
 
 template <class T>
 __device__ __forceinline__ void store(const Work& work, const Place& place,
-                                      const TileAccumulators<T>& acc, Pipeline& pipeline) {
+                                      const TileAccumulators<T>& acc, Storage& storage) {
   const Shape& whole = work.whole;
   const int warp = threadIdx.x / cuda::kWarpSize;
   const int64_t matrix = place.split * whole.batch + work.part.start.batch + place.matrix;
@@ -111,7 +112,7 @@ __device__ __forceinline__ void store(const Work& work, const Place& place,
   const Destination<T> to{static_cast<T*>(work.out) + (matrix * whole.m + row) * whole.n + column,
                           whole.n, whole.m - row, whole.n - column,
                           std::is_same_v<T, float> && work.part.start.k > 0};
-  const bool has_suspect = store_rows(acc, to, pipeline.staging[warp]);
+  const bool has_suspect = store_rows(acc, to, storage.staging[warp]);
   if constexpr (std::is_same_v<T, float>) {
     static_assert(kConsumerWarps == sizeof(Suspects));
     const bool any = __any_sync(cuda::kAllLanes, has_suspect);
@@ -123,36 +124,37 @@ __device__ __forceinline__ void store(const Work& work, const Place& place,
 }
 
 template <class T>
-__device__ __forceinline__ void consume(const Work& work, Pipeline& pipeline, int consumer) {
-  const auto drain = [&](unsigned turn) {
-    if (threadIdx.x % cuda::kWarpSize == 0) pipeline.empty[turn % kStages].arrive();
+__device__ __forceinline__ void consume(const Work& work, Storage& storage, int consumer) {
+  // Only wgmma reads a stage, so one lane speaks for its warp.
+  Pipeline::State previous;
+  const auto release_previous = [&] {
+    if (threadIdx.x % cuda::kWarpSize == 0) storage.pipeline.consumer_release(previous);
   };
-  unsigned turn = 0;
+  Pipeline::State state;
   for (unsigned tile = blockIdx.x; tile < work.tiles; tile += gridDim.x) {
     const Place place(work, tile);
     if (place.steps == 0) continue;  // a short last part leaves this split's sum as it is
     TileAccumulators<T> acc;
-    for (unsigned step = 0; step < place.steps; ++step, ++turn) {
-      const std::byte* stage = pipeline.stages[turn % kStages];
-      pipeline.full[turn % kStages].wait(turn / kStages % 2);
+    for (unsigned step = 0; step < place.steps; ++step, previous = state, state.advance()) {
+      const std::byte* stage = storage.stages[state.stage];
+      storage.pipeline.consumer_wait(state);
       __syncwarp();
       acc.add({stage + consumer * ptx::Accumulators::kRows * 16, kPieceStride},
               {stage + format_for(sizeof(T)).step_bytes(), kPieceStride}, step == 0);
-      if (step > 0) drain(turn - 1);
+      if (step > 0) release_previous();
     }
     acc.finish();
-    drain(turn - 1);
-    store(work, place, acc, pipeline);
+    release_previous();
+    store(work, place, acc, storage);
   }
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1) gemm_wgmma(const __grid_constant__ Work work) {
   extern __shared__ __align__(128) std::byte shared[];
-  Pipeline& pipeline = *reinterpret_cast<Pipeline*>(shared);
+  Storage& storage = *reinterpret_cast<Storage*>(shared);
   if (threadIdx.x < kStages) {
-    pipeline.full[threadIdx.x].init(1);
-    pipeline.empty[threadIdx.x].init(kConsumerWarps);
+    storage.pipeline.init_stage(threadIdx.x, 1, kConsumerWarps);
     ptx::fence_proxy_async();
   }
   __syncthreads();
@@ -164,10 +166,10 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_wgmma(const __grid_constant_
   const int warpgroup = __shfl_sync(cuda::kAllLanes, threadIdx.x / ptx::kWarpgroupSize, 0);
   if (warpgroup == kConsumers) {
     ptx::setmaxnreg_dec<40>();
-    if (threadIdx.x % ptx::kWarpgroupSize == 0) produce<T>(work, pipeline);
+    if (threadIdx.x % ptx::kWarpgroupSize == 0) produce<T>(work, storage);
   } else {
     ptx::setmaxnreg_inc<232>();
-    consume<T>(work, pipeline, warpgroup);
+    consume<T>(work, storage, warpgroup);
   }
 }
 
@@ -198,7 +200,7 @@ void launch_panels(const Params& params, const Part& part, int64_t splits, const
                   .stream = stream,
                   .blocks = min<int64_t>(work.tiles, gpu.sms),
                   .threads = kThreads,
-                  .shared_bytes = sizeof(Pipeline),
+                  .shared_bytes = sizeof(Storage),
                   .pdl = true},
                  work);
   });

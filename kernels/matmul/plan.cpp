@@ -10,8 +10,8 @@
 namespace opkiln::kernels::matmul {
 namespace {
 
-constexpr double kBytesPerMicrosecond = 2.7e6;
-constexpr double kLoadMicroseconds = 0.6;  // that a block waits in each step when it is alone
+constexpr double kMemoryEfficiency = 0.8055;  // the share of the peak bandwidth that kernels reach
+constexpr double kLoadMicroseconds = 0.6;     // that a block waits in each step when it is alone
 constexpr double kPanelStepMicroseconds = 0.91;
 constexpr double kPanelFixedSteps = 3.7;
 // More splits leave the kernel that adds them waiting on long chains of reads.
@@ -31,6 +31,10 @@ struct Timed {
   }
 };
 
+double memory_microseconds(double bytes, const Gpu& gpu) {
+  return bytes / (kMemoryEfficiency * gpu.bytes_per_microsecond);
+}
+
 int64_t result_bytes(const Shape& shape) { return 4 * shape.batch * shape.m * shape.n; }
 double operand_bytes(const Shape& shape) {
   return 4.0 * shape.batch * (shape.m + shape.n) * shape.k;
@@ -41,8 +45,8 @@ int64_t allowed_splits(const Shape& shape, int64_t wanted) {
       1, std::min({wanted, kMaxSplits, kMaxPartialSumBytes / result_bytes(shape)}));
 }
 
-double reduce_microseconds(const Shape& shape, int64_t splits) {
-  return splits == 1 ? 0 : 1.6 + 0.7 * splits * result_bytes(shape) / kBytesPerMicrosecond;
+double reduce_microseconds(const Shape& shape, int64_t splits, const Gpu& gpu) {
+  return splits == 1 ? 0 : 1.6 + memory_microseconds(0.7 * splits * result_bytes(shape), gpu);
 }
 
 Timed<TiledPlan> best_tiled(const Shape& shape, const Gpu& gpu) {
@@ -63,11 +67,11 @@ Timed<TiledPlan> best_tiled(const Shape& shape, const Gpu& gpu) {
       const double busy = blocks * (steps + tile.fixed_steps) * tile.step_microseconds;
       const double waiting = kLoadMicroseconds * ceil_div<int64_t>(blocks, resident) * steps;
       const double moving =
-          (operand_bytes(shape) + splits * result_bytes(shape)) / kBytesPerMicrosecond;
+          memory_microseconds(operand_bytes(shape) + splits * result_bytes(shape), gpu);
       const double computing = std::sqrt(busy * busy + waiting * waiting);
       // Among tiles that all wait for memory, the least busy is the safest.
       best.consider(plan, 1.4 + std::max(computing, moving) + 0.01 * computing +
-                              reduce_microseconds(shape, splits));
+                              reduce_microseconds(shape, splits, gpu));
     }
   }
   return best;
@@ -108,9 +112,8 @@ Timed<int64_t> best_panel_splits(const Shape& shape, const Gpu& gpu) {
   constexpr Format kFormat = format_for(4);
   const int64_t tiles = panel_tiles(kFormat, shape);
   const auto steps = ceil_div<int64_t>(shape.k, kFormat.tile_k);
-  const double packing =
-      (operand_bytes(shape) + a_bytes(kFormat, shape) + b_bytes(kFormat, shape)) /
-      kBytesPerMicrosecond;
+  const double packing = memory_microseconds(
+      operand_bytes(shape) + a_bytes(kFormat, shape) + b_bytes(kFormat, shape), gpu);
   const int64_t count = gpu.sms;
 
   Timed<int64_t> best;
@@ -120,7 +123,8 @@ Timed<int64_t> best_panel_splits(const Shape& shape, const Gpu& gpu) {
     const double multiplying = ceil_div(tiles * splits, count) *
                                (ceil_div(steps, splits) + kPanelFixedSteps) *
                                kPanelStepMicroseconds;
-    best.consider(splits, 3.2 + packing + multiplying + 1.2 * reduce_microseconds(shape, splits));
+    best.consider(splits,
+                  3.2 + packing + multiplying + 1.2 * reduce_microseconds(shape, splits, gpu));
   }
   return best;
 }
@@ -138,7 +142,7 @@ int64_t partial_sum_bytes(const Shape& shape, int64_t splits) {
 
 Plan plan_float32(const Shape& shape, const Gpu& gpu) {
   const Timed<TiledPlan> tiled = best_tiled(shape, gpu);
-  const Timed<int64_t> panels = gpu.hopper ? best_panel_splits(shape, gpu) : Timed<int64_t>{};
+  const Timed<int64_t> panels = gpu.wgmma ? best_panel_splits(shape, gpu) : Timed<int64_t>{};
   if (tiled.microseconds <= panels.microseconds) {
     return {.route = Route::kTiled,
             .tiled = tiled.choice,
@@ -182,7 +186,7 @@ bool beats_cublas(const Params& params, const Gpu& gpu) {
   const bool is_large = std::min({shape.m, shape.n, shape.k}) >= 128 &&
                         1.0 * shape.m * shape.n * shape.k >= 1e9 &&
                         4 * panel_tiles(format_for(2), shape) >= gpu.sms;
-  return gpu.hopper && !is_aligned && is_large && shape.k <= kMax16BitK;
+  return gpu.wgmma && !is_aligned && is_large && shape.k <= kMax16BitK;
 }
 
 }  // namespace opkiln::kernels::matmul

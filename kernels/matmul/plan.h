@@ -29,7 +29,7 @@ struct Tile {
   int thread_rows;
   int thread_columns;
   int blocks_per_sm;
-  // For estimates: what one step costs a SM, and a tile's start and end in steps.
+  // For estimates: what one step costs an SM, and a tile's start and end in steps.
   double step_microseconds;
   double fixed_steps;
 

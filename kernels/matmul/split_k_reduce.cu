@@ -1,4 +1,4 @@
-// Adds up the partial sums of a product whose K was split over blocks, in a fixed order.
+// The split-K reduction: adds up the partial sums in a fixed order.
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/types.cuh"
@@ -44,7 +44,7 @@ void launch_split_k_reduce(float* out, const float* partial, int64_t count, int6
                 .stream = stream,
                 .blocks = ceil_div<int64_t>(count << lanes_log2, kThreads),
                 .threads = kThreads,
-                .pdl = gpu.hopper},
+                .pdl = gpu.pdl},
                out, partial, count, static_cast<int>(splits), lanes_log2);
 }
 

@@ -18,7 +18,7 @@ class TileLoader {
   static_assert(kQuads * 4 * kThreads == kRows * kTileK && kThreads % kQuadsInLine == 0);
 
  public:
-  // The padding spreads a quad that is stored across depths over the banks.
+  // The padding spreads a quad that is stored across K over the banks.
   using Shared = float[kTileK][kRows + 4];
 
   // The tile starts at `first_row` and `first_k`, and the operand has `rows` rows from there on.
@@ -31,7 +31,7 @@ class TileLoader {
     next_ = corner + line() * line_stride() + along() * along_stride();
   }
 
-  // Starts loading the next tile, of which `kk` exists.
+  // Starts loading the next tile, of which `kk` values along K exist.
   __device__ __forceinline__ void fetch(int kk) {
     const int lines = (kAlongK ? rows_ : kk) - line();
     const int length = (kAlongK ? kk : rows_) - along();

@@ -1,4 +1,4 @@
-// float32 on the ordinary arithmetic units, for sm_80 and later.
+// SGEMM on the CUDA cores, for sm_80 and later.
 //
 // A block makes one tile of the result over one split of K. Tiles of the operands alternate
 // between two buffers in shared memory, and the next is in flight while this one is multiplied. A
@@ -45,7 +45,8 @@ __device__ __forceinline__ void read_patches(const float* line, int first,
   }
 }
 
-// Moves a thread's sums, whose first patch is at `first_row` and `first_column`, to the result.
+// Moves a thread's accumulators, whose first patch is at `first_row` and `first_column`, to the
+// result.
 template <int kIndex, int kM, int kN>
 __device__ __forceinline__ void flush(float (&acc)[kM][kN], const Work& work, int64_t matrix,
                                       int64_t first_row, int64_t first_column, bool adds) {

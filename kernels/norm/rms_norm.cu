@@ -2,7 +2,7 @@
 // registers, so a row of up to 8 KB is read once. What is beyond is read again.
 //
 // In a decode step this kernel's time is all latency, so its code is short, and its weight comes to
-// L2 while the previous kernel ends. Later it would wait behind the next product's prefetch.
+// L2 while the previous kernel ends. Later it would wait behind the next GEMV's prefetch.
 
 #include <bit>
 
@@ -130,7 +130,7 @@ void run_cuda(const RmsParams& params, Stream stream) {
                   .stream = stream,
                   .blocks = ceil_div<int64_t>(params.rows, threads / row_threads),
                   .threads = threads,
-                  .pdl = current_gpu().hopper},
+                  .pdl = current_gpu().pdl},
                  params,
                  Layout<S>{std::countr_zero(unsigned(row_threads)), S(1.0 / params.width),
                            S(params.epsilon)});

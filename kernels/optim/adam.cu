@@ -115,7 +115,7 @@ void run_cuda(const Params& params, Stream stream) {
                          .stream = stream,
                          .blocks = 0,
                          .threads = kThreads,
-                         .pdl = current_gpu().hopper};
+                         .pdl = current_gpu().pdl};
       batch.size = min<size_t>(left.size(), kMaxSlots);
       for (int i = 0; i < batch.size; ++i) {
         batch.slots[i] = left[i];

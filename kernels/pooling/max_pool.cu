@@ -190,7 +190,7 @@ void launch_slices(Kernel kernel, const Params& params, int rows, int columns, i
                              .stream = stream,
                              .blocks = ceil_div(threads, kThreads),
                              .threads = kThreads,
-                             .pdl = current_gpu().hopper};
+                             .pdl = current_gpu().pdl};
     cuda::launch(kernel, shape, params,
                  Slice{row / rows, static_cast<int>(row % rows), threads, rows, columns, packs});
   }

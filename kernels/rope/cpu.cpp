@@ -28,7 +28,7 @@ void rotate_tokens(const Params& p, int64_t begin, int64_t end) {
     std::copy(from + int64_t{2} * pairs, from + p.dim, to + int64_t{2} * pairs);
   };
 
-  const attention::CacheWrite& write = p.write;
+  const kv_cache::CacheWrite& write = p.write;
   for (int64_t token = begin; token < end; ++token) {
     for (int i = 0; i < pairs; ++i) {
       const double angle = p.half_turns(p.positions[token], i) * std::numbers::pi;

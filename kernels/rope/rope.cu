@@ -1,11 +1,12 @@
-// Rotary embedding, with the cache write in the same launch.
+// Rotary embedding (RoPE), with the cache write in the same launch.
 //
 // A block takes one token, or some of its heads. Its threads first work out one angle each, while
 // their values are on the way, and share them. A thread then has kLanes pairs of one head.
 //
-// A brief launch that starts early first warms up: it goes through the same code and stores
+// A brief launch that PDL starts early first warms up: it goes through the same code and stores
 // nothing, so that its instructions and parameters are at hand when the previous kernel ends.
 
+#include "kernels/core/divisor.h"
 #include "kernels/cuda/lanes.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/rope/rope.h"
@@ -29,7 +30,7 @@ __device__ __forceinline__ void rotate_share(const Params& p, const Layout& layo
   auto* cosines = reinterpret_cast<S*>(shared);
   S* sines = cosines + p.pairs;
 
-  const attention::CacheWrite& write = p.write;
+  const kv_cache::CacheWrite& write = p.write;
   const int token = static_cast<int>(blockIdx.x) / layout.blocks;
   const int thread = (blockIdx.x - token * layout.blocks) * kThreads + threadIdx.x;
   const int head = thread / layout.shares;  // the queries, then the keys, then the values
@@ -77,7 +78,7 @@ __device__ __forceinline__ void rotate_share(const Params& p, const Layout& layo
   }
   T* to = static_cast<T*>(p.out) + (int64_t{token} * p.heads + head) * p.dim;
   if (key >= 0 && exists) {
-    const attention::Cache& cache = value < 0 ? write.k_cache : write.v_cache;
+    const kv_cache::Cache& cache = value < 0 ? write.k_cache : write.v_cache;
     to = reinterpret_cast<T*>(
         cache.at(slot / write.page_size, slot % write.page_size, value < 0 ? key : value));
   }
@@ -104,14 +105,14 @@ void launch_rotation(const Params& p, Stream stream) {
   const int shares = p.dim / (2 * kLanes);
   const int blocks = ceil_div<int64_t>((p.heads + 2 * p.write.heads) * shares, kThreads);
   const Gpu gpu = current_gpu();
-  const bool warms_up = gpu.hopper && p.tokens * blocks <= 2 * gpu.sms;
+  const bool warms_up = gpu.pdl && p.tokens * blocks <= 2 * gpu.sms;
   cuda::launch(p.is_interleaved ? rotate_heads<T, kLanes, true> : rotate_heads<T, kLanes, false>,
                {.action = "rope",
                 .stream = stream,
                 .blocks = p.tokens * blocks,
                 .threads = kThreads,
                 .shared_bytes = static_cast<int>(2 * p.pairs * sizeof(Compute<T>)),
-                .pdl = gpu.hopper},
+                .pdl = gpu.pdl},
                p, Layout{blocks, shares, warms_up});
 }
 
@@ -120,7 +121,7 @@ void launch_rotation(const Params& p, Stream stream) {
 void run_cuda(const Params& p, Stream stream) {
   cuda::Floats::dispatch_with_float64(p.dtype, [&]<class T>() {
     constexpr int kPack = cuda::Pack<T>::kSize;
-    const attention::CacheWrite& write = p.write;
+    const kv_cache::CacheWrite& write = p.write;
     const bool has_packs = p.dim % (2 * kPack) == 0 && p.pairs % kPack == 0 && p.q.is_aligned() &&
                            write.k.is_aligned() && write.v.is_aligned() &&
                            write.k_cache.is_aligned() && write.v_cache.is_aligned();

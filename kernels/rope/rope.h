@@ -5,7 +5,8 @@
 #include <cstdint>
 #include <numbers>
 
-#include "kernels/attention/attention.h"
+#include "kernels/core/dtype.h"
+#include "kernels/kv_cache/kv_cache.h"
 
 namespace opkiln::kernels::rope {
 
@@ -20,10 +21,10 @@ struct Params {
   bool is_interleaved;
   const void* frequencies;  // dense
   bool has_float64_frequencies;
-  attention::Indices positions;
-  attention::Vectors q;
-  void* out;                    // dense and 16-byte aligned
-  attention::CacheWrite write;  // whose `heads` may be 0
+  Indices positions;
+  Vectors q;
+  void* out;                   // dense and 16-byte aligned
+  kv_cache::CacheWrite write;  // whose `heads` may be 0
 
   // The angle over pi, from -1 to 1. In float32, a position of 100,000 would leave it 2 digits.
   OPKILN_HOST_DEVICE double half_turns(int64_t position, int pair) const {

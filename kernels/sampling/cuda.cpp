@@ -13,14 +13,22 @@ int64_t row_bytes_of(const Params& params) {
   return params.vocabulary * element_bytes + (rows_are_aligned ? 0 : 15);
 }
 
-std::optional<Plan> cluster_plan_for([[maybe_unused]] const Params& params) {
-#if OPKILN_WITH_HOPPER
-  if (const Gpu gpu = current_gpu(); gpu.hopper) {
-    return plan_cluster(gpu, largest_cluster(gpu), params.batch, row_bytes_of(params),
-                        params.filtered == nullptr);
+std::optional<Plan> cluster_plan_for(const Params& params) {
+  return plan_cluster(current_gpu(), params.batch, row_bytes_of(params),
+                      params.filtered == nullptr);
+}
+
+template <DType kDType>
+void launch(const Params& params, [[maybe_unused]] const std::optional<Plan>& clusters,
+            int64_t first, int64_t rows, Stream stream) {
+#if OPKILN_WITH_CLUSTERS
+  if (clusters) {
+    launch_clusters<kDType>(params, *clusters, first, rows, stream);
+    if (clusters->hands_over) launch_conclude(params, first, rows, stream);
+    return;
   }
 #endif
-  return std::nullopt;
+  launch_blocks<kDType>(params, plan_block(row_bytes_of(params)), first, rows, stream);
 }
 
 }  // namespace
@@ -34,16 +42,11 @@ void run_cuda(const Params& params, Stream stream) {
   const std::optional<Plan> clusters = cluster_plan_for(params);
   const int64_t rows_per_launch =
       clusters && clusters->hands_over ? kHandoverRows : kMaxClusterBlocks / kMaxClusterSize;
-  for (int64_t first = 0; first < params.batch; first += rows_per_launch) {
-    const int64_t rows = min(params.batch - first, rows_per_launch);
-#if OPKILN_WITH_HOPPER
-    if (clusters) {
-      launch_clusters(params, *clusters, first, rows, stream);
-      continue;
-    }
-#endif
-    launch_blocks(params, plan_block(row_bytes_of(params)), first, rows, stream);
-  }
+  const auto launch_rows = params.dtype == DType::kFloat32   ? launch<DType::kFloat32>
+                           : params.dtype == DType::kFloat16 ? launch<DType::kFloat16>
+                                                             : launch<DType::kBFloat16>;
+  for (int64_t first = 0; first < params.batch; first += rows_per_launch)
+    launch_rows(params, clusters, first, min(params.batch - first, rows_per_launch), stream);
 }
 
 }  // namespace opkiln::kernels::sampling

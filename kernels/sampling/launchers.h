@@ -6,13 +6,15 @@
 
 namespace opkiln::kernels::sampling {
 
-// Each takes `rows` rows from `first_row` on; a grid has fewer blocks than a batch may have rows.
-void launch_blocks(const Params& params, const Plan& plan, int64_t first_row, int64_t rows,
-                   Stream stream);
-void launch_clusters(const Params& params, const Plan& plan, int64_t first_row, int64_t rows,
-                     Stream stream);
+// Takes `rows` rows from `first_row` on; a grid has fewer blocks than a batch may have rows.
+using Launcher = void(const Params& params, const Plan& plan, int64_t first_row, int64_t rows,
+                      Stream stream);
 
-// The largest cluster that the current device runs when each block takes all its shared memory.
-int largest_cluster(const Gpu& gpu);
+template <DType kDType>
+Launcher launch_blocks;
+template <DType kDType>
+Launcher launch_clusters;
+// Follows launch_clusters where the plan hands over.
+void launch_conclude(const Params& params, int64_t first_row, int64_t rows, Stream stream);
 
 }  // namespace opkiln::kernels::sampling

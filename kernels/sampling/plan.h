@@ -19,14 +19,14 @@ inline constexpr int kMaxClusterSize = 16;
 inline constexpr int kPackMultiple = 2;
 
 // Shared memory is laid out as: fixed state, this block's candidates, then an area that holds the
-// block's part of the row (on Hopper) and afterwards the sort.
+// block's part of the row (in a cluster) and afterwards the sort.
 inline constexpr int kFixedSharedBytes = 8 * kBins + 1024;
 inline constexpr int kSortBytes = 2 * 8 * kShortlistCapacity;
 // A cluster's blocks divide the shortlist's slots, down to this many each.
 inline constexpr int kMinCandidates = 256;
 
-// Hopper's 228 KB, less 1 KB for each block, divided by three. With three blocks to a
-// SM, one loads its row while the others search theirs.
+// An SM's 228 KB, less 1 KB for each block, divided by three. With three blocks on an SM, one loads
+// its row while the others search theirs. An SM of 100 KB holds one such block.
 inline constexpr int kBytesForThreeBlocks = 75 * 1024;
 
 // Workspace for each row whose shortlist goes to a second kernel, and how many rows share a launch.
@@ -58,10 +58,11 @@ inline Plan plan_cluster_of(int size, int64_t row_bytes) {
   return {size, packs, candidates, kFixedSharedBytes + 8 * candidates + area};
 }
 
-// Empty if no cluster of up to `max_size` blocks can hold a row.
-inline std::optional<Plan> plan_cluster(const Gpu& gpu, int max_size, int64_t batch,
-                                        int64_t row_bytes, bool draws) {
-  if (row_bytes > int64_t{max_size} * gpu.shared_bytes) return std::nullopt;
+// Empty if no cluster of this card can hold a row.
+inline std::optional<Plan> plan_cluster(const Gpu& gpu, int64_t batch, int64_t row_bytes,
+                                        bool draws) {
+  const int max_size = min(gpu.max_cluster_size, kMaxClusterSize);
+  if (!gpu.has_clusters() || row_bytes > int64_t{max_size} * gpu.shared_bytes) return std::nullopt;
   const auto of = [&](int size) { return plan_cluster_of(size, row_bytes); };
 
   // The smallest cluster spends the least on barriers, which is what counts on a full grid.
@@ -71,8 +72,8 @@ inline std::optional<Plan> plan_cluster(const Gpu& gpu, int max_size, int64_t ba
 
   // Where SMs would stand idle, a larger one shortens each pass instead. Past eight
   // blocks, the exchanges cost as much as that saves.
-  const auto useful =
-      static_cast<int>(min<int64_t>(ceil_div<int64_t>(row_bytes, 4 * 16 * kClusterThreads), 8));
+  const auto useful = static_cast<int>(
+      min<int64_t>(ceil_div<int64_t>(row_bytes, 4 * 16 * kClusterThreads), min(max_size, 8)));
   const auto affordable = static_cast<int>(gpu.sms / batch);
   Plan plan = of(max(size, min(useful, affordable)));
 

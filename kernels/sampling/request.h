@@ -27,13 +27,12 @@ struct Request {
       : vocabulary(params.vocabulary),
         draws(params.filtered == nullptr),
         needs_kept_mass(!draws || params.logprobs != nullptr) {
-    const float given_temperature = params.temperature.at(row, 1.0f);
-    const int64_t given_k = params.top_k.at(row);
-    const float given_p = params.top_p.at(row, 1.0f);
-    const float given_min_p = params.min_p.at(row, 0.0f);
-    const uint64_t seed =
-        params.seed.data != nullptr ? params.seed.at(row) : params.generator.seed_of(row);
-    random = math::philox(seed, {static_cast<uint64_t>(params.offset.at(row)), 0});
+    const float given_temperature = params.temperature.value_or(row, 1.0f);
+    const int64_t given_k = params.top_k.value_or(row, 0);
+    const float given_p = params.top_p.value_or(row, 1.0f);
+    const float given_min_p = params.min_p.value_or(row, 0.0f);
+    const uint64_t seed = params.seed.is_given() ? params.seed[row] : params.generator.seed_of(row);
+    random = math::philox(seed, {static_cast<uint64_t>(params.offset.value_or(row, 0)), 0});
 
     has_nan = std::isnan(given_temperature) || std::isnan(given_p) || std::isnan(given_min_p);
     const bool is_greedy = given_temperature <= 0.0f || given_p <= 0.0f;

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "kernels/core/dtype.h"
-#include "kernels/core/portability.h"
+#include "kernels/core/views.h"
 #include "kernels/math/philox.h"
 
 namespace opkiln::kernels::sampling {
@@ -17,20 +17,8 @@ struct RowFloats {
   const float* data = nullptr;
   int64_t stride = 0;
 
-  OPKILN_HOST_DEVICE float at(int64_t row, float absent) const {
+  OPKILN_HOST_DEVICE float value_or(int64_t row, float absent) const {
     return data != nullptr ? data[row * stride] : absent;
-  }
-};
-
-struct RowIntegers {
-  const void* data = nullptr;
-  int64_t stride = 0;
-  bool is_64_bit = true;
-
-  OPKILN_HOST_DEVICE int64_t at(int64_t row) const {
-    if (data == nullptr) return 0;
-    return is_64_bit ? static_cast<const int64_t*>(data)[row * stride]
-                     : static_cast<const int32_t*>(data)[row * stride];
   }
 };
 
@@ -44,15 +32,15 @@ struct GeneratorState {
 
   uint64_t key = 0;
   uint64_t words = 0;  // used up before this call
-  RowIntegers replay_key;
-  RowIntegers replay_words;
+  Indices replay_key;
+  Indices replay_words;
 
   // The same seed as randint(kSeedCount) would draw for the row.
   OPKILN_HOST_DEVICE uint64_t seed_of(int64_t row) const {
-    const uint64_t bits =
-        math::philox(key + replay_key.at(0),
-                     {(words + replay_words.at(0)) / kWordsUsed, static_cast<uint64_t>(row)})
-            .low;
+    const uint64_t bits = math::philox(key + replay_key.value_or(0, 0),
+                                       {(words + replay_words.value_or(0, 0)) / kWordsUsed,
+                                        static_cast<uint64_t>(row)})
+                              .low;
     return (bits << 32 | bits >> 32) % kSeedCount;
   }
 };
@@ -66,14 +54,14 @@ struct Params {
   bool from_probs = false;
 
   RowFloats temperature;
-  RowIntegers top_k;
+  Indices top_k;
   RowFloats top_p;
   RowFloats min_p;
 
   // To draw tokens, give these. Top-p is quicker without log-probabilities, and draws the same.
-  RowIntegers seed;
+  Indices seed;
   GeneratorState generator;  // on CUDA, in place of seeds
-  RowIntegers offset;
+  Indices offset;
   int64_t* tokens = nullptr;
   float* logprobs = nullptr;
 

@@ -31,7 +31,7 @@ template <class Rule, class Params>
 void launch_rule(const Params& params, const char* action, Stream stream) {
   const Gpu gpu = current_gpu();
   const Lines& lines = params.operands.lines;
-  const cuda::Launch base{.action = action, .stream = stream, .pdl = gpu.hopper};
+  const cuda::Launch base{.action = action, .stream = stream, .pdl = gpu.pdl};
   cuda::Launch shape = base;
   if (lines.form == Lines::Form::kRuns) {
     const RunsPlan plan = plan_runs(lines, params.operands.dtype, Rule::kTraits, gpu);

@@ -8,8 +8,8 @@ namespace {
 
 constexpr int kPackBytes = 16;
 constexpr int kWarpSize = 32;
-constexpr int kMaxClusterSize = 16;
-// What a thread holds. More spreads the cost of merging, and less keeps more threads resident.
+// What a thread holds. More spreads the cost of merging, and less keeps more threads resident. On
+// long lines 256 beats 128 by up to a third: the blocks are smaller, so more of them overlap.
 constexpr int kThreadBytes = 256;
 // What a block holds if it has the choice. Smaller ones overlap their loads and stores better.
 constexpr int kBlockBytes = 32768;
@@ -39,9 +39,10 @@ RunsPlan plan_runs(const Lines& given, DType dtype, const Traits& rule, const Gp
   plan.chunks = ceil_div<int64_t>(bytes, is_light ? kSmallBlockBytes : kBlockBytes);
   plan.is_whole = plan.chunks == 1;
   if (rule.factors_need_summary) {
-    const int64_t cluster_size = std::min<int64_t>(plan.chunks, gpu.hopper ? kMaxClusterSize : 1);
+    const int64_t cluster_size = std::min<int64_t>(plan.chunks, gpu.max_cluster_size);
     // Two blocks must fit on an SM of the cards that have clusters.
-    const int room = (gpu.hopper ? gpu.shared_bytes / 2 - 1024 : gpu.shared_bytes) - summary_bytes;
+    const int room =
+        (gpu.has_clusters() ? gpu.shared_bytes / 2 - 1024 : gpu.shared_bytes) - summary_bytes;
     plan.is_whole = ceil_div(slots, cluster_size) * slot_bytes <= room;
     if (plan.is_whole) plan.chunks = cluster_size;
   }

@@ -62,7 +62,7 @@ void own_product(const Tensor& out, const Tensor& a, const Tensor& b, bool adds,
 }  // namespace
 
 // cuBLAS likes parts large, and the CPU within its cache.
-// The float32 product also needs room for packed factors and its result, and all must stay
+// The float32 product also needs room for packed operands and its result, and all must stay
 // in 256 MB.
 int64_t rows_per_part(const Tensor& x, int64_t columns) {
   const int64_t bytes = int64_t{x.is_cpu() ? 8 : x.element_size() == 2 ? 112 : 24} << 20;
@@ -87,7 +87,7 @@ void multiply_dense(const Tensor& out, const Tensor& x, const GgufWeight& weight
 
 void multiply_dense_backward(Tensor results, const Tensor& grad, const GgufWeight& weight) {
   // Parts add up in float32, so that their number adds no error.
-  Tensor sums;
+  Tensor acc;
   for_each_dense_part(weight, grad, [&](int64_t first, const Tensor& dense) {
     const Tensor part = grad.narrow(1, first, dense.size(0));
     if (uses_own_matmul(grad)) return own_product(results, part, dense, /*adds=*/first > 0);
@@ -97,12 +97,12 @@ void multiply_dense_backward(Tensor results, const Tensor& grad, const GgufWeigh
       return;
     }
     if (first == 0)
-      sums = at::zeros(results.sizes(),
-                       grad.options().dtype(c10::promoteTypes(grad.scalar_type(), at::kFloat)));
-    grad.element_size() == 2 ? at::addmm_out(sums, sums, part, dense, at::kFloat)
-                             : sums.addmm_(part, dense);
+      acc = at::zeros(results.sizes(),
+                      grad.options().dtype(c10::promoteTypes(grad.scalar_type(), at::kFloat)));
+    grad.element_size() == 2 ? at::addmm_out(acc, acc, part, dense, at::kFloat)
+                             : acc.addmm_(part, dense);
   });
-  if (sums.defined()) results.copy_(sums);
+  if (acc.defined()) results.copy_(acc);
 }
 
 }  // namespace opkiln::ops

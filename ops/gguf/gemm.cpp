@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "kernels/gguf/plan/route.h"
 #include "ops/backend.h"
 #include "ops/elementwise.h"
 #include "ops/gguf/dense.h"
@@ -14,6 +15,7 @@ namespace {
 
 using at::Tensor;
 using kernels::gguf::GemmParams;
+using kernels::gguf::Route;
 
 int64_t rows_of(const GgufWeight& weight) { return weight.data().size(0); }
 
@@ -36,90 +38,91 @@ Tensor with_aligned_rows(const Tensor& x) {
 
 Tensor dense_or_undefined(const Tensor& bias) { return bias.defined() ? bias.contiguous() : bias; }
 
-GemmParams outline_of(const Tensor& x, const GgufWeight& weight) {
-  return {.weight = weight.for_kernels(), .dtype = dtype_of(x), .rows = x.size(0)};
-}
-
-// The results start in column `first` of `out`, and the bias in column `first_of_bias`.
-GemmParams describe(const Tensor& out, int64_t first, const Tensor& x, const GgufWeight& weight,
-                    const Tensor& bias, int64_t first_of_bias) {
-  GemmParams product = outline_of(x, weight);
-  product.x = x.const_data_ptr();
-  product.x_stride = x.size(0) > 1 ? x.stride(0) : x.size(1);
-  product.out = static_cast<std::byte*>(out.mutable_data_ptr()) + first * x.element_size();
-  product.out_stride = out.stride(0);
-  if (bias.defined()) {
-    product.bias =
-        static_cast<const std::byte*>(bias.const_data_ptr()) + first_of_bias * x.element_size();
-    product.bias_stride = bias.dim() == 2 ? bias.size(1) : 0;
-  }
-  return product;
-}
-
-bool has_kernel(const Tensor& x, const GgufWeight& weight) {
-  const GemmParams product = outline_of(x, weight);
+Route route_for(const Tensor& x, const GgufWeight& weight) {
+  const GemmParams outline{.weight = weight.for_kernels(), .dtype = dtype_of(x), .rows = x.size(0)};
 #if OPKILN_WITH_CUDA
   if (x.is_cuda()) {
     const c10::cuda::CUDAGuard guard(x.device());
-    const bool suits_cublas =
-        weight.layout().dtype == product.dtype &&
-        (reinterpret_cast<uintptr_t>(product.weight.data) | product.weight.row_stride) % 16 == 0;
-    return !suits_cublas && cuda_takes(product);
+    return cuda_route(outline, kernels::current_gpu());
   }
 #endif
-  return cpu_takes(product);
+  return cpu_route(outline);
 }
 
-void multiply_packed(const Tensor& out, const Tensor& x, const GgufWeight& weight,
-                     const Tensor& bias) {
+// The results start in column `first` of `out`, and the bias in column `first_of_bias`.
+GemmParams describe(Route route, const Tensor& out, int64_t first, const Tensor& x,
+                    const GgufWeight& weight, const Tensor& bias, int64_t first_of_bias,
+                    MaybeGate gate = std::nullopt) {
+  GemmParams params{
+      .weight = weight.for_kernels(),
+      .dtype = dtype_of(x),
+      .route = route,
+      .is_gated = gate.has_value(),
+      .x = x.const_data_ptr(),
+      .rows = x.size(0),
+      .x_stride = x.size(0) > 1 ? x.stride(0) : x.size(1),
+      .out = static_cast<std::byte*>(out.mutable_data_ptr()) + first * x.element_size(),
+      .out_stride = out.stride(0)};
+  if (gate) params.gate = kernels::math::Gate<float>::of(*gate);
+  if (bias.defined()) {
+    params.bias =
+        static_cast<const std::byte*>(bias.const_data_ptr()) + first_of_bias * x.element_size();
+    params.bias_stride = bias.dim() == 2 ? bias.size(1) : 0;
+  }
+  return params;
+}
+
+// With a gate, the weight is readable.
+void multiply_packed(Route route, const Tensor& out, const Tensor& x, const GgufWeight& weight,
+                     const Tensor& bias, MaybeGate gate = std::nullopt) {
   const Tensor rows = with_aligned_rows(x);
   const Tensor added = dense_or_undefined(bias);
-  if (weight.is_readable()) return run_on(x.device(), describe(out, 0, rows, weight, added, 0));
+  if (weight.is_readable())
+    return run_on(x.device(), describe(route, out, 0, rows, weight, added, 0, gate));
   const int64_t step = rows_per_part(x, 2 * x.size(1));
   for (int64_t first = 0; first < rows_of(weight); first += step) {
     const GgufWeight part = weight.rows(first, step).readable();
-    run_on(x.device(), describe(out, first, rows, part, added, first));
+    run_on(x.device(), describe(route, out, first, rows, part, added, first));
   }
 }
 
 // Returns false, with nothing done, unless the kernels can do the norm for every part.
-bool try_norm_within_products([[maybe_unused]] const Tensor& out, [[maybe_unused]] const Tensor& x,
-                              [[maybe_unused]] const Tensor& norm_weight,
-                              [[maybe_unused]] double epsilon,
-                              [[maybe_unused]] const std::vector<WeightPart>& parts,
-                              [[maybe_unused]] bool is_gated) {
+bool try_fused_norm([[maybe_unused]] const Tensor& out, [[maybe_unused]] const Tensor& x,
+                    [[maybe_unused]] const Tensor& norm_weight, [[maybe_unused]] double epsilon,
+                    [[maybe_unused]] const std::vector<WeightPart>& parts,
+                    [[maybe_unused]] MaybeGate gate) {
 #if OPKILN_WITH_CUDA
   if (!x.is_cuda() || norm_weight.scalar_type() != x.scalar_type()) return false;
   const c10::cuda::CUDAGuard guard(x.device());
-  const auto normalizes = [&](const WeightPart& part) {
-    return part.weight.is_readable() && cuda_normalizes(outline_of(x, part.weight));
+  const auto can_fuse = [&](const WeightPart& part) {
+    return part.weight.is_readable() &&
+           kernels::gguf::fuses_norm({.dtype = dtype_of(x), .route = route_for(x, part.weight)});
   };
-  if (!std::all_of(parts.begin(), parts.end(), normalizes)) return false;
+  if (!std::all_of(parts.begin(), parts.end(), can_fuse)) return false;
 
   const Tensor rows = with_aligned_rows(x);
   const Tensor norm = aligned_dense(norm_weight);
   c10::SmallVector<Tensor, 3> biases;
-  c10::SmallVector<GemmParams, 3> products;
+  c10::SmallVector<GemmParams, 3> gemvs;
   int64_t first = 0;
   for (const WeightPart& part : parts) {
     biases.push_back(dense_or_undefined(part.bias));
-    GemmParams& product =
-        products.emplace_back(describe(out, first, rows, part.weight, biases.back(), 0));
-    product.is_gated = is_gated;
-    product.norm_weight = norm.const_data_ptr();
-    product.epsilon = static_cast<float>(epsilon);
+    GemmParams& params = gemvs.emplace_back(
+        describe(Route::kGemv, out, first, rows, part.weight, biases.back(), 0, gate));
+    params.norm_weight = norm.const_data_ptr();
+    params.epsilon = static_cast<float>(epsilon);
     first += rows_of(part.weight);
   }
-  for (size_t i = 0; i < products.size(); ++i) {
-    if (i + 1 < products.size()) {
-      if (const kernels::gguf::DualGemmParams dual{products[i], products[i + 1]};
-          cuda_takes(dual)) {
+  for (size_t i = 0; i < gemvs.size(); ++i) {
+    if (i + 1 < gemvs.size()) {
+      if (const kernels::gguf::DualGemmParams dual{gemvs[i], gemvs[i + 1]};
+          shares_launch(dual, kernels::current_gpu())) {
         run_on_current_gpu(dual);
         ++i;
         continue;
       }
     }
-    run_on_current_gpu(products[i]);
+    run_on_current_gpu(gemvs[i]);
   }
   return true;
 #else
@@ -133,36 +136,39 @@ void multiply(const Tensor& out, const Tensor& x, const GgufWeight& weight, cons
   const Tensor rows = as_computed(x);
   const bool is_widened = rows.scalar_type() != x.scalar_type();
   const Tensor results = is_widened ? empty_rows(rows, out.size(1)) : out;
-  (has_kernel(rows, weight) ? multiply_packed : multiply_dense)(results, rows, weight,
-                                                                as_computed(bias));
+  if (const Route route = route_for(rows, weight); route == Route::kDense) {
+    multiply_dense(results, rows, weight, as_computed(bias));
+  } else {
+    multiply_packed(route, results, rows, weight, as_computed(bias));
+  }
   if (is_widened) out.copy_(results);
 }
 
-Tensor multiply_gated(const Tensor& x, const GgufWeight& weight) {
-  if (x.is_cuda() && weight.is_readable() && has_kernel(x, weight)) {
+Tensor multiply_gated(const Tensor& x, const WeightPart& part,
+                      kernels::math::Activation activation) {
+  const auto& [weight, bias] = part;
+  const Route route = x.is_cuda() && weight.is_readable() ? route_for(x, weight) : Route::kDense;
+  if (route != Route::kDense) {
     Tensor out = empty_rows(x, rows_of(weight) / 2);
-    const Tensor rows = with_aligned_rows(x);
-    GemmParams product = describe(out, 0, rows, weight, {}, 0);
-    product.is_gated = true;
-    run_on(x.device(), product);
+    multiply_packed(route, out, x, weight, bias, activation);
     return out;
   }
   const Tensor both = empty_rows(x, rows_of(weight));
-  multiply(both, x, weight, {});
-  return ops::silu_mul(both.slice(1, 0, {}, 2), both.slice(1, 1, {}, 2));
+  multiply(both, x, weight, bias);
+  return apply_gate(both.slice(1, 0, {}, 2), both.slice(1, 1, {}, 2), activation);
 }
 
 Tensor multiply_normed(const Tensor& x, const Tensor& norm_weight, double epsilon,
-                       const std::vector<WeightPart>& parts, bool is_gated) {
+                       const std::vector<WeightPart>& parts, MaybeGate gate) {
   int64_t width = 0;
   for (const WeightPart& part : parts) width += rows_of(part.weight);
-  Tensor out = empty_rows(x, is_gated ? width / 2 : width);
-  if (try_norm_within_products(out, x, norm_weight, epsilon, parts, is_gated)) return out;
+  Tensor out = empty_rows(x, gate ? width / 2 : width);
+  if (try_fused_norm(out, x, norm_weight, epsilon, parts, gate)) return out;
 
   const Tensor normed = ops::rms_norm(x, norm_weight, epsilon);
-  if (is_gated) {
+  if (gate) {
     out.reset();
-    return multiply_gated(normed, parts[0].weight);
+    return multiply_gated(normed, parts[0], *gate);
   }
   int64_t first = 0;
   for (const WeightPart& part : parts) {

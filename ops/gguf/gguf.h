@@ -3,6 +3,9 @@
 #include <ATen/core/Tensor.h>
 
 #include <optional>
+#include <string_view>
+
+#include "kernels/math/gate.h"
 
 namespace opkiln::ops {
 
@@ -14,17 +17,22 @@ at::Tensor dequant_gguf_q4k(const at::Tensor& packed, const at::Tensor& scales,
 at::Tensor dequant_gguf_q4k_batched(const at::Tensor& packed, const at::Tensor& scales,
                                     const at::Tensor& mins, c10::SymInt feat_len);
 
-// In gguf_linear.cpp.
+// In linear.cpp.
 at::Tensor gguf_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
                        const std::optional<at::Tensor>& bias);
-at::Tensor gguf_gated_linear(const at::Tensor& x, const at::Tensor& data, int64_t type);
+at::Tensor gguf_gated_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
+                             const std::optional<at::Tensor>& bias, std::string_view activation);
 at::Tensor gguf_normed_linear(const at::Tensor& x, const at::Tensor& norm_weight, double epsilon,
                               at::TensorList data, at::IntArrayRef types,
-                              std::optional<at::TensorList> biases, bool gated);
-// Its checks alone.
+                              std::optional<at::TensorList> biases, bool gated,
+                              std::string_view activation);
+// The checks of those two alone.
+kernels::math::Activation check_gated_linear(const at::Tensor& x, const at::Tensor& data,
+                                             int64_t type, const std::optional<at::Tensor>& bias,
+                                             std::string_view activation);
 void check_normed_linear(const at::Tensor& x, const at::Tensor& norm_weight, double epsilon,
                          at::TensorList data, at::IntArrayRef types, at::TensorList biases,
-                         bool gated);
+                         bool gated, std::string_view activation);
 at::Tensor gguf_linear_backward(const at::Tensor& grad_output, const at::Tensor& data,
                                 int64_t type);
 

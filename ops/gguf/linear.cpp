@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 
 #include "ops/backend.h"
+#include "ops/elementwise.h"
 #include "ops/gguf/gemm.h"
 #include "ops/gguf/gguf.h"
 #include "ops/rms_norm.h"
@@ -12,12 +13,13 @@ namespace opkiln::ops {
 namespace {
 
 using at::Tensor;
+using kernels::math::Activation;
 
 Tensor as_rows(const Tensor& tensor) {
   return tensor.dim() == 2 ? tensor : tensor.reshape({-1, tensor.size(-1)});
 }
 
-GgufWeight check_factors(Operator op, Named dense, const Tensor& data, int64_t type) {
+GgufWeight check_operands(Operator op, Named dense, const Tensor& data, int64_t type) {
   check_float_or_double(op, dense.name, dense.tensor.scalar_type());
   TORCH_CHECK(dense.tensor.dim() > 0, op, dense.name, " must be [..., features], but has shape []");
   check_rank(op, "data", data, 2, "[rows, bytes_per_row]");
@@ -26,7 +28,7 @@ GgufWeight check_factors(Operator op, Named dense, const Tensor& data, int64_t t
 }
 
 GgufWeight check_linear(Operator op, const Tensor& x, const Tensor& data, int64_t type) {
-  GgufWeight weight = check_factors(op, {"x", x}, data, type);
+  GgufWeight weight = check_operands(op, {"x", x}, data, type);
   TORCH_SYM_CHECK(x.sym_size(-1).sym_eq(weight.columns()), op, "x must end in the ",
                   weight.columns(), " values of a ", weight.layout().name,
                   " row of data, but has shape ", x.sym_sizes());
@@ -66,6 +68,38 @@ void check_pairs(Operator op, const Tensor& data) {
                   " rows");
 }
 
+Activation activation_named(Operator op, std::string_view name) {
+  if (name == "gelu_tanh") return Activation::kTanhGelu;
+  if (name == "clamped_swiglu") return Activation::kClampedSwiglu;
+  TORCH_CHECK(name == "silu", op,
+              R"(activation must be "silu", "gelu_tanh" or "clamped_swiglu", but is ")", name, '"');
+  return Activation::kSilu;
+}
+
+WeightPart check_gated(Operator op, const Tensor& x, const Tensor& data, int64_t type,
+                       const std::optional<Tensor>& bias) {
+  WeightPart part{check_linear(op, x, data, type), bias.value_or(Tensor())};
+  check_pairs(op, data);
+  if (part.bias.defined()) check_bias(op, {"bias", part.bias}, x, data, /*may_be_whole=*/false);
+  return part;
+}
+
+MaybeGate check_normed_gate(bool gated, std::string_view name) {
+  const Operator op{"gguf_normed_linear"};
+  const Activation activation = activation_named(op, name);
+  TORCH_CHECK(gated || activation == Activation::kSilu, op, "an activation needs gated=True");
+  return gated ? MaybeGate(activation) : std::nullopt;
+}
+
+// The result where there is nothing to multiply.
+Tensor from_bias_alone(const Tensor& x, const c10::SymInt& width, const Tensor& bias,
+                       MaybeGate gate) {
+  Tensor out = empty_with_width(x, width);
+  if (!bias.defined()) return out.zero_();
+  return out.copy_(gate ? apply_gate(bias.slice(0, 0, {}, 2), bias.slice(0, 1, {}, 2), *gate)
+                        : bias);
+}
+
 std::vector<WeightPart> check_parts(const Tensor& x, const Tensor& norm_weight, double epsilon,
                                     at::TensorList data, at::IntArrayRef types,
                                     at::TensorList biases, bool gated) {
@@ -85,8 +119,8 @@ std::vector<WeightPart> check_parts(const Tensor& x, const Tensor& norm_weight, 
   }
   check_norm_settings(op, {"x", x}, {"norm_weight", norm_weight}, epsilon);
   if (gated) {
-    TORCH_CHECK(data.size() == 1 && biases.empty(), op,
-                "a gated product takes one part of data and no bias");
+    TORCH_CHECK(data.size() == 1, op, "a gated product takes one part of data, but got ",
+                data.size());
     check_pairs(op, data[0]);
   }
   return parts;
@@ -109,41 +143,51 @@ Tensor gguf_linear(const Tensor& x, const Tensor& data, int64_t type,
   return out;
 }
 
-Tensor gguf_gated_linear(const Tensor& x, const Tensor& data, int64_t type) {
+Activation check_gated_linear(const Tensor& x, const Tensor& data, int64_t type,
+                              const std::optional<Tensor>& bias, std::string_view activation) {
   const Operator op{"gguf_gated_linear"};
-  const GgufWeight weight = check_linear(op, x, data, type);
-  check_pairs(op, data);
+  check_gated(op, x, data, type, bias);
+  return activation_named(op, activation);
+}
+
+Tensor gguf_gated_linear(const Tensor& x, const Tensor& data, int64_t type,
+                         const std::optional<Tensor>& bias, std::string_view activation) {
+  const Operator op{"gguf_gated_linear"};
+  const WeightPart part = check_gated(op, x, data, type, bias);
+  const Activation gate = activation_named(op, activation);
   if (x.is_meta()) return empty_with_width(x, data.sym_size(0) / 2);
-  if (x.numel() == 0 || data.numel() == 0) return empty_with_width(x, data.size(0) / 2).zero_();
-  return shaped_like(x, multiply_gated(as_rows(x), weight));
+  if (x.numel() == 0 || data.numel() == 0)
+    return from_bias_alone(x, data.size(0) / 2, part.bias, gate);
+  return shaped_like(x, multiply_gated(as_rows(x), part, gate));
 }
 
 void check_normed_linear(const Tensor& x, const Tensor& norm_weight, double epsilon,
                          at::TensorList data, at::IntArrayRef types, at::TensorList biases,
-                         bool gated) {
+                         bool gated, std::string_view activation) {
   check_parts(x, norm_weight, epsilon, data, types, biases, gated);
+  check_normed_gate(gated, activation);
 }
 
 Tensor gguf_normed_linear(const Tensor& x, const Tensor& norm_weight, double epsilon,
                           at::TensorList data, at::IntArrayRef types,
-                          std::optional<at::TensorList> given_biases, bool gated) {
+                          std::optional<at::TensorList> given_biases, bool gated,
+                          std::string_view activation) {
   const at::TensorList biases = given_biases.value_or(at::TensorList());
   std::vector<WeightPart> parts = check_parts(x, norm_weight, epsilon, data, types, biases, gated);
+  const MaybeGate gate = check_normed_gate(gated, activation);
   c10::SymInt width = 0;
   for (const Tensor& part : data) width += part.sym_size(0);
   if (gated) width /= 2;
   if (x.is_meta()) return empty_with_width(x, width);
-  if (x.numel() == 0 || width == 0) {
-    Tensor out = empty_with_width(x, width);
-    return biases.empty() ? out.zero_() : out.copy_(at::cat(biases));
-  }
+  if (x.numel() == 0 || width == 0)
+    return from_bias_alone(x, width, biases.empty() ? Tensor() : at::cat(biases), gate);
   std::erase_if(parts, [](const WeightPart& part) { return part.weight.data().size(0) == 0; });
-  return shaped_like(x, multiply_normed(as_rows(x), norm_weight, epsilon, parts, gated));
+  return shaped_like(x, multiply_normed(as_rows(x), norm_weight, epsilon, parts, gate));
 }
 
 Tensor gguf_linear_backward(const Tensor& grad_output, const Tensor& data, int64_t type) {
   const Operator op{"gguf_linear_backward"};
-  const GgufWeight weight = check_factors(op, {"grad_output", grad_output}, data, type);
+  const GgufWeight weight = check_operands(op, {"grad_output", grad_output}, data, type);
   TORCH_SYM_CHECK(grad_output.sym_size(-1).sym_eq(data.sym_size(0)), op,
                   "grad_output must end in the ", data.sym_size(0), " rows of data, but has shape ",
                   grad_output.sym_sizes());

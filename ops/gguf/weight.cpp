@@ -88,11 +88,10 @@ std::optional<at::Tensor> GgufWeight::viewed_as(at::ScalarType dtype) const {
 
 void GgufWeight::dequantize_into(const at::Tensor& out, const at::Tensor& ids) const {
   const GgufWeight source = readable();
-  const at::Tensor dense_ids = ids.defined() ? ids.contiguous() : ids;
+  const at::Tensor flat_ids = ids.defined() ? ids.reshape(-1) : ids;
   run_on(out.device(), kernels::gguf::DequantizeParams{
                            .weight = source.for_kernels(),
-                           .ids = ids.defined() ? dense_ids.const_data_ptr() : nullptr,
-                           .has_wide_ids = ids.defined() && ids.scalar_type() == at::kLong,
+                           .ids = ids.defined() ? indices_of(flat_ids) : kernels::Indices{},
                            .rows = out.numel() / out.size(-1),
                            .dtype = dtype_of(out),
                            .out = out.mutable_data_ptr()});

@@ -16,7 +16,7 @@ from py_tests.table import (
     softmax,
 )
 
-_FAMILIES = (
+_MODULES = (
     attention,
     batch_norm,
     elementwise,
@@ -29,7 +29,8 @@ _FAMILIES = (
     sampling,
     softmax,
 )
-OPERATORS = {row.name: row for family in _FAMILIES for row in family.ROWS}
+FAMILIES = {module.__name__.rpartition(".")[2]: module.ROWS for module in _MODULES}
+OPERATORS = {row.name: row for rows in FAMILIES.values() for row in rows}
 
 
 def each_operator(keep=lambda row: True):

@@ -2,7 +2,12 @@
 
 import torch
 
-from py_tests.attention_reference import CACHE_LAYOUTS, check_attention, paged_batch, written
+from py_tests.support.attention_reference import (
+    CACHE_LAYOUTS,
+    check_attention,
+    paged_batch,
+    written,
+)
 from py_tests.table.row import Operator, assert_same
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch.nn import functional
 
-from py_tests.gguf_reference import (
+from py_tests.support.gguf_reference import (
     Type,
     assert_product,
     assert_same_bits,
@@ -105,18 +105,30 @@ def _linear_variants(make):
     yield {"x": make.normal(2, 3, 64), **_weight(make, 7, 64), "bias": make.normal(2, 3, 7)}
 
 
-def check_gated(result, x, data, type):
+# For each activation: its function of the gate, its function of up, and the first one's top slope.
+GATES = {
+    "silu": (functional.silu, lambda up: up, 1.1),
+    "gelu_tanh": (lambda gate: functional.gelu(gate, approximate="tanh"), lambda up: up, 1.13),
+    "clamped_swiglu": (
+        lambda gate: gate.clamp(max=7) * (1.702 * gate.clamp(max=7)).sigmoid(),
+        lambda up: up.clamp(-7, 7) + 1,
+        1.1,
+    ),
+}
+
+
+def check_gated(result, x, data, type, bias=None, activation="silu"):
     assert (result.dtype, result.shape) == (x.dtype, (*x.shape[:-1], len(data) // 2))
     if result.numel() > 0:
-        _assert_gated(result, *product_and_bound(x, values_of(data, type)))
+        _assert_gated(result, *product_and_bound(x, values_of(data, type), bias), activation)
 
 
-def _assert_gated(result, products, errors):
-    gate, up = products[..., 0::2], products[..., 1::2]
-    exact, stored = functional.silu(gate) * up, torch.finfo(result.dtype)
-    # SiLU's slope is at most 1.1.
-    bound = 1.1 * errors[..., 0::2] * (up.abs() + errors[..., 1::2])
-    bound += functional.silu(gate).abs() * errors[..., 1::2]
+def _assert_gated(result, products, errors, activation):
+    of_gate, of_up, slope = GATES[activation]
+    gate, up = of_gate(products[..., 0::2]), of_up(products[..., 1::2])
+    exact, stored = gate * up, torch.finfo(result.dtype)
+    bound = slope * errors[..., 0::2] * (up.abs() + errors[..., 1::2])
+    bound += gate.abs() * errors[..., 1::2]
     bound += (stored.eps / 2 + 4 * min(stored.eps, 2**-23)) * exact.abs().clamp(min=stored.tiny)
     assert ((result.double() - exact).abs() <= bound).all()
 
@@ -125,12 +137,17 @@ def _invalid_gated(make):
     yield from _invalid_weight(make)
     yield {"x": make.normal(4, 33)}, "x must end in the 32 values of a Q5_0 row"
     yield _weight(make, 11, 32), "data must have the rows of gate and up in turn, but has 11 rows"
+    yield {"bias": make.normal(4, 12)}, "bias must have one value for each of the 12 rows of data,"
+    yield {"activation": "relu"}, 'activation must be "silu", .* but is "relu"'
 
 
 def _gated_variants(make):
     yield {"x": make.normal(3, 64), **_weight(make, 0, 64)}
     yield {"x": make.normal(256), **_weight(make, 38, 256, Type.Q6_K)}
     yield {"x": make.normal(2, 35, 512), **_weight(make, 130, 512, Type.Q4_K)}
+    for activation, columns in zip([*GATES, "clamped_swiglu"], (64, 64, 64, 0), strict=True):
+        options = {"bias": make.normal(38, scale=5), "activation": activation}
+        yield {"x": make.normal(3, columns), **_weight(make, 38, columns), **options}
 
 
 def _normed(make, rows, columns):
@@ -145,7 +162,9 @@ def _normed(make, rows, columns):
     )
 
 
-def check_normed(result, x, norm_weight, epsilon, data, types, biases=None, gated=False):
+def check_normed(
+    result, x, norm_weight, epsilon, data, types, biases=None, gated=False, activation="silu"
+):
     weight = torch.cat(list(map(values_of, data, types)))
     assert (result.dtype, result.shape) == (x.dtype, (*x.shape[:-1], len(weight) // (1 + gated)))
     if result.numel() == 0:
@@ -156,7 +175,7 @@ def check_normed(result, x, norm_weight, epsilon, data, types, biases=None, gate
     bias = torch.cat(biases) if biases else None
     products, errors = product_and_bound(normed, weight, bias, x.dtype, roundings=2)
     if gated:
-        return _assert_gated(result, products, errors)
+        return _assert_gated(result, products, errors, activation)
     assert ((result.double() - products).abs() <= errors).all()
 
 
@@ -172,7 +191,8 @@ def _invalid_normed(make):
     yield {"norm_weight": make.normal(31)}, r"norm_weight must have shape \[32\], but has \[31\]"
     yield {"norm_weight": make.normal(32).half()}, "norm_weight must have the dtype of x"
     yield {"epsilon": -1.0}, "epsilon must be finite and at least 0"
-    yield {"gated": True}, "a gated product takes one part of data and no bias"
+    yield {"gated": True}, "a gated product takes one part of data, but got 2"
+    yield {"activation": "gelu_tanh"}, "an activation needs gated=True"
     odd = {"data": [_weight(make, 11, 32)["data"]], "types": [6], "biases": []}
     yield odd | {"gated": True}, "data must have the rows of gate and up in turn"
 
@@ -183,8 +203,9 @@ def _normed_variants(make):
     yield _normed(make, 3, 64) | {"biases_0": torch._neg_view(make.normal(11))}
     yield _normed(make, 3, 64) | {"data_0": _weight(make, 0, 64)["data"], "biases": []}
     for gated in _gated_variants(make):
-        x, data, type = gated.values()
-        part = {"data": [data], "types": [type], "biases": [], "gated": True}
+        x, data, type, *options = gated.values()
+        part = {"data": [data], "types": [type], "biases": options[:1], "gated": True}
+        part["activation"] = gated.get("activation", "silu")
         yield _normed(make, 1, x.shape[-1]) | {"x": x} | part
 
 
@@ -200,13 +221,13 @@ def _backward_variants(make):
 
 def _split(make, *blocks):
     make = make.as_dtype(torch.float16)
-    factors = {"scales": make.normal(*blocks), "mins": make.normal(*blocks)}
-    return {"packed": _bytes(make, *blocks, 16), **factors}
+    per_block = {"scales": make.normal(*blocks), "mins": make.normal(*blocks)}
+    return {"packed": _bytes(make, *blocks, 16), **per_block}
 
 
 def _check_split(result, packed, scales, mins, feat_len=None):
-    codes = torch.cat([packed & 15, packed >> 4], dim=-1)
-    values = (scales[..., None].float() * codes - mins[..., None].float()).half()
+    quants = torch.cat([packed & 15, packed >> 4], dim=-1)
+    values = (scales[..., None].float() * quants - mins[..., None].float()).half()
     assert_same_bits(result, values if feat_len is None else values.flatten(-2)[..., :feat_len])
 
 

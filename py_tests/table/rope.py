@@ -3,7 +3,7 @@
 import torch
 
 import opkiln
-from py_tests.attention_reference import written
+from py_tests.support.attention_reference import written
 from py_tests.table.elementwise import assert_rounded
 from py_tests.table.row import FLOATS, Operator, assert_same
 

@@ -47,7 +47,7 @@ class Operator:
     is_random: bool = False
     # Whether a strided operand leaves every bit of the result as it was.
     ignores_layout: bool = True
-    # For operands that take only some of test_contract's layouts, the names of those.
+    # For operands that take only some of support/layouts.py's layouts, the names of those.
     layouts: dict = field(default_factory=dict)
     # Operands whose gradient ends in torch's own operators, which Inductor rounds differently.
     finished_by_torch: tuple = ()

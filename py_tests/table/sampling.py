@@ -2,7 +2,7 @@
 
 import torch
 
-from py_tests.sampling_reference import check_draw, check_filtered
+from py_tests.support.sampling_reference import check_draw, check_filtered
 from py_tests.table.row import Operator
 
 

@@ -8,6 +8,8 @@ import torch
 
 from opkiln._library import BUILD, library_path
 
+CPU_BUILD = "there is a GPU, but opkiln was built for the CPU only; build it again on this machine"
+
 
 def gpu_count() -> int:
     """Of the GPUs that both torch and this build can see."""
@@ -15,14 +17,23 @@ def gpu_count() -> int:
 
 
 def cuda_path(device: int | None = None) -> str | None:
-    """Returns "hopper", "portable", or None if the build has no code for the card."""
+    """The name of the kernels that a card runs, or None if the build has no code for it.
+
+    "cluster" adds PDL, TMA and clusters to "portable", and "hopper" adds wgmma to those. A card
+    that OPKILN_EMULATE names stands for itself.
+    """
     major, minor = torch.cuda.get_device_capability(device)
     built = [divmod(int(name.removesuffix("a")), 10) for name in BUILD.architectures]
     # Machine code serves later cards of its own generation, and the newest has PTX for all later.
     if not any(one <= (major, minor) and (one[0] == major or one == max(built)) for one in built):
         return None
-    is_hopper = major == 9 and "90a" in BUILD.architectures
-    return "hopper" if is_hopper and os.environ.get("OPKILN_PORTABLE") != "1" else "portable"
+    if os.environ.get("OPKILN_PORTABLE") == "1":
+        return "portable"
+    if emulated := os.environ.get("OPKILN_EMULATE"):
+        return emulated
+    if major == 9 and "90a" in BUILD.architectures:
+        return "hopper"
+    return "cluster" if max(one for one in built if one <= (major, minor)) >= (9, 0) else "portable"
 
 
 def lines() -> Iterator[str]:
@@ -41,3 +52,5 @@ def lines() -> Iterator[str]:
         yield f"cuda:{device}: {torch.cuda.get_device_name(device)} (sm_{card}), {kernels}"
     if BUILD.architectures and gpu_count() == 0:
         yield "cuda: torch finds no GPU"
+    if not BUILD.architectures and torch.cuda.is_available():
+        yield f"cuda: {CPU_BUILD}"

@@ -64,6 +64,8 @@ def _open(options: argparse.Namespace) -> tuple[GgufFile, str]:
     gpus = _info.gpu_count()
     devices = ["cpu", *["cuda"][:gpus], *(f"cuda:{index}" for index in range(gpus))]
     device = options.device or ("cuda" if gpus else "cpu")
+    if options.device != "cpu" and not gpus and torch.cuda.is_available():
+        raise ValueError(f"{_info.CPU_BUILD}, or pass --device cpu")
     if device not in devices:
         raise ValueError(
             f"there is no device {device!r} that opkiln can use; there is {', '.join(devices)}"

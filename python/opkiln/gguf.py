@@ -22,9 +22,14 @@ def gguf_linear(x: Tensor, data: Tensor, type: int, bias: Tensor | None = None) 
     return torch.ops.opkiln.gguf_linear(x, data, type, bias)
 
 
-def gguf_gated_linear(x: Tensor, data: Tensor, type: int) -> Tensor:
-    """silu(x @ gate.T) * (x @ up.T), where the rows of `data` are those of gate and up in turn."""
-    return torch.ops.opkiln.gguf_gated_linear(x, data, type)
+def gguf_gated_linear(
+    x: Tensor, data: Tensor, type: int, bias: Tensor | None = None, activation: str = "silu"
+) -> Tensor:
+    """activation(x @ gate.T) * (x @ up.T), where `data` and `bias` have gate and up in turn.
+
+    The activation is "silu", "gelu_tanh" or "clamped_swiglu".
+    """
+    return torch.ops.opkiln.gguf_gated_linear(x, data, type, bias, activation)
 
 
 def gguf_normed_linear(
@@ -35,12 +40,15 @@ def gguf_normed_linear(
     types: list[int],
     biases: list[Tensor] | None = None,
     gated: bool = False,
+    activation: str = "silu",
 ) -> Tensor:
     """`gguf_linear` of `rms_norm(x, norm_weight, epsilon)` with each part of `data`, side by side.
 
     With `gated` it is `gguf_gated_linear`, and there is one part.
     """
-    return torch.ops.opkiln.gguf_normed_linear(x, norm_weight, epsilon, data, types, biases, gated)
+    return torch.ops.opkiln.gguf_normed_linear(
+        x, norm_weight, epsilon, data, types, biases, gated, activation
+    )
 
 
 def gguf_linear_backward(grad_output: Tensor, data: Tensor, type: int) -> Tensor:
@@ -66,8 +74,8 @@ def dequant_gguf_q4k_batched(packed: Tensor, scales: Tensor, mins: Tensor, feat_
 def split_q4k(data: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Turns rows of a file's Q4_K blocks into `packed` [..., n, 16], `scales` and `mins` [..., n].
 
-    n counts a row's groups of 32 values. Their factors are multiplied out and rounded to float16,
-    so the values are close to the file's, not equal to them.
+    n counts a row's groups of 32 values. Their scales and mins are multiplied out and rounded to
+    float16, so the values are close to the file's, not equal to them.
     """
     if data.dtype != torch.uint8 or data.dim() == 0 or data.shape[-1] % _Q4_K_BYTES != 0:
         raise ValueError(
@@ -77,7 +85,7 @@ def split_q4k(data: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     blocks = data.unflatten(-1, (data.shape[-1] // _Q4_K_BYTES, _Q4_K_BYTES))
     units = blocks[..., :4].clone(memory_format=torch.contiguous_format).view(torch.float16)
 
-    def factors(which: int) -> Tensor:
+    def per_group(which: int) -> Tensor:
         own = blocks[..., 4 + 4 * which : 8 + 4 * which]
         later = (blocks[..., 12:16] >> 4 * which & 15) | (own >> 6 << 4)
         multiples = torch.cat([own & 63, later], dim=-1)
@@ -85,6 +93,6 @@ def split_q4k(data: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
     # Each 32 bytes hold two groups. A group's halves become the two nibbles of 16 bytes.
     nibbles = blocks[..., 16:].unflatten(-1, (4, 2, 16))
-    codes = torch.stack([nibbles & 15, nibbles >> 4], dim=-3)
-    packed = codes[..., 0, :] | codes[..., 1, :] << 4
-    return packed.flatten(-4, -2), factors(0), factors(1)
+    quants = torch.stack([nibbles & 15, nibbles >> 4], dim=-3)
+    packed = quants[..., 0, :] | quants[..., 1, :] << 4
+    return packed.flatten(-4, -2), per_group(0), per_group(1)

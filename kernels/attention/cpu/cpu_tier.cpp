@@ -100,7 +100,7 @@ void multiply_keys(Scores* scores, const float* queries, const Tile<kKeys>& keys
   }
 }
 
-// Replaces a row's products by their weights, and returns the factor for its earlier sums.
+// Replaces a row's products by their probabilities, and returns the factor for its accumulators.
 float weigh(Scores& scores, RowState& state, const Params& p, Range visible) {
   for (int i = 0; i < kKeys; i += kLanes) {
     Vector score = Vector::loadu(scores + i) * Vector(p.scale);
@@ -153,7 +153,7 @@ template <class Body>
 void for_each_group(int count, Body body) {
   int row = 0;
   for (; row + kRowsAtOnce <= count; row += kRowsAtOnce) body.template operator()<kRowsAtOnce>(row);
-  // One row alone has too few sums to hide the latency of their additions.
+  // One row alone has too few accumulators to hide the latency of their additions.
   if (count - row == 3) body.template operator()<3>(row);
   if (count - row == 2) body.template operator()<2>(row);
   if (count - row == 1) body.template operator()<1>(row);
@@ -168,7 +168,7 @@ __attribute__((flatten)) void attend(const Params& p, const Task& task, RowState
   const int rows = task.rows.count;
   for (int row = 0; row < rows; ++row) {
     queries.widen<T>(row, task.rows.source(p, row));
-    states[row].row_max = -FLT_MAX;  // finite, so that a hidden score always gets weight 0
+    states[row].row_max = -FLT_MAX;  // finite, so that a masked score always gets weight 0
     states[row].row_sum = 0;
     std::memset(states[row].acc, 0, tile.pitch() * sizeof(float));
   }

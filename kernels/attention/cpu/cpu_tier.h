@@ -1,6 +1,7 @@
 #pragma once
 
 #include "kernels/attention/sequence.h"
+#include "kernels/attention/softmax_merge.h"
 #include "kernels/cpu/tier.h"
 
 namespace opkiln::kernels::attention {
@@ -9,9 +10,7 @@ namespace opkiln::kernels::attention {
 inline constexpr int kCpuRows = 64;
 
 // One row's online softmax.
-struct RowState {
-  float row_max;
-  float row_sum;
+struct RowState : SoftmaxState {
   alignas(64) float acc[kMaxDims];
 };
 

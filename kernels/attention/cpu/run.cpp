@@ -8,7 +8,6 @@
 #include <array>
 #include <atomic>
 #include <cmath>
-#include <cstring>
 #include <vector>
 
 #include "kernels/attention/cpu/cpu_tier.h"
@@ -48,21 +47,19 @@ Sequence checked_sequence(const Params& p, int index) {
 }
 
 void store(const Params& p, int64_t place, const RowState& state) {
-  const float factor = state.row_sum == 0 ? 0 : 1 / state.row_sum;
-  p.lse[place] = state.row_max + std::log(state.row_sum);
+  const float factor = state.normalizer();
+  p.lse[place] = state.lse();
   cpu::Floats::dispatch(p.dtype, [&]<class T>() {
     T* out = static_cast<T*>(p.out) + place * p.dim;
     for (int i = 0; i < p.dim; ++i) out[i] = T(state.acc[i] * factor);
   });
 }
 
-void update(RowState& state, const RowState& other, int dim) {
-  const float row_max = std::max(state.row_max, other.row_max);
-  const float own = std::exp(state.row_max - row_max);
-  const float added = std::exp(other.row_max - row_max);
-  state.row_max = row_max;
-  state.row_sum = state.row_sum * own + other.row_sum * added;
-  for (int i = 0; i < dim; ++i) state.acc[i] = state.acc[i] * own + other.acc[i] * added;
+void merge(RowState& state, const RowState& other, int dim) {
+  const SoftmaxState parts[] = {other};
+  const auto rescale = state.merge(parts, [](float x) { return std::exp(x); });
+  for (int i = 0; i < dim; ++i)
+    state.acc[i] = state.acc[i] * rescale.own + other.acc[i] * rescale.parts[0];
 }
 
 void run_numbered(const Params& p, const Work& work, int number, RowState* own, RowState* parts) {
@@ -93,7 +90,7 @@ void merge_parts(const Params& p, const Work& work, RowState* parts) {
     for (int row = 0; row < rows.count; ++row) {
       RowState& state = parts[work.state_of(p, kv_head, 0) + row];
       for (int part = 1; part < work.parts; ++part) {
-        update(state, parts[work.state_of(p, kv_head, part) + row], p.dim);
+        merge(state, parts[work.state_of(p, kv_head, part) + row], p.dim);
       }
       store(p, rows.place(p, row), state);
     }
@@ -101,7 +98,7 @@ void merge_parts(const Params& p, const Work& work, RowState* parts) {
 }
 
 void fill_stray_tokens(const Params& p) {
-  std::vector<std::array<int, 2>> changes(p.tokens + 1);  // in the invalid and the valid claims
+  std::vector<std::array<int, 2>> changes(p.tokens + 1);  // in the invalid and the valid ranges
   for (int index = 0; index < p.batch; ++index) {
     const QueryRange range = query_range_of(p, index);
     ++changes[range.tokens.begin][range.is_valid];
@@ -112,7 +109,7 @@ void fill_stray_tokens(const Params& p) {
     valid += changes[token][1];
     const TokenStatus status = status_of_token(valid, invalid);
     if (status == TokenStatus::kComputed) continue;
-    const RowState state{.row_sum = status == TokenStatus::kPadding ? 0 : NAN};
+    const RowState state{{.row_sum = status == TokenStatus::kPadding ? 0 : NAN}, {}};
     for (int head = 0; head < p.heads(); ++head) store(p, token * p.heads() + head, state);
   }
 }
@@ -149,23 +146,6 @@ void run_cpu(const Params& p) {
     if (work.parts > 1) merge_parts(p, work, parts.data());
   }
   if (p.is_ragged()) fill_stray_tokens(p);
-}
-
-void run_cpu(const CacheWrite& w) {
-  constexpr int64_t kGrainBytes = 65536;
-  at::parallel_for(0, w.tokens, ceil_div(kGrainBytes, w.heads * w.head_bytes),
-                   [&](int64_t begin, int64_t end) {
-                     for (int64_t token = begin; token < end; ++token) {
-                       const int64_t slot = w.slots[token];
-                       if (!w.has(slot)) continue;
-                       for (int64_t head = 0; head < w.heads; ++head) {
-                         std::memcpy(w.k_cache.at(slot / w.page_size, slot % w.page_size, head),
-                                     w.k.at(token, head), w.head_bytes);
-                         std::memcpy(w.v_cache.at(slot / w.page_size, slot % w.page_size, head),
-                                     w.v.at(token, head), w.head_bytes);
-                       }
-                     }
-                   });
 }
 
 }  // namespace opkiln::kernels::attention

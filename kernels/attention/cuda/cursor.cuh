@@ -1,5 +1,6 @@
-// Lays the sequences end to end on an axis, each as long as a `cost` function says, and finds the
-// one at a given place. Every block does this for itself, so no kernel has to plan.
+// A prefix sum for the scheduler: lays the sequences end to end on an axis, each as long as a
+// `cost` function says, and finds the one at a given place. Every block does this for itself, so no
+// kernel has to plan.
 #pragma once
 
 #include <cub/warp/warp_scan.cuh>

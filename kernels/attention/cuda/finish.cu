@@ -1,6 +1,7 @@
 // The last kernel of an attention call. Its first warps merge the parts of rows whose keys were
 // divided, a row at a time and in a fixed order. In a ragged batch, the others fill the tokens that
-// do not belong to exactly one sequence.
+// do not belong to exactly one sequence. Merging within the launch before would need flags that
+// were cleared before that.
 
 #include "kernels/attention/cuda/launchers.h"
 #include "kernels/attention/cuda/merge.cuh"

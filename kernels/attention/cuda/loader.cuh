@@ -1,6 +1,9 @@
 // Copies queries, keys and values into tiles of shared memory. A tile is one shared-memory tile of
 // cuda/swizzle.cuh for each 128 bytes of a row. Rows that are not wanted and columns past the head
 // size become zero without being read, so whatever an unused slot holds never meets a product.
+//
+// Every kernel uses these per-thread cp.async copies. They follow any page size and skip unused
+// slots, and with them prefill is level with cuDNN on dense keys, so there is no path on TMA.
 #pragma once
 
 #include "kernels/attention/plan.h"
@@ -137,10 +140,10 @@ class KeyLoader {
     const int entry = key / p_.page_size;
     slot_ = key - entry * p_.page_size;
     const uint32_t* words =
-        static_cast<const uint32_t*>(table_.data) + entry * (table_.stride << table_.is_wide);
+        static_cast<const uint32_t*>(table_.data) + entry * (table_.stride << table_.is_int64);
     const bool is_wanted = key < keys_.end;
     low_word_ = is_wanted ? words[0] : 0;
-    high_word_ = is_wanted && table_.is_wide ? words[1] : 0;
+    high_word_ = is_wanted && table_.is_int64 ? words[1] : 0;
   }
 
   const Params& p_;

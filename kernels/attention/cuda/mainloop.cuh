@@ -1,21 +1,22 @@
-// Attention with an online softmax, for sm_80 and later: the kernel behind decode/split_kv.cu and
-// prefill/mma.cu.
+// FlashAttention's main loop, with its online softmax, for sm_80 and later: the kernel behind
+// decode/split_kv.cu and prefill/mma.cu.
 //
 // A block takes tasks from its schedule. It keeps a task's queries in shared memory, and streams
 // tiles of K and V in turn through a pipeline of asynchronous copies. In prefill the warps divide
 // the rows. In decode there are only 16 rows, so they divide each tile's keys; a warp then reads
-// only what it copied itself, and meets the others once, to pool their sums at the task's end.
+// only what it copied itself, and meets the others once, to merge their rows at the task's end.
 #pragma once
 
 #include "kernels/attention/cuda/epilogue.cuh"
 #include "kernels/attention/cuda/launchers.h"
 #include "kernels/attention/cuda/mma.cuh"
 #include "kernels/attention/cuda/scheduler.cuh"
+#include "kernels/attention/softmax_merge.h"
 #include "kernels/cuda/launch.cuh"
 
 namespace opkiln::kernels::attention {
 
-// Adds the other warps' sums to the first one's. `scratch` is shared memory that no one still uses.
+// Merges the other warps' rows into the first one's. `scratch` is shared memory that is free.
 template <int kWarps, int kCount>
 __device__ __forceinline__ void merge_warps(float (&acc)[kCount], Softmax& softmax, float unit,
                                             uint8_t* scratch) {
@@ -35,28 +36,35 @@ __device__ __forceinline__ void merge_warps(float (&acc)[kCount], Softmax& softm
   __syncthreads();
   if (warp > 0) return;
 
-  Softmax others[kWarps];
-  float new_max[2] = {softmax.row_max[0], softmax.row_max[1]};
+  if constexpr (kWarps > 1) {
+    SoftmaxState others[2][kWarps - 1];
 #pragma unroll
-  for (int other = 1; other < kWarps; ++other) {
-    const float4 state = place(other, kCount / 4);
-    others[other] = {{state.x, state.y}, {state.z, state.w}};
-    new_max[0] = fmaxf(new_max[0], state.x);
-    new_max[1] = fmaxf(new_max[1], state.y);
-  }
-  softmax.raise(new_max, unit).apply(acc);
+    for (int other = 1; other < kWarps; ++other) {
+      const float4 state = place(other, kCount / 4);
+      others[0][other - 1] = {state.x, state.z};
+      others[1][other - 1] = {state.y, state.w};
+    }
+    const auto merge_half = [&](int half) {
+      SoftmaxState own{softmax.row_max[half], softmax.row_sum[half]};
+      const auto rescale =
+          own.merge(others[half], [&](float x) { return ptx::ex2_approx_ftz(x * unit); });
+      softmax.row_max[half] = own.row_max;
+      softmax.row_sum[half] = own.row_sum;
+      return rescale;
+    };
+    const auto upper = merge_half(0);
+    const auto lower = merge_half(1);
+    Softmax::Rescale{upper.own, lower.own}.apply(acc);
 #pragma unroll
-  for (int other = 1; other < kWarps; ++other) {
-    const Softmax::Rescale rescale = others[other].raise(new_max, unit);
-    softmax.row_sum[0] += others[other].row_sum[0];
-    softmax.row_sum[1] += others[other].row_sum[1];
+    for (int other = 1; other < kWarps; ++other) {
 #pragma unroll
-    for (int i = 0; i < kCount; i += 4) {
-      const float4 more = place(other, i / 4);
-      acc[i] = fmaf(more.x, rescale.halves[0], acc[i]);
-      acc[i + 1] = fmaf(more.y, rescale.halves[0], acc[i + 1]);
-      acc[i + 2] = fmaf(more.z, rescale.halves[1], acc[i + 2]);
-      acc[i + 3] = fmaf(more.w, rescale.halves[1], acc[i + 3]);
+      for (int i = 0; i < kCount; i += 4) {
+        const float4 more = place(other, i / 4);
+        acc[i] = fmaf(more.x, upper.parts[other - 1], acc[i]);
+        acc[i + 1] = fmaf(more.y, upper.parts[other - 1], acc[i + 1]);
+        acc[i + 2] = fmaf(more.z, lower.parts[other - 1], acc[i + 2]);
+        acc[i + 3] = fmaf(more.w, lower.parts[other - 1], acc[i + 3]);
+      }
     }
   }
 }
@@ -148,10 +156,10 @@ __global__ void __launch_bounds__(Shape::kTiling.warps* cuda::kWarpSize, Shape::
       *reinterpret_cast<SchedulerStorage<kTiling.warps>*>(shared + kTiling.tile_bytes());
   cuda::pdl_trigger();
 
-  // A decode block that starts early warms up: it works out its first task from lengths and pages
-  // that the previous kernel may still be writing, and only prefetches. That keeps memory busy
-  // between the kernels. It is the same code both times, so that its instructions are fetched early
-  // too.
+  // A decode block that PDL starts early warms up: it works out its first task from lengths and
+  // pages that the previous kernel may still be writing, and only prefetches. That keeps memory
+  // busy between the kernels. It is the same code both times, so that its instructions are fetched
+  // early too.
 #pragma unroll 1
   for (bool is_warm_up = kTiling.warps_share_rows && plan.pdl;; is_warm_up = false) {
     if (!is_warm_up) cuda::pdl_wait();

@@ -1,9 +1,8 @@
-// Merges the parts of a row whose keys were divided, in a fixed order, and stores the result.
+// The split-KV reduction: merges the parts of a row in a fixed order, and stores the result.
 #pragma once
 
-#include <cfloat>
-
 #include "kernels/attention/attention.h"
+#include "kernels/attention/softmax_merge.h"
 #include "kernels/cuda/types.cuh"
 
 namespace opkiln::kernels::attention {
@@ -21,43 +20,35 @@ __device__ __forceinline__ void merge_row(const Params& p, int64_t place, int pa
   using Four = cuda::Pack<float>;
   for (int column = threadIdx.x % cuda::kWarpSize * 4; column < p.dim;
        column += 4 * cuda::kWarpSize) {
-    float row_max = -FLT_MAX;
-    float row_sum = 0;
+    SoftmaxState softmax;
     Four acc = {};
     for (int first = 0; first < parts; first += kPartsAtOnce) {
-      float lse[kPartsAtOnce];
+      SoftmaxState states[kPartsAtOnce];  // A part comes normalized, so its sum is 1.
       Four values[kPartsAtOnce];
 #pragma unroll
       for (int i = 0; i < kPartsAtOnce; ++i) {
         const Part part = part_at(min(first + i, parts - 1));
-        lse[i] = first + i < parts ? *part.lse : -INFINITY;
+        states[i] = {first + i < parts ? *part.lse : -INFINITY, 1};
         values[i] = first + i < parts ? cuda::load_pack(part.out + column) : Four{};
       }
-      float new_max = row_max;
+      const auto rescale = softmax.merge(states, [](float x) { return __expf(x); });
 #pragma unroll
-      for (const float value : lse) new_max = fmaxf(new_max, value);
-      const float rescale = __expf(row_max - new_max);
-      row_max = new_max;
-      row_sum *= rescale;
+      for (int j = 0; j < Four::kSize; ++j) {
+        acc.values[j] *= rescale.own;
 #pragma unroll
-      for (float& sum : acc.values) sum *= rescale;
-#pragma unroll
-      for (int i = 0; i < kPartsAtOnce; ++i) {
-        const float weight = __expf(lse[i] - row_max);
-        row_sum += weight;
-#pragma unroll
-        for (int j = 0; j < Four::kSize; ++j) acc.values[j] += weight * values[i].values[j];
+        for (int i = 0; i < kPartsAtOnce; ++i)
+          acc.values[j] += rescale.parts[i] * values[i].values[j];
       }
     }
 
-    const float factor = row_sum == 0 ? 0 : 1 / row_sum;
+    const float factor = softmax.normalizer();
     struct alignas(4 * sizeof(T)) {
       T values[4];
     } result;
 #pragma unroll
     for (int j = 0; j < Four::kSize; ++j) result.values[j] = T(acc.values[j] * factor);
     *reinterpret_cast<decltype(result)*>(static_cast<T*>(p.out) + place * p.dim + column) = result;
-    if (column == 0) p.lse[place] = row_max + logf(row_sum);
+    if (column == 0) p.lse[place] = softmax.lse();
   }
 }
 

@@ -1,8 +1,8 @@
-// How the blocks of a launch share out the work. `next` gives a block's tasks one by one, and then
-// one with no rows. It is called together by the block's first kWarps warps.
+// The tile schedulers: how the blocks of a launch share out the work. `next` gives a block's tasks
+// one by one, and then one with no rows. It is called together by the block's first kWarps warps.
 //
-// Keys are never divided if a claim is invalid: finish.cu could then merge into a row that it also
-// sets to NaN.
+// Keys are never divided if a query range is invalid: finish.cu could then merge into a row that it
+// also sets to NaN.
 #pragma once
 
 #include "kernels/attention/cuda/cursor.cuh"
@@ -110,7 +110,7 @@ class PrefillScheduler {
                               bool /*is_warm_up*/ = false)
       : p_(p), plan_(plan), storage_(storage) {
     const BatchScan all = cursor_.scan(p, cost(), storage.scans);
-    // Only claims that overlap could add up to more.
+    // Only query ranges that overlap could add up to more.
     tasks_ = min<int64_t>(all.cost, kMaxCount / p.kv_heads) * p.kv_heads;
     const bool splits = plan.prefill.may_split && all.has_valid_ranges && tasks_ > 0;
     splits_ = splits ? max(1, plan.prefill.blocks / tasks_) : 1;

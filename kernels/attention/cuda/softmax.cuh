@@ -1,4 +1,4 @@
-// The online softmax of a warp's 16 rows, in the layout of tensor-core results: lane 4 * g + t has
+// The online softmax of a warp's 16 rows, in the layout of mma accumulators: lane 4 * g + t has
 // rows g and g + 8, and its value i is in column i / 4 * 8 + 2 * t + i % 2 of the half i / 2 % 2.
 #pragma once
 
@@ -81,7 +81,7 @@ class Mask {
 };
 
 struct Softmax {
-  // A row's factor for what it has summed so far.
+  // Each row's factor for its accumulators.
   struct Rescale {
     float halves[2];
 
@@ -92,15 +92,15 @@ struct Softmax {
     }
   };
 
-  float row_max[2] = {-FLT_MAX, -FLT_MAX};  // finite, so that a hidden score always gets weight 0
+  float row_max[2] = {-FLT_MAX, -FLT_MAX};  // finite, so that a masked score always gets weight 0
   float row_sum[2] = {0, 0};                // of this lane's weights
 
   // Replaces the scores by their weights.
   template <int kCount>
   __device__ __forceinline__ Rescale update(float (&scores)[kCount], float unit) {
     const auto larger = [](float a, float b) { return fmaxf(a, b); };
-    float chains[4] = {row_max[0], scores[1], row_max[1],
-                       scores[3]};  // four, to hide their latency
+    // Four, to hide their latency.
+    float chains[4] = {row_max[0], scores[1], row_max[1], scores[3]};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) chains[i % 4] = larger(chains[i % 4], scores[i]);
     const float new_max[2] = {across_row(larger(chains[0], chains[1]), larger),

@@ -23,4 +23,10 @@ __device__ __forceinline__ float max_nan(float a, float b) {
   return result;
 }
 
+__device__ __forceinline__ float min_nan(float a, float b) {
+  float result;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
 }  // namespace opkiln::kernels::ptx

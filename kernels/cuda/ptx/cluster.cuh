@@ -1,4 +1,5 @@
-// Hopper's clusters. Code for earlier cards may hold these calls, but must not reach them.
+// Thread block clusters and distributed shared memory, on sm_90 and later. Code for earlier cards
+// may hold these calls, but must not reach them.
 #pragma once
 
 namespace opkiln::kernels::ptx {

@@ -1,4 +1,4 @@
-// Copies from global to shared memory that bypass registers (sm_80 and later).
+// cp.async: copies from global to shared memory that bypass registers (sm_80 and later).
 #pragma once
 
 #include <cstdint>

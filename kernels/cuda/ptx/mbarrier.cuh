@@ -1,4 +1,4 @@
-// Barriers in shared memory. They count arrivals, and on Hopper bytes still to be copied too.
+// Barriers in shared memory. They count arrivals, and from sm_90 on the bytes of TMA copies too.
 #pragma once
 
 #include <cstdint>
@@ -56,8 +56,7 @@ class Mbarrier {
   uint64_t state_;
 };
 
-// Makes the ordinary writes to shared memory that this thread has seen visible to wgmma and the
-// copy engine.
+// Makes the ordinary writes to shared memory that this thread has seen visible to wgmma and TMA.
 __device__ __forceinline__ void fence_proxy_async() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

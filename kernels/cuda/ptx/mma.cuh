@@ -1,8 +1,10 @@
-// A warp's matrix product on 16-bit values (sm_80 and later).
+// mma.sync.m16n8k16 on 16-bit values, and ldmatrix (sm_80 and later).
 //
-// Lane 4 * g + t holds, of the 16 x 16 A operand, the pairs that start at (row g, column 2t),
-// (g + 8, 2t), (g, 2t + 8) and (g + 8, 2t + 8); of the 16 x 8 right one, rows 2t, 2t + 1 and
-// 2t + 8, 2t + 9 of column g; and of the result, columns 2t and 2t + 1 of rows g and g + 8.
+// What lane 4 * g + t holds. Each register of A and B is two values that are neighbours along K.
+//
+//   A, 16 x 16    k: 2t    2t + 8      B, 16 x 8      n: g      D, 16 x 8    n: 2t    2t + 1
+//   row g            a[0]  a[2]        k: 2t             b0     row g           d[0]  d[1]
+//   row g + 8        a[1]  a[3]        k: 2t + 8         b1     row g + 8       d[2]  d[3]
 #pragma once
 
 #include <cuda_bf16.h>

@@ -1,4 +1,4 @@
-// For kernels whose warps have different jobs.
+// For warp-specialized kernels.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +9,8 @@ namespace opkiln::kernels::ptx {
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xffffffffu, value, 0); }
 __device__ __forceinline__ int uniform_warp_index() { return uniform(threadIdx.x / 32); }
 
-// Hopper: true in one lane of a converged warp. After a test of the lane's number instead, the
-// compiler would put a loop over the lanes around each TMA copy.
+// From sm_90 on: true in one lane of a converged warp. After a test of the lane's number instead,
+// the compiler would put a loop over the lanes around each TMA copy.
 __device__ __forceinline__ bool elect_sync() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
@@ -18,7 +18,8 @@ __device__ __forceinline__ bool elect_sync() {
   return elected != 0;
 }
 
-// A barrier for some of a block's threads, in whole warps. Number 0 belongs to __syncthreads().
+// A named barrier for some of a block's threads, in whole warps. Number 0 belongs to
+// __syncthreads().
 __device__ __forceinline__ void bar_sync(int threads, int barrier = 1) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }

@@ -1,4 +1,5 @@
-// Hopper's warpgroup matrix product. All 128 threads of a warpgroup make each call together:
+// wgmma, the warpgroup matrix product of sm_90a. All 128 threads of a warpgroup make each call
+// together:
 //
 //   wgmma_fence(d);  wgmma(d, ...); ...  wgmma_commit_group();  wgmma_wait_group<0>(d);
 #pragma once
@@ -12,7 +13,7 @@ namespace opkiln::kernels::ptx {
 
 inline constexpr int kWarpgroupSize = 128;
 
-// One thread's share of a float32 result of 64 rows. A warp's part is a row of mma results.
+// One thread's accumulators for a result of 64 rows. A warp's part is a row of mma results.
 template <int kWidth>
 struct AccumulatorsOf {
   static_assert(kWidth == 32 || kWidth == 64 || kWidth == 128 || kWidth == 256);
@@ -32,16 +33,16 @@ using Accumulators = AccumulatorsOf<128>;
 // An operand in shared memory.
 class SmemDescriptor {
  public:
-  // Not swizzled: 16-byte pieces along the depth, with the pieces of consecutive rows adjacent. One
+  // Not swizzled: 16-byte pieces along K, with the pieces of consecutive rows adjacent. One
   // product takes two pieces of each row, `piece_stride` bytes apart.
   __device__ SmemDescriptor(const void* shared, uint32_t piece_stride)
       : bits_((shared_address(shared) & 0x3ffff) / 16 | uint64_t{piece_stride / 16} << 16 |
               kEightRows << 32) {}
 
-  // A shared-memory tile of cuda/swizzle.cuh, with the depth along its rows.
+  // A shared-memory tile of cuda/swizzle.cuh, K-major.
   __device__ static SmemDescriptor smem_tile(const void* shared) { return swizzled(shared, 16); }
 
-  // Shared-memory tiles `smem_tile_bytes` apart, with the depth across their rows. For a product
+  // Shared-memory tiles `smem_tile_bytes` apart, with K across their rows. For a product
   // with kTransposes.
   __device__ static SmemDescriptor transposed_smem_tiles(const void* shared,
                                                          uint32_t smem_tile_bytes) {

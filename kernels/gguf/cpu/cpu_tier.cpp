@@ -1,4 +1,4 @@
-// Expansion and the product with a few rows, in the vector instructions of one tier.
+// Dequantization and the GEMV, in the vector instructions of one tier.
 //
 // Up to three rows of x meet the weights while they are still in registers. For more rows,
 // stretches of four weight rows are dequantized into the first-level cache and multiplied there.
@@ -90,7 +90,7 @@ bool add_directly(const GemmParams& p, int64_t begin, int64_t end) {
   return true;
 }
 
-// Their sums take half of the vector registers.
+// Their accumulators take half of the vector registers.
 constexpr int kWeightRows = 4;
 constexpr int kXRows = Vector::size() == 16 ? 4 : 2;
 using Panel = float[kWeightRows][kCpuStretch];
@@ -170,18 +170,18 @@ void run_range<cpu::Tier::OPKILN_TIER>(const SplitDequantizeParams& params, int6
 }
 
 template <>
-void run_range<cpu::Tier::OPKILN_TIER>(const GemmParams& product, int64_t begin, int64_t end) {
-  const Weight& weight = product.weight;
-  const auto* x = static_cast<const float*>(product.x);
-  const auto* bias = static_cast<const float*>(product.bias);
-  auto* out = static_cast<float*>(product.out);
-  for (int64_t i = 0; i < product.rows; ++i) {
+void run_range<cpu::Tier::OPKILN_TIER>(const GemmParams& params, int64_t begin, int64_t end) {
+  const Weight& weight = params.weight;
+  const auto* x = static_cast<const float*>(params.x);
+  const auto* bias = static_cast<const float*>(params.bias);
+  auto* out = static_cast<float*>(params.out);
+  for (int64_t i = 0; i < params.rows; ++i) {
     for (int64_t row = begin; row < end; ++row)
-      out[i * product.out_stride + row] = bias == nullptr ? 0 : bias[i * product.bias_stride + row];
+      out[i * params.out_stride + row] = bias == nullptr ? 0 : bias[i * params.bias_stride + row];
   }
   bool is_done = false;
   Formats::dispatch(weight.type,
-                    [&]<class Format>() { is_done = add_directly<Format>(product, begin, end); });
+                    [&]<class Format>() { is_done = add_directly<Format>(params, begin, end); });
   if (is_done) return;
 
   const auto dequantize = dequantizer_for(weight.type);
@@ -192,10 +192,10 @@ void run_range<cpu::Tier::OPKILN_TIER>(const GemmParams& product, int64_t begin,
       const int64_t count = min(kCpuStretch, weight.columns - first);
       for (int j = 0; j < rows; ++j)
         dequantize(weight.data + (row + j) * weight.row_stride, first, count, panel[j]);
-      for (int64_t i = 0; i < product.rows; i += kXRows) {
-        add_products(panel, x + i * product.x_stride + first, product.x_stride,
-                     min<int64_t>(kXRows, product.rows - i), count,
-                     out + i * product.out_stride + row, product.out_stride, rows);
+      for (int64_t i = 0; i < params.rows; i += kXRows) {
+        add_products(panel, x + i * params.x_stride + first, params.x_stride,
+                     min<int64_t>(kXRows, params.rows - i), count,
+                     out + i * params.out_stride + row, params.out_stride, rows);
       }
     }
   }

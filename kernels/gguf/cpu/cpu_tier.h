@@ -7,7 +7,7 @@
 
 namespace opkiln::kernels::gguf {
 
-// Expansions are shared out in stretches of a row, so that one long row uses every thread.
+// Dequantization is shared out in stretches of a row, so that one long row uses every thread.
 inline constexpr int64_t kCpuStretch = 1024;
 
 // Each works on the calling thread: on stretches, blocks and weight rows [begin, end).
@@ -16,6 +16,6 @@ void run_range(const DequantizeParams& params, int64_t begin, int64_t end);
 template <cpu::Tier kTier>
 void run_range(const SplitDequantizeParams& params, int64_t begin, int64_t end);
 template <cpu::Tier kTier>
-void run_range(const GemmParams& product, int64_t begin, int64_t end);
+void run_range(const GemmParams& params, int64_t begin, int64_t end);
 
 }  // namespace opkiln::kernels::gguf

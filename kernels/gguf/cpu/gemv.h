@@ -1,6 +1,7 @@
-// The product of a quantized weight with each row of x in turn, in AVX2 or AVX-512. A group's
-// quants are multiplied by x as they are. Its scale then applies to their sum, and its offset to
-// the sum of x. For files that are compiled once per tier.
+// The GEMV of a quantized weight with each row of x in turn, in AVX2 or AVX-512. A group's
+// quants are multiplied by x as they are. Its scale then applies to their sum, and its min to
+// the sum of x. A vector holds the same k16 of several weight rows: unpacking one row at a time
+// takes up to twice as long, mostly for its scales. For files that are compiled once per tier.
 #pragma once
 
 #include <vector>
@@ -34,7 +35,7 @@ __attribute__((flatten)) Vector dot_rows(RowsReader rows, const float* x, const 
 #pragma GCC unroll 16
     for (int group = 0; group < kGroups; ++group) {
       const Vector x_sum = repeated(x_sums++->values);
-      Vector sums[2] = {x_sum};  // One would wait for its own additions.
+      Vector sums[2] = {x_sum};  // One accumulator would wait for its own additions.
 #pragma GCC unroll 8
       for (unsigned i = 0; i < Format::kGroup / 4; ++i, x += 4) {
         const RowWords k16 = Format::quants(rows, group * Format::kGroup / kK16 + i / 4);
@@ -58,7 +59,7 @@ template <class Format>
 void add_dots(const GemmParams& p, int64_t begin, int64_t end) {
   const Weight& weight = p.weight;
   const auto* x = static_cast<const float*>(p.x);
-  // Without an offset, a group's sum starts from the share of the format's zero.
+  // Without a min, a group's sum starts from the share of the format's zero.
   constexpr float kFactor = Format::kHasMin ? 1 : -Format::kZero;
   static_assert(!Format::kHasMin || Format::kZero == 0);
   const int64_t groups = weight.columns / Format::kGroup;

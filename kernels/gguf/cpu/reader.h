@@ -120,13 +120,13 @@ K16 widen(const Stored* stored) {
 }
 
 // Calls `body(column, parity, quants, scale_min)` for each group, with the quants of each of its
-// runs. `parity` alternates within a block, and is a constant once inlined.
+// k16s. `parity` alternates within a block, and is a constant once inlined.
 template <class Format, class Body>
 void for_each_group(const uint8_t* blocks, int64_t count, Body body) {
   constexpr int kGroups = Format::kValues / Format::kGroup;
   constexpr int kK16PerGroup = Format::kGroup / kK16;
   for (int64_t first = 0; first < count; first += Format::kValues, blocks += Format::kBytes) {
-    // With the factors in memory, loads broadcast them, and the busy vector units need not.
+    // With the scales in memory, loads broadcast them, and the busy vector units need not.
     float scales[kGroups];
     float offsets[kGroups];
     const auto find_factors = [&](int group) {
@@ -134,7 +134,7 @@ void for_each_group(const uint8_t* blocks, int64_t count, Body body) {
       scales[group] = scale_min.scale;
       offsets[group] = scale_min.min;
     };
-    // GCC vectorizes 16 pairs of factors well only as a loop, and the others only unrolled.
+    // GCC vectorizes 16 scales and mins well only as a loop, and the others only unrolled.
     if constexpr (kGroups == 16 && Format::kHasMin) {
 #pragma GCC unroll 1
       for (int group = 0; group < kGroups; ++group) find_factors(group);
@@ -154,7 +154,7 @@ void for_each_group(const uint8_t* blocks, int64_t count, Body body) {
   }
 }
 
-// Calls `body(column, parity, k16)` for the runs that cover `count` values. Only an unquantized row
+// Calls `body(column, parity, k16)` for the k16s that cover `count` values. Only an unquantized row
 // can end within a k16, which zeros then fill.
 template <class Format, class Body>
 void for_each_k16(const uint8_t* blocks, int64_t count, Body body) {

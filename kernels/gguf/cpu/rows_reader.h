@@ -1,5 +1,5 @@
 // How AVX2 and AVX-512 read blocks (gguf/formats/block.h) of several rows at once. Each 16 bytes of
-// a vector belong to another row, so one instruction unpacks a k16 or a factor of them all. For
+// a vector belong to another row, so one instruction unpacks a k16 or a scale of them all. For
 // files that are compiled once per tier.
 #pragma once
 
@@ -117,7 +117,7 @@ struct RowsReader {
   }
   static RowFloats signed_real(RowWords words) { return real(words); }
 
-  // Codes [4 * quarter, 4 * quarter + 4) of each row's run.
+  // Quants [4 * quarter, 4 * quarter + 4) of each row's k16.
   static RowFloats four_of(RowWords quants, unsigned quarter) {
     const Words places = Words{0, 1, 2, 3} + (kOneByte + 4 * quarter);
     return real(Rowwise::pick(quants, Rowwise::repeat(places)));

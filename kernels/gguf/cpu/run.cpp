@@ -38,13 +38,8 @@ void run_cpu(const SplitDequantizeParams& params) {
   run_in_parallel(params, params.rows * ceil_div(params.columns, kValues), kValues);
 }
 
-// With more rows BLAS makes up for the trip of the dequantized weight through the cache.
-bool cpu_takes(const GemmParams& product) {
-  return product.dtype == DType::kFloat32 && product.rows <= 48;
-}
-
-void run_cpu(const GemmParams& product) {
-  run_in_parallel(product, product.weight.rows, product.rows * product.weight.columns);
+void run_cpu(const GemmParams& params) {
+  run_in_parallel(params, params.weight.rows, params.rows * params.weight.columns);
 }
 
 }  // namespace opkiln::kernels::gguf

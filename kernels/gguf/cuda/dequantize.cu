@@ -119,7 +119,7 @@ void run_cuda(const DequantizeParams& params, Stream stream) {
   Formats::dispatch(params.weight.type, [&]<class Format>() {
     DequantizeParams p = params;
     // Rows with no gaps are one long row, which leaves no warp half idle.
-    if (p.ids == nullptr &&
+    if (!p.ids.is_given() &&
         p.weight.row_stride == p.weight.columns / Format::kValues * Format::kBytes) {
       p.weight.columns *= p.rows;
       p.rows = 1;
@@ -127,11 +127,11 @@ void run_cuda(const DequantizeParams& params, Stream stream) {
     const int64_t stretches = ceil_div<int64_t>(p.weight.columns, kStretch<Format>);
     cuda::Floats::dispatch(p.dtype, [&]<class T>() {
       cuda::launch(dequantize<Format, T>,
-                   {.action = "expanding a GGUF weight",
+                   {.action = "dequantizing a GGUF weight",
                     .stream = stream,
                     .blocks = ceil_div<int64_t>(p.rows * stretches, kWarps),
                     .threads = kThreads,
-                    .pdl = current_gpu().hopper},
+                    .pdl = current_gpu().pdl},
                    p, stretches, end_of<Format>(params.weight));
     });
   });

@@ -1,15 +1,89 @@
+// The epilogue of the GEMV, the GEMM and the split-K reduction: from accumulators to `out`.
+//
+//   value = accumulator * scale + bias       (a residual is a bias with a row for each row of x)
+//   out   = value, or if gated: activation(value of row 2i) * (value of row 2i + 1)
+//
+// It takes the accumulators of two neighbouring weight rows, since those make one gated result.
 #pragma once
 
 #include "kernels/cuda/arithmetic.cuh"
+#include "kernels/cuda/types.cuh"
+#include "kernels/gguf/gguf.h"
 
 namespace opkiln::kernels::gguf {
 
-// silu(gate) * up, the result of a gated product. One of 16 bits takes five instructions.
 template <class T>
-__device__ __forceinline__ T gated(float gate, float up) {
-  if constexpr (sizeof(T) == 4) return math::Activations<float>::silu(gate) * up;
-  return T(gate *
-           ptx::rcp_approx_ftz(1 + ptx::ex2_approx_ftz(gate * -std::numbers::log2e_v<float>)) * up);
-}
+class Epilogue {
+ public:
+  struct alignas(2 * sizeof(T)) Pair {
+    T first;
+    T second;
+  };
+
+  // `row` is an even row of the weight. The functions' `x_row` counts from `first_x_row`.
+  __device__ Epilogue(const GemmParams& p, int64_t first_x_row, int row)
+      : p_(p),
+        bias_(static_cast<const T*>(p.bias) + first_x_row * p.bias_stride + row),
+        out_(static_cast<T*>(p.out) + first_x_row * p.out_stride + (row >> p.is_gated)),
+        has_second_(row + 1 < int(p.weight.rows)) {}
+
+  // Apart from the stores, so that a kernel can ask for it early.
+  __device__ __forceinline__ Pair load_bias(int x_row) const {
+    Pair bias = {};
+    if (p_.bias == nullptr) return bias;
+    bias.first = bias_[x_row * p_.bias_stride];
+    if (has_second_) bias.second = bias_[x_row * p_.bias_stride + 1];
+    return bias;
+  }
+
+  __device__ __forceinline__ static float2 values(float2 acc, Pair bias, float scale = 1) {
+    return {fmaf(acc.x, scale, float(bias.first)), fmaf(acc.y, scale, float(bias.second))};
+  }
+
+  __device__ __forceinline__ void store(int x_row, float2 values) const {
+    p_.is_gated ? store_gated(x_row, values) : store_plain(x_row, values);
+  }
+
+  // The two cases of `store`, for a kernel that decides once for many results.
+  __device__ __forceinline__ void store_gated(int x_row, float2 values) const {
+    out_[x_row * p_.out_stride] = T(gated(values.x, values.y));
+  }
+  __device__ __forceinline__ void store_plain(int x_row, float2 values) const {
+    out_[x_row * p_.out_stride] = T(values.x);
+    if (has_second_) out_[x_row * p_.out_stride + 1] = T(values.y);
+  }
+
+  // Whether a pair of 16-bit values can move as one word, by the two functions below.
+  __device__ bool can_vectorize() const {
+    const auto is_even = [](const void* start, int64_t stride) {
+      return stride % 2 == 0 && reinterpret_cast<uintptr_t>(start) % sizeof(Pair) == 0;
+    };
+    return has_second_ && is_even(p_.out, p_.out_stride) && is_even(p_.bias, p_.bias_stride);
+  }
+  __device__ __forceinline__ cuda::Half2<T> load_bias_vector(int x_row) const {
+    return *reinterpret_cast<const cuda::Half2<T>*>(bias_ + x_row * p_.bias_stride);
+  }
+  __device__ __forceinline__ void store_vector(int x_row, float2 values) const {
+    *reinterpret_cast<uint32_t*>(out_ + x_row * p_.out_stride) =
+        cuda::pack_half2<T>(values.x, values.y);
+  }
+
+ private:
+  // The formula of math/gate.h. A 16-bit result can do with the approximate instructions.
+  __device__ __forceinline__ float gated(float gate, float up) const {
+    const math::Gate<float>& c = p_.gate;
+    if constexpr (sizeof(T) == 4) return math::Activations<float>::gated(gate, up, c);
+    constexpr float kUnit = -std::numbers::log2e_v<float>;
+    const float g = ptx::min_nan(gate, c.limit);
+    const float u = ptx::max_nan(ptx::min_nan(up, c.limit), -c.limit) + c.shift;
+    const float slope = fmaf(c.cubic * kUnit, fminf(g * g, math::kMaxGateSquare), c.linear * kUnit);
+    return g * ptx::rcp_approx_ftz(1 + ptx::ex2_approx_ftz(g * slope)) * u;
+  }
+
+  const GemmParams& p_;
+  const T* bias_;
+  T* out_;
+  bool has_second_;
+};
 
 }  // namespace opkiln::kernels::gguf

@@ -10,8 +10,7 @@ namespace opkiln::kernels::gguf {
 // Which four values of a k16 the thread with this `quarter` gets.
 enum class Share {
   kAdjacent,  // from 4 * quarter on
-  kFragment,  // the pairs at 2 * quarter and 2 * quarter + 8, as the tensor cores' A operand has
-              // it
+  kFragment,  // the pairs at 2 * quarter and 2 * quarter + 8, as in an A operand
 };
 
 template <class Format, Share kShare>

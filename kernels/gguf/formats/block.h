@@ -1,27 +1,27 @@
 // What a GGUF block format provides, and what follows from that.
 //
-// A quantized value is scale * (quant - kZero) + offset. A format states kId and kName as ggml
-// does, kValues and kBytes of a block, kQuantBits, kZero, kHasMin, and kGroup, the number of values
-// that share a scale and an offset. It has two functions, which CPU and CUDA kernels share:
+// A quantized value is scale * (quant - kZero) + min, so `min` has the opposite sign to that of
+// ggml's K-quants. A format states kId and kName as ggml does, kValues and kBytes of a block,
+// kQuantBits, kZero, kHasMin, and kGroup, the number of values that share a scale and a min. A k16
+// is 16 neighbouring values, the K of one mma. Two functions serve CPU and CUDA kernels alike:
 //
-//   quants(block, run)      the unsigned quants of values [16 * run, 16 * run + 16), one to a byte
-//   factors(block, group)  the scale and min of a group
+//   quants(block, k16)       the unsigned quants of a k16, one to a byte
+//   scale_min(block, group)  the scale and min of a group
 //
 // `block` is the caller's reader. A CPU reader takes a whole k16 into a vector of 32-bit words, and
 // a CUDA thread's takes four of its values into one word, so the same masks and shifts serve both:
 //
-//   bytes(at)              the reader's share of the 16 bytes that start at `at`
-//   bits(at)               its share of the 16 bits there, each as the lowest bit of a byte
-//   look_up(table, quants)  replaces each byte, which is below 16, by its entry in the table
-//   byte(at), word(at)     single fields of 8 and 32 bits
-//   half(at), signed_byte(at)       single fields, as floats
-//   real(word), signed_real(word)   an integer as a float
+//   bytes(at)                      the reader's share of the 16 bytes that start at `at`
+//   bits(at)                       its share of the 16 bits there, each as the lowest bit of a byte
+//   look_up(table, quants)         replaces each byte, which is below 16, by its entry in the table
+//   byte(at), word(at)             single fields of 8 and 32 bits
+//   half(at), signed_byte(at)      single fields, as floats
+//   real(word), signed_real(word)  an integer as a float
 //
 // A reader of several rows at once has vectors for single fields too, so they are declared `auto`.
 //
-// A format may also have two_scale_mins(block, pair, two), if unpacking groups 2 * pair and 2 *
-// pair + 1 together saves a CUDA thread instructions. Only kernels/gguf/cuda/reader.cuh has what it
-// reads with.
+// A format may also have two_scale_mins(block, pair, two), if unpacking two neighbouring groups
+// together saves a CUDA thread instructions. Only gguf/cuda/reader.cuh has what it reads with.
 //
 // In every format the product with the scale is exact in float32. Only the addition rounds, so a
 // fused multiply-add gives the same bits as separate steps.
@@ -60,7 +60,7 @@ OPKILN_HOST_DEVICE Word field(Word bytes, int first) {
   return (bytes >> first) & (((1u << kBits) - 1) * 0x01010101u);
 }
 
-// Unquantized formats have blocks of one value, and a kDType in place of quants and factors.
+// Unquantized formats have blocks of one value, and a kDType in place of quants and scales.
 template <class Format>
 inline constexpr bool kIsQuantized = Format::kValues > 1;
 

@@ -28,6 +28,7 @@ struct FormatList {
   }
 };
 
+// kernels/CMakeLists.txt reads this list, and makes CUDA sources for each format in it.
 using Formats = FormatList<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL,
                            IQ4_XS, F32, F16, BF16>;
 

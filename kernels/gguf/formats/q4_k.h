@@ -1,7 +1,9 @@
-// Bytes 0-3: the float16 scale and minimum.
-// Bytes 4-15: for each group a six-bit multiple of both. Groups 0-3 have theirs in the low bits of
-// the first two words. Groups 4-7 have a nibble of the third word and the bits that are left.
-// Bytes 16-143: four times 32 bytes, with one group in the low nibbles and the next in the high.
+// Eight groups of 32 values. Each has a six-bit multiple s of the float16 `d` as its scale, and a
+// multiple m of `dmin` as its min.
+//
+//   byte        0-1  2-3   4-7           8-11          12-15          16-47     ...  112-143
+//   upper bits  d    dmin  s4-7 (top 2)  m4-7 (top 2)  m4-7 (low 4)   group 1        group 7
+//   lower bits             s0-3          m0-3          s4-7 (low 4)   group 0        group 6
 #pragma once
 
 #include "kernels/gguf/formats/block.h"

@@ -1,4 +1,4 @@
-// How gemv/mainloop.cuh shares out a product.
+// How gemv/mainloop.cuh shares out its work.
 
 #include <algorithm>
 #include <bit>
@@ -10,8 +10,9 @@ namespace opkiln::kernels::gguf {
 namespace {
 
 // Fewer leave memory idle. With more, some SMs starve the others, and the last one ends later.
+// Prefetching to L2 beyond the first two to four steps is slower too.
 constexpr int kBytesInFlight = 56 * 1024;
-constexpr int kBytesInFlightForTwoN8Tiles = 48 * 1024;  // on Hopper
+constexpr int kBytesInFlightForTwoN8Tiles = 48 * 1024;  // where phases may be wide
 // A TMA copy takes about 40 ns to start, however short it is.
 constexpr int kMinTmaBytes = 768;
 constexpr int kAccumulatorBytes = 128;  // of one warp, tile and pair of rows of x
@@ -24,12 +25,13 @@ bool allows_tma(const Weight& weight, const Layout& layout) {
          (reinterpret_cast<uintptr_t>(weight.data) + bytes) % 16 == 0;
 }
 
-// Splitting K halves what a block reads of x. With many tiles x counts for little, and
-// twice the sums would crowd the pipeline.
+// Splitting K halves what a block reads of x. Sharing x by multicast instead gains nothing, and
+// clusters of four lose. With many tiles x counts for little, and twice the accumulators would
+// crowd the pipeline.
 int splits_for(int64_t tiles, int k_tiles, int passes, const Gpu& gpu) {
   const int64_t share = ceil_div<int64_t>(tiles * passes, gpu.sms);
   const bool costs_a_wave = passes > 1 && 2 * tiles * passes > gpu.sms;
-  return gpu.hopper && k_tiles >= 12 && share <= 8 && !costs_a_wave ? 2 : 1;
+  return gpu.has_clusters() && k_tiles >= 12 && share <= 8 && !costs_a_wave ? 2 : 1;
 }
 
 // The work of one of `sms`, in bytes for each K tile.
@@ -39,35 +41,36 @@ int64_t load_of(const Weight& weight, int sms, int splits) {
 }
 
 // What follows from x alone.
-GemvPlan plan_passes(const GemmParams& product) {
+GemvPlan plan_passes(const GemmParams& params) {
   GemvPlan plan{};
-  plan.n8_tiles = size_of(product.dtype) == 2 && product.rows > 8 ? 2 : 1;
-  plan.passes = ceil_div<int>(product.rows, 8 * plan.n8_tiles);
-  plan.x_pairs = ceil_div(min<int>(product.rows, 8 * plan.n8_tiles), 2);
+  plan.n8_tiles = size_of(params.dtype) == 2 && params.rows > 8 ? 2 : 1;
+  plan.passes = ceil_div<int>(params.rows, 8 * plan.n8_tiles);
+  plan.x_pairs = ceil_div(min<int>(params.rows, 8 * plan.n8_tiles), 2);
   plan.x_pairs_log2 = std::bit_width<unsigned>(plan.x_pairs - 1);
   return plan;
 }
 
 // `share` is an SM's tiles. Returns whether two warp groups would be done after a few steps.
-bool plan_phases(GemvPlan& plan, const GemmParams& product, const Gpu& gpu, int64_t share) {
-  const Layout& layout = layout_of(product.weight.type);
-  const int element_bytes = size_of(product.dtype);
+bool plan_phases(GemvPlan& plan, const GemmParams& params, const Gpu& gpu, int64_t share) {
+  const Layout& layout = layout_of(params.weight.type);
+  const int element_bytes = size_of(params.dtype);
   const int k_tile_bytes = k_tile_bytes_of(layout);
   const int row_k_tiles = plan.split_columns / kTileK;
-  const bool may_use_tma = gpu.hopper && allows_tma(product.weight, layout);
+  const bool may_use_tma = gpu.tma && allows_tma(params.weight, layout);
 
   // Nine to eleven K tiles in two phases would leave most of eight warps idle.
   const int tma_warps = GemvPlan::max_warps(element_bytes, plan.n8_tiles, true);
-  const bool needs_more_warps = may_use_tma && tma_warps < 16 && row_k_tiles > 8 &&
-                                row_k_tiles <= tma_warps && k_tile_bytes < 256 &&
+  const bool needs_more_warps = may_use_tma && holds_wide_phases(gpu) && tma_warps < 16 &&
+                                row_k_tiles > 8 && row_k_tiles <= tma_warps && k_tile_bytes < 256 &&
                                 row_k_tiles * k_tile_bytes >= kMinTmaBytes;
-  const int max_warps =
-      gpu.hopper ? GemvPlan::max_warps(element_bytes, plan.n8_tiles, needs_more_warps) : 8;
+  const int max_warps = holds_wide_phases(gpu)
+                            ? GemvPlan::max_warps(element_bytes, plan.n8_tiles, needs_more_warps)
+                            : 8;
 
   // Wide phases take fewer copies. Narrow ones start sooner, which counts where a step or x is
   // large, or where the block is brief.
   const bool is_brief = share > 1 && row_k_tiles > 8 && share * row_k_tiles <= 48 &&
-                        (gpu.hopper || plan.x_pairs == 1);
+                        (holds_wide_phases(gpu) || plan.x_pairs == 1);
   const bool is_one_phase = row_k_tiles <= max_warps && k_tile_bytes < 256;
   const bool is_wide = plan.x_pairs == 1 ? !is_brief && (is_one_phase || k_tile_bytes < 200)
                                          : is_one_phase && share > 8;
@@ -84,34 +87,34 @@ bool plan_phases(GemvPlan& plan, const GemmParams& product, const Gpu& gpu, int6
   return is_brief;
 }
 
-// `gpu` has the SMs that this product gets.
-GemvPlan plan_blocks(const GemmParams& product, const Gpu& gpu, int splits) {
-  GemvPlan plan = plan_passes(product);
+// `gpu` has the SMs that this GEMV gets.
+GemvPlan plan_blocks(const GemmParams& params, const Gpu& gpu, int splits) {
+  GemvPlan plan = plan_passes(params);
   plan.splits = splits;
-  plan.split_columns = ceil_div(k_tiles_of(product.weight), splits) * kTileK;
-  const int64_t tiles = tiles_of(product.weight);
+  plan.split_columns = ceil_div(k_tiles_of(params.weight), splits) * kTileK;
+  const int64_t tiles = tiles_of(params.weight);
   const int64_t wave = max(gpu.sms / (plan.passes * splits), 1);
   const int64_t share = ceil_div(tiles, wave);
-  const bool is_brief = plan_phases(plan, product, gpu, share);
+  const bool is_brief = plan_phases(plan, params, gpu, share);
 
   const int stage_bytes = GemvPlan::kTileRows * plan.pitch;
   const int tile_bytes = plan.warps() * plan.x_pairs * kAccumulatorBytes;
   plan.x_rows_per_step = stage_bytes / plan.x_pitch;
   plan.steps_prefetched = share > 4 && 3 * stage_bytes <= kBytesInFlight ? 3 : 2;
   const int in_flight =
-      gpu.hopper && plan.n8_tiles == 2 ? kBytesInFlightForTwoN8Tiles : kBytesInFlight;
+      holds_wide_phases(gpu) && plan.n8_tiles == 2 ? kBytesInFlightForTwoN8Tiles : kBytesInFlight;
   plan.steps_in_flight =
       is_brief ? 2 : std::clamp(in_flight / stage_bytes, 2, GemvPlan::kMaxStages / 2);
 
   // Where x comes again and again, it has stages of its own. The pipeline gives up most of its
-  // stages if the sums of one wave then fit, and otherwise a quarter of the room.
-  const int x_rows = min<int>(product.rows, 8 * plan.n8_tiles);
+  // stages if the accumulators of one wave then fit, and otherwise a quarter of the room.
+  const int x_rows = min<int>(params.rows, 8 * plan.n8_tiles);
   const bool has_phases = plan.k_tiles * kTileK < plan.split_columns;
-  const int spare =
-      (has_phases ? ceil_div(x_rows, plan.x_rows_per_step) + 1 : 0) + (gpu.hopper ? 1 : 0);
+  const int spare = (has_phases ? ceil_div(x_rows, plan.x_rows_per_step) + 1 : 0) +
+                    (holds_wide_phases(gpu) ? 1 : 0);
   const int wanted = max(plan.steps_in_flight + spare, plan.warp_groups + 1);
   const int room = gpu.shared_bytes - GemvPlan::kFixedBytes;
-  const int min_stages = gpu.hopper || share <= 16 ? 2 : 3;
+  const int min_stages = holds_wide_phases(gpu) || share <= 16 ? 2 : 3;
   const bool fits_one_wave = share * tile_bytes + min_stages * stage_bytes <= room;
   const int reserved = min<int64_t>(fits_one_wave ? room : room / 4, share * tile_bytes);
   plan.stages = std::min({wanted, GemvPlan::kMaxStages, (room - reserved) / stage_bytes});
@@ -128,18 +131,18 @@ GemvPlan plan_blocks(const GemmParams& product, const Gpu& gpu, int splits) {
 
 }  // namespace
 
-GemvPlan plan_gemv(const GemmParams& product, const Gpu& gpu) {
-  const Weight& weight = product.weight;
+GemvPlan plan_gemv(const GemmParams& params, const Gpu& gpu) {
+  const Weight& weight = params.weight;
   return plan_blocks(
-      product, gpu,
-      splits_for(tiles_of(weight), k_tiles_of(weight), plan_passes(product).passes, gpu));
+      params, gpu,
+      splits_for(tiles_of(weight), k_tiles_of(weight), plan_passes(params).passes, gpu));
 }
 
 DualPlan plan_dual_gemv(const DualGemmParams& dual, const Gpu& gpu) {
   const Weight& first = dual.first.weight;
   const Weight& second = dual.second.weight;
   const int splits = splits_for(tiles_of(first) + tiles_of(second), k_tiles_of(first), 1, gpu);
-  // The second product gets the fewest SMs with which the slower one is quickest. Its
+  // The second GEMV gets the fewest SMs with which the slower one is quickest. Its
   // blocks start last and have the least time to prefetch, so their bytes count for half as much
   // again.
   const auto slower = [&](int count) {
@@ -152,7 +155,11 @@ DualPlan plan_dual_gemv(const DualGemmParams& dual, const Gpu& gpu) {
     if (load < least) best = count;
     least = min(least, load);
   }
-  const auto with = [&](int count) { return Gpu{count, gpu.shared_bytes, gpu.hopper}; };
+  const auto with = [&](int sms) {
+    Gpu part = gpu;
+    part.sms = sms;
+    return part;
+  };
   return {plan_blocks(dual.first, with(gpu.sms - best), splits),
           plan_blocks(dual.second, with(best), splits)};
 }

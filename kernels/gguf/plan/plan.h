@@ -1,4 +1,4 @@
-// Which CUDA kernel multiplies by a packed weight, and how its work is shared out.
+// How the GEMV and the GEMM share out their work.
 #pragma once
 
 #include <cstdint>
@@ -22,7 +22,7 @@ struct GemvPlan {
   static constexpr int kTileRows = 16;         // of the weight
   static constexpr int kCpAsyncThreads = 128;  // threads, where there are no TMA copies
   static constexpr int kMaxStages = 12;
-  // Shared memory holds these two, the pipeline and the sums.
+  // Shared memory holds these two, the stages and the accumulators.
   static constexpr int kBarrierBytes = 16 * kMaxStages;
   static constexpr int kSquaresBytes = 1024;
   static constexpr int kFixedBytes = kBarrierBytes + kSquaresBytes;
@@ -71,6 +71,9 @@ inline int k_tile_bytes_of(const Layout& layout) {
   return kTileK / layout.block_values * layout.block_bytes;
 }
 
+// Whether several stages of the GEMV fit if each has a K tile for each of 16 warps.
+inline bool holds_wide_phases(const Gpu& gpu) { return gpu.shared_bytes >= 192 * 1024; }
+
 struct DualPlan {
   GemvPlan first;
   GemvPlan second;
@@ -89,22 +92,19 @@ struct GemmPlan {
   double microseconds;  // an estimate
 };
 
-enum class Route : uint8_t { kGemv, kTiles, kDense };
-
-Route route_for(const GemmParams& product, const Gpu& gpu);
-GemvPlan plan_gemv(const GemmParams& product, const Gpu& gpu);
+GemvPlan plan_gemv(const GemmParams& params, const Gpu& gpu);
 DualPlan plan_dual_gemv(const DualGemmParams& dual, const Gpu& gpu);
-GemmPlan plan_gemm(const GemmParams& product, const Gpu& gpu);
-// Where a last wave of tiles would leave most SMs idle, it is a product of its own, which can split
+GemmPlan plan_gemm(const GemmParams& params, const Gpu& gpu);
+// Where a last wave of tiles would leave most SMs idle, it is a launch of its own, which can split
 // its K. This gives the weight's rows before it, or 0.
-int64_t rows_before_last_wave(const GemmParams& product, const Gpu& gpu);
-GemmParams rows_of(GemmParams product, int64_t first, int64_t count);
+int64_t rows_before_last_wave(const GemmParams& params, const Gpu& gpu);
+GemmParams rows_of(GemmParams params, int64_t first, int64_t count);
 
-// The float32 sums of each split, with rows padded to whole tiles.
-inline int64_t split_k_bytes(const GemmParams& product, const GemmPlan& plan) {
+// The float32 partial sums of each split, with rows padded to whole tiles.
+inline int64_t split_k_bytes(const GemmParams& params, const GemmPlan& plan) {
   return plan.splits == 1
              ? 0
-             : plan.splits * product.rows * plan.weight_tiles * GemmPlan::kWeightRows * 4;
+             : plan.splits * params.rows * plan.weight_tiles * GemmPlan::kWeightRows * 4;
 }
 
 }  // namespace opkiln::kernels::gguf

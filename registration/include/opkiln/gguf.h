@@ -6,6 +6,7 @@
 #include <opkiln/export.h>
 
 #include <optional>
+#include <string_view>
 
 namespace opkiln {
 
@@ -16,14 +17,18 @@ OPKILN_API at::Tensor gguf_dequantize(const at::Tensor& data, int64_t type, at::
 OPKILN_API at::Tensor gguf_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
                                   const std::optional<at::Tensor>& bias = std::nullopt);
 
-// silu(x * gate^T) * (x * up^T), where the rows of `data` are those of gate and up in turn.
-OPKILN_API at::Tensor gguf_gated_linear(const at::Tensor& x, const at::Tensor& data, int64_t type);
+// activation(x * gate^T) * (x * up^T), where the rows of `data` and the values of `bias` are those
+// of gate and up in turn. The activation is "silu", "gelu_tanh" or "clamped_swiglu".
+OPKILN_API at::Tensor gguf_gated_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
+                                        const std::optional<at::Tensor>& bias = std::nullopt,
+                                        std::string_view activation = "silu");
 
 // gguf_linear of rms_norm(x, norm_weight, epsilon) with each part of `data`, side by side; or
 // gguf_gated_linear with its one part. `biases` is empty or has a row for each part.
 OPKILN_API at::Tensor gguf_normed_linear(const at::Tensor& x, const at::Tensor& norm_weight,
                                          double epsilon, at::TensorList data, at::IntArrayRef types,
-                                         at::TensorList biases = {}, bool gated = false);
+                                         at::TensorList biases = {}, bool gated = false,
+                                         std::string_view activation = "silu");
 
 // grad_output * W.
 OPKILN_API at::Tensor gguf_linear_backward(const at::Tensor& grad_output, const at::Tensor& data,

@@ -72,7 +72,7 @@ void launch_cluster_decode(const Params& p, const Plan& plan, Stream stream) {
                     .threads = Shape<sizeof(T), kDim>::kTiling.warps * cuda::kWarpSize,
                     .shared_bytes = plan.decode.shared_bytes,
                     .cluster_size = plan.cluster_size,
-                    .pdl = true},
+                    .pdl = plan.pdl},
                    p, plan);
     });
   });

@@ -1,4 +1,5 @@
-// cuda/mainloop.cuh for sequences with one token, or whose rows fit one band of 16.
+// Split-KV decode (flash-decoding): cuda/mainloop.cuh for sequences with one token, or whose rows
+// fit one band of 16.
 
 #include "kernels/attention/cuda/mainloop.cuh"
 

@@ -1,10 +1,11 @@
-// Prefill on Hopper, for 16-bit values in aligned caches.
+// Prefill on wgmma, warp-specialized as in FlashAttention-3, for 16-bit values in aligned caches.
 //
-// The first warpgroup claims tasks and copies their queries, keys and values. It uses plain
-// asynchronous copies, since TMA could neither follow pages of any size nor leave out
-// unused slots. Each of the other two warpgroups has 64 rows. It starts one tile's scores together
-// with the last tile's values, and works on the softmax while those run. The two take turns to
-// start their products, so that the tensor cores serve one while the other is in its softmax.
+// The producer warpgroup takes tasks and copies their queries, keys and values. It uses cp.async,
+// since TMA could neither follow pages of any size nor leave out unused slots. Each of the other
+// two warpgroups has 64 rows. It starts one tile's scores together with the last tile's values, and
+// works on the softmax while those run. The two take turns to start their products (ping-pong), so
+// that the tensor cores serve one while the other is in its softmax. Left to drift, they are up to
+// 7% slower.
 
 #include "kernels/attention/cuda/epilogue.cuh"
 #include "kernels/attention/cuda/launchers.h"
@@ -44,22 +45,23 @@ __device__ __forceinline__ void produce(const Params& p, const Plan& plan, Share
   typename Tiles::EntryPipeline::State entry;
   const auto fill_entry = [&](auto load) {
     shared.entry_pipeline.producer_acquire(entry);
-    load(shared.entries[entry.slot]);
-    shared.entry_pipeline.full[entry.slot].cp_async_arrive();
+    load(shared.entries[entry.stage]);
+    shared.entry_pipeline.full[entry.stage].cp_async_arrive();
     entry.advance();
   };
 
   for (typename Tiles::QueryPipeline::State state;; state.advance()) {
     const Task task = scheduler.next();
     KeyLoader<T, kDim, Tiles::kKeys, kProducerWarps> loader(p, task, true);
-    ptx::Mbarrier& full = shared.query_pipeline.full[state.slot];
+    ptx::Mbarrier& full = shared.query_pipeline.full[state.stage];
     shared.query_pipeline.producer_acquire(state);
     if (threadIdx.x == 0) {
-      shared.tasks[state.slot] = task;
+      shared.tasks[state.stage] = task;
       full.arrive();
     }
     if (task.rows.count > 0) {
-      load_queries<T, kDim, Tiles::kRows, kProducerWarps>(shared.queries[state.slot], p, task.rows);
+      load_queries<T, kDim, Tiles::kRows, kProducerWarps>(shared.queries[state.stage], p,
+                                                          task.rows);
     }
     full.cp_async_arrive();
     if (task.rows.count == 0) break;
@@ -86,13 +88,13 @@ class Consumer {
   __device__ __forceinline__ void run(const Pass& pass) {
     for (typename Tiles::QueryPipeline::State state;; state.advance()) {
       shared_.query_pipeline.consumer_wait(state);
-      const Task task = shared_.tasks[state.slot];
+      const Task task = shared_.tasks[state.stage];
       if (ptx::uniform(task.rows.count) == 0) break;
       Accumulators acc = {};
       Softmax softmax;
-      add_keys(acc, softmax, task, shared_.queries[state.slot]);
-      const Task done = shared_.tasks[state.slot];  // Read again, so as not to hold registers.
-      shared_.query_pipeline.release(state);
+      add_keys(acc, softmax, task, shared_.queries[state.stage]);
+      const Task done = shared_.tasks[state.stage];  // Read again, so as not to hold registers.
+      shared_.query_pipeline.consumer_release(state);
       store_result<T>(p_, pass, done, 16 * warp_, acc.values, softmax);
     }
     if (warpgroup() == 0) take_turn();
@@ -156,7 +158,7 @@ class Consumer {
   __device__ __forceinline__ void start_scores(Scores& scores, const uint8_t* queries) {
     const auto q = ptx::SmemDescriptor::smem_tile(queries + warpgroup() * Scores::kRows *
                                                                 cuda::kSmemTileRowBytes);
-    const auto k = ptx::SmemDescriptor::smem_tile(shared_.entries[keys_state_.slot]);
+    const auto k = ptx::SmemDescriptor::smem_tile(shared_.entries[keys_state_.stage]);
     ptx::wgmma_fence(scores);
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
@@ -167,7 +169,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void start_values(Accumulators& acc, Weights& weights) {
-    const auto v = ptx::SmemDescriptor::transposed_smem_tiles(shared_.entries[values_state_.slot],
+    const auto v = ptx::SmemDescriptor::transposed_smem_tiles(shared_.entries[values_state_.stage],
                                                               kKeys * cuda::kSmemTileRowBytes);
     ptx::wgmma_fence(acc, weights);
 #pragma unroll
@@ -189,7 +191,7 @@ class Consumer {
   }
 
   __device__ void release(State& state) {
-    shared_.entry_pipeline.release(state);
+    shared_.entry_pipeline.consumer_release(state);
     state = after(state);
   }
 
@@ -212,8 +214,8 @@ __global__ void __launch_bounds__(kProducers + kConsumers, 1)
   auto& shared = *reinterpret_cast<Shared<kDim>*>(memory);
   cuda::pdl_trigger();
   if (threadIdx.x == 0) {
-    shared.query_pipeline.init(kProducers + 1, kConsumers / cuda::kWarpSize);
-    shared.entry_pipeline.init(kProducers, kConsumers / cuda::kWarpSize);
+    shared.query_pipeline.init(kProducers + 1, kConsumers);
+    shared.entry_pipeline.init(kProducers, kConsumers);
   }
   __syncthreads();
   cuda::pdl_wait();

@@ -1,4 +1,4 @@
-// Turns packed weights in shared memory into the tensor cores' A operand, for mainloop.cuh. Each
+// Turns packed weights in shared memory into the tensor cores' A operand, for the GEMM. Each
 // weight is worked out in float32 and rounded to the activations' type.
 #pragma once
 
@@ -14,7 +14,7 @@ class AOperand {
   __device__ __forceinline__ explicit AOperand(const uint8_t* blocks)
       : AOperand(Row{blocks, threadIdx.x % 4}) {}
 
-  // The lane's two pairs of a k16. Runs come in order.
+  // The lane's two pairs of a k16. The k16s come in order.
   __device__ __forceinline__ uint2 pairs(int k16) {
     if (k16 % kK16PerGroup == 0) {
       current_ = next_;
@@ -34,7 +34,7 @@ class AOperand {
   using Row = Reader<Format, Share::kFragment>;
   static constexpr int kK16PerGroup = Format::kGroup / kK16;
   // A byte placed in the significand of kBase adds to it, so it needs no conversion. Taking kBase
-  // away again goes into the offset, at an error far below that of the rounding.
+  // away again goes into the min, at an error far below that of the rounding.
   static constexpr bool kIsShort = Format::kQuantBits < 8;
   static constexpr float kBase = kIsShort ? 128 : 32768;
   static constexpr float kBias = kBase + Format::kZero;

@@ -11,7 +11,8 @@ struct QuantOperand {
   // A byte alone is a float16 denormal. In bfloat16 it goes into the significand of 128.
   static constexpr bool kIsHalf = std::is_same_v<T, __half>;
   static constexpr uint32_t kBase = kIsHalf ? 0 : 0x43004300;
-  // A bias saves a subtraction, and costs some of the 24 bits of the sums. float32 needs them all.
+  // A bias saves a subtraction, and costs some of the 24 bits of the accumulators. float32 needs
+  // them all.
   static constexpr bool kIsBiased = kIsHalf || (sizeof(T) == 2 && Format::kQuantBits < 8);
   static constexpr float kBias = kIsBiased ? Format::kZero + (kIsHalf ? 0 : 128) : 0;
   static constexpr float kUnit = kIsHalf ? 0x1p24f : 1;

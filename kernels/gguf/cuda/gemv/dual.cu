@@ -1,7 +1,7 @@
-// mainloop.cuh for two products in one launch, each on blocks of its own. llama.cpp's mixes give V
-// a finer type than Q and K, and a launch for V alone would be nearly all latency.
+// The GEMV kernel for two weights in one launch, each on blocks of its own. llama.cpp's mixes give
+// V a finer type than Q and K, and a launch for V alone would be nearly all latency.
 //
-// Each product has code of its own. Picking the parameters at run time instead costs a decode step
+// Each weight has code of its own. Picking the parameters at run time instead costs a decode step
 // 3% of its speed.
 
 #include "kernels/gguf/cuda/gemv/mainloop.cuh"
@@ -33,7 +33,8 @@ __global__ void __launch_bounds__(kMaxThreads<T, kXRows>, 1)
 
 }  // namespace
 
-void launch_gemv(const DualGemmParams& dual, const DualPlan& plans, const Gpu& gpu, Stream stream) {
+void launch_dual_gemv(const DualGemmParams& dual, const DualPlan& plans, const Gpu& gpu,
+                      Stream stream) {
   const cuda::Launch first = launch_for(plans.first, gpu, stream);
   cuda::Launch both = launch_for(plans.second, gpu, stream);
   both.blocks += first.blocks;

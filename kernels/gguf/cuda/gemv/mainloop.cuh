@@ -1,14 +1,21 @@
-// Multiplies a few rows of x by a quantized weight, at the speed at which the weight can be read.
+// The GEMV's main loop: a few rows of x times a quantized weight, on tensor cores, at the speed at
+// which the weight can be read.
 //
-// A block owns some tiles of 16 weight rows, over their whole K. The warps of a warp group take
-// neighbouring K tiles, and keep their part of x in registers while they go through the tiles, warp
-// groups taking turns; then all move on to the next K tiles. In each such phase other threads pass
-// first x and then the tiles through a pipeline (producer.cuh). Each warp keeps its own sums, which
-// are added in a fixed order at the end.
+// A block owns some tiles of 16 weight rows over their whole K, and goes along K in phases. In a
+// phase, each warp of a warp group keeps one K tile of x in registers, and the groups take the
+// tiles in turn. With two groups of four warps:
 //
-// On Hopper a block starts as soon as the previous kernel leaves it room, and has L2 fetch its
-// first tiles while that kernel ends. Where x would be as much to read as the tiles, a cluster of
-// two blocks shares twice as many, and each takes half of their K.
+//                 ◄──── phase 0 ────►  ◄──── phase 1 ────►
+//   K tile          0    1    2    3     4    5    6    7
+//   tile 0         w0   w1   w2   w3    w0   w1   w2   w3
+//   tile 1         w4   w5   w6   w7    w4   w5   w6   w7
+//
+// In each phase producer.cuh passes first x and then the tiles through a pipeline. Each warp keeps
+// its own accumulators, which reduce.cuh adds in a fixed order.
+//
+// With PDL a block starts as soon as the previous kernel leaves it room, and has L2 fetch its first
+// tiles while that kernel ends. Where x would be as much to read as the tiles, a cluster of two
+// blocks shares twice as many, and each takes half of their K (split-K).
 #pragma once
 
 #include "kernels/cuda/ptx/warp.cuh"
@@ -24,7 +31,7 @@ inline constexpr int kMaxWarps = GemvPlan::max_warps(sizeof(T), ceil_div(kXRows,
 
 template <class Format, class T, int kXRows>
 __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& plan,
-                                        const Assignment& mine, GemvPipeline pipeline,
+                                        const GemvJob& job, GemvStages pipeline,
                                         FusedRmsNorm norm) {
   const WarpAccumulators acc(pipeline.end(), plan);
   using Mma = std::conditional_t<kXRows == 2, TwoRowMma<Format, T>, WarpMma<Format, T, kXRows>>;
@@ -35,7 +42,7 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
   int steps_to_skip = warp / plan.k_tiles;
   const int quad = threadIdx.x % cuda::kWarpSize / 4;
 #pragma unroll 1
-  for (int tile = 0; tile < mine.tiles; ++tile) {
+  for (int tile = 0; tile < job.tiles; ++tile) {
 #pragma unroll
     for (int n8 = 0; n8 < kN8Tiles; ++n8) {
       if (acc.has(n8)) acc.at(tile, warp, n8) = {};
@@ -46,29 +53,29 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
 
   // Rows 8 and 16 apart have the same shift, because the stride is even.
   uint32_t source = reinterpret_cast<uintptr_t>(p.weight.data) +
-                    (mine.first_row + quad) * p.weight.row_stride +
-                    mine.first_column / kTileK * kKTileBytes<Format>;
+                    (job.first_row + quad) * p.weight.row_stride +
+                    job.first_column / kTileK * kKTileBytes<Format>;
   if (p.norm_weight != nullptr && blockIdx.x == 0 && threadIdx.x * 64 < p.weight.columns)
     ptx::prefetch_l2(static_cast<const T*>(p.norm_weight) + threadIdx.x * 64);
   Mma mma;
   cuda::pdl_wait();  // which sleeps, where waiting for the pipeline would spin
-  GemvReduction<T, kMaxWarps<T, kXRows>> results(p, plan, mine);
-  for (int column = mine.first_column + k_tile * kTileK; column - k_tile * kTileK < mine.end_column;
+  GemvReduction<T, kMaxWarps<T, kXRows>> results(p, plan, job);
+  for (int column = job.first_column + k_tile * kTileK; column - k_tile * kTileK < job.end_column;
        column += plan.k_tiles * kTileK, source += plan.k_tiles * kKTileBytes<Format>) {
-    const bool has_k_tile = column < mine.end_column;
+    const bool has_k_tile = column < job.end_column;
     const bool normalizes = kCanNormalize && p.norm_weight != nullptr && has_k_tile;
     FusedRmsNorm::Weights weights;
     if (normalizes) weights.load(p, column);
 #pragma unroll 1
-    for (int first = 0; first < mine.x_rows; first += plan.x_rows_per_step) {
+    for (int first = 0; first < job.x_rows; first += plan.x_rows_per_step) {
       const uint8_t* stage = pipeline.consumer_wait() + k_tile * kTileK * sizeof(T);
 #pragma unroll
       for (int n8 = 0; n8 < kN8Tiles; ++n8) {
         const unsigned row = Mma::x_row(n8) - first;
-        if (has_k_tile && row < min(plan.x_rows_per_step, mine.x_rows - first))
+        if (has_k_tile && row < min(plan.x_rows_per_step, job.x_rows - first))
           mma.load(n8, stage + row * plan.x_pitch);
       }
-      pipeline.release();
+      pipeline.consumer_release();
     }
     if constexpr (kCanNormalize) {
 #pragma unroll
@@ -82,7 +89,7 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
     const int offset = quad * plan.pitch + k_tile * kKTileBytes<Format> +
                        (kAlignment<Format> < 16 ? source % 16 : 0);
 #pragma unroll 1
-    for (int tile = 0; tile < mine.tiles; ++tile) {
+    for (int tile = 0; tile < job.tiles; ++tile) {
       const typename Mma::Row upper{pipeline.consumer_wait() + offset, threadIdx.x % 4};
       const bool is_my_turn = steps_to_skip == 0;
       steps_to_skip = (is_my_turn ? plan.warp_groups : steps_to_skip) - 1;
@@ -104,46 +111,33 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
           }
         }
       }
-      pipeline.release();
+      pipeline.consumer_release();
     }
   }
   results.store(acc, norm);
 }
 
-// What block `index` of a product does.
+// What block `index` does.
 template <class Format, class T, int kXRows>
 __device__ __forceinline__ void run_block(const GemmParams& p, const GemvPlan& plan, int index) {
   extern __shared__ __align__(16) uint8_t shared[];
-  const GemvPipeline pipeline(shared, plan);
+  const GemvStages pipeline(shared, plan);
   const FusedRmsNorm norm(shared);
   pipeline.init();
   if (p.norm_weight != nullptr) norm.clear();
   __syncthreads();
 
-  // The passes of one block are neighbours, so all but the first find the weight in L2.
-  const int split = index & (plan.splits - 1);
-  const int pass = index >> (plan.splits - 1);
-  const int block = pass / plan.passes;
-  const int first_x_row = pass % plan.passes * kXRows;
-  const Assignment mine{
-      .first_row = (block * plan.tiles + min(block, plan.longer_blocks)) * GemvPlan::kTileRows,
-      .tiles = plan.tiles + (block < plan.longer_blocks),
-      .first_x_row = first_x_row,
-      .x_rows = min<int>(kXRows, p.rows - first_x_row),
-      .split = split,
-      .first_column = split * plan.split_columns,
-      .end_column = min<int>((split + 1) * plan.split_columns, p.weight.columns)};
-
+  const GemvJob job = gemv_job<kXRows>(p, plan, index);
   const int warp = ptx::uniform_warp_index();
-  if (warp < plan.warps()) return consume<Format, T, kXRows>(p, plan, mine, pipeline, norm);
+  if (warp < plan.warps()) return consume<Format, T, kXRows>(p, plan, job, pipeline, norm);
   if (warp * cuda::kWarpSize >= plan.threads()) return;
 #if __CUDA_ARCH__ >= 900
   if (plan.uses_tma) {
-    if (ptx::elect_sync()) produce<Format, T, true>(p, plan, mine, pipeline);
+    if (ptx::elect_sync()) produce<Format, T, true>(p, plan, job, pipeline);
     return;
   }
 #endif
-  produce<Format, T, false>(p, plan, mine, pipeline);
+  produce<Format, T, false>(p, plan, job, pipeline);
 }
 
 template <class T, int kXRows>
@@ -166,7 +160,7 @@ inline cuda::Launch launch_for(const GemvPlan& plan, const Gpu& gpu, Stream stre
           .threads = plan.threads(),
           .shared_bytes = plan.shared_bytes,
           .cluster_size = plan.splits > 1 ? plan.splits : 0,
-          .pdl = gpu.hopper};
+          .pdl = gpu.pdl};
 }
 
 }  // namespace opkiln::kernels::gguf

@@ -1,9 +1,9 @@
-// One warp's product of a K tile of 16 weight rows with one or two n8 tiles of rows of x, for
-// mainloop.cuh.
+// One warp's product of a K tile of 16 weight rows with one or two n8 tiles of rows of x, for the
+// GEMV.
 //
 // The tensor cores get the quants, which are small integers and so exact in 16 bits: no weight is
 // ever rounded. Each group has a product of its own, and its scale applies to the float32 result.
-// The offsets make one more small product, with the sums of x over each group. float32 activations
+// The mins make one more small product, with the sums of x over each group. float32 activations
 // go in as three bfloat16 pieces that add up to them.
 #pragma once
 
@@ -122,7 +122,7 @@ class WarpMma {
     }
   }
 
-  // Here x is the A operand, and the right one has ones in the column where a group's owner gets
+  // Here x is the A operand, and the B operand has ones in the column where a group's owner gets
   // its sum. Two k16s go in at once, the second as rows 8 to 15.
   __device__ __forceinline__ void sum_groups(int n8) {
     const uint32_t ones = cuda::pack_half2<Narrow>(1, 1);

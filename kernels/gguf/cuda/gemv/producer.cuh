@@ -1,67 +1,71 @@
-// The pipeline in shared memory through which x and the weight reach the warps of mainloop.cuh, and
-// the threads that fill it.
+// The GEMV's shared memory, and the threads that fill it.
+//
+//   | barriers | squares for the norm | stage 0 | stage 1 | ... | accumulators |
+//
+// A stage holds either a phase's K tiles of 16 weight rows, or the same columns of some rows of x.
+//
+// The copies have threads of their own, since their address arithmetic would be a third of the
+// consumers' instructions. TMA marks the weight for early eviction from L2, which saves 1.5 us;
+// with cp.async neither that nor prefetching helps.
+//
+// Before pdl_wait() the weight is only prefetched, since the previous kernel may write it. Reading
+// it then would save under 1 us. Prefetching the next GEMV's weight from this one gains nothing: L2
+// delivers only 5 TB/s, and the small kernels between would wait behind it.
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/pipeline.cuh"
 #include "kernels/cuda/ptx/tma.cuh"
 #include "kernels/gguf/cuda/row_copy.cuh"
-#include "kernels/gguf/plan/plan.h"
+#include "kernels/gguf/cuda/scheduler.cuh"
 
 namespace opkiln::kernels::gguf {
 
 template <class Format>
 inline constexpr int kKTileBytes = kTileK / Format::kValues* Format::kBytes;
 
-// One side's walk around the pipeline.
-class GemvPipeline {
+// One side's view of cuda::Pipeline, with as many stages as the plan has.
+class GemvStages {
  public:
-  __device__ GemvPipeline(uint8_t* shared, const GemvPlan& plan) : shared_(shared), plan_(plan) {}
+  __device__ GemvStages(uint8_t* shared, const GemvPlan& plan) : shared_(shared), plan_(plan) {}
 
   // By the block's first threads.
   __device__ void init() const {
     if (threadIdx.x >= plan_.stages) return;
-    barrier(threadIdx.x, 0).init(plan_.uses_tma ? 1 : GemvPlan::kCpAsyncThreads);
-    barrier(threadIdx.x, 1).init(plan_.warps() * 32);
+    pipeline().init_stage(threadIdx.x, plan_.uses_tma ? 1 : GemvPlan::kCpAsyncThreads,
+                          plan_.warps() * 32);
     ptx::fence_proxy_async();
   }
 
   __device__ uint8_t* end() const { return stage(plan_.stages); }
-  __device__ ptx::Mbarrier& full() const { return barrier(slot_, 0); }
+  __device__ ptx::Mbarrier& full() const { return pipeline().full[state_.stage]; }
+  __device__ void advance() { state_.advance(plan_.stages); }
 
   __device__ uint8_t* producer_acquire() const {
-    barrier(slot_, 1).wait(parity_ ^ 1);
-    return stage(slot_);
+    pipeline().producer_acquire(state_);
+    return stage(state_.stage);
   }
-
   __device__ const uint8_t* consumer_wait() const {
-    full().wait(parity_);
-    return stage(slot_);
+    pipeline().consumer_wait(state_);
+    return stage(state_.stage);
   }
-
-  // By every thread that multiplies: see cuda/pipeline.cuh.
-  __device__ void release() {
-    barrier(slot_, 1).arrive();
+  __device__ void consumer_release() {
+    pipeline().consumer_release(state_);
     advance();
   }
 
-  __device__ void advance() {
-    if (++slot_ < plan_.stages) return;
-    slot_ = 0;
-    parity_ ^= 1;
-  }
-
  private:
-  __device__ ptx::Mbarrier& barrier(int slot, int which) const {
-    return reinterpret_cast<ptx::Mbarrier*>(shared_)[2 * slot + which];
-  }
-  __device__ uint8_t* stage(int slot) const {
-    return shared_ + GemvPlan::kFixedBytes + slot * GemvPlan::kTileRows * plan_.pitch;
+  using Pipeline = cuda::Pipeline<GemvPlan::kMaxStages>;
+  static_assert(sizeof(Pipeline) == GemvPlan::kBarrierBytes);
+
+  __device__ Pipeline& pipeline() const { return *reinterpret_cast<Pipeline*>(shared_); }
+  __device__ uint8_t* stage(int index) const {
+    return shared_ + GemvPlan::kFixedBytes + index * GemvPlan::kTileRows * plan_.pitch;
   }
 
   uint8_t* shared_;
   const GemvPlan& plan_;
-  int slot_ = 0;
-  uint32_t parity_ = 0;
+  Pipeline::State state_;
 };
 
 // What one step copies: the same stretch of up to 16 rows.
@@ -121,25 +125,14 @@ __device__ __forceinline__ void copy_with_cp_async(const Step& step, uint8_t* st
   full.cp_async_arrive();
 }
 
-// What a block works on.
-struct Assignment {
-  int first_row;
-  int tiles;
-  int first_x_row;
-  int x_rows;
-  int split;
-  int first_column;
-  int end_column;
-};
-
 template <class Format, class T, bool kUsesTma>
 __device__ __forceinline__ void produce(const GemmParams& p, const GemvPlan& plan,
-                                        const Assignment& mine, GemvPipeline pipeline) {
+                                        const GemvJob& job, GemvStages pipeline) {
   constexpr int kTileRows = GemvPlan::kTileRows;
-  const int columns = mine.end_column;
+  const int columns = job.end_column;
   const int phase_columns = plan.k_tiles * kTileK;
   const auto weight_step = [&](int column, int tile) {
-    const int64_t row = mine.first_row + tile * kTileRows;
+    const int64_t row = job.first_row + tile * kTileRows;
     const unsigned left = columns - column;
     return Step{
         p.weight.data + row * p.weight.row_stride + unsigned(column) / kTileK * kKTileBytes<Format>,
@@ -152,28 +145,28 @@ __device__ __forceinline__ void produce(const GemmParams& p, const GemvPlan& pla
     const uint64_t policy = ptx::createpolicy(plan.passes == 1);
 #pragma unroll 1
     for (int i = 0; i < plan.steps_prefetched; ++i) {
-      const int column = mine.first_column + i / mine.tiles * phase_columns;
+      const int column = job.first_column + i / job.tiles * phase_columns;
       if (column >= columns) break;
-      for_each_widened_row<kAlignment<Format>>(weight_step(column, i % mine.tiles),
+      for_each_widened_row<kAlignment<Format>>(weight_step(column, i % job.tiles),
                                                [&](int, const uint8_t* first, int bytes) {
                                                  ptx::cp_async_bulk_prefetch(first, bytes, policy);
                                                });
     }
   }
-  // After each step that it starts, the feed waits until at most so many are on their way.
+  // After each step that it starts, the producer waits until at most so many are on their way.
   auto await_at_most = [oldest = pipeline, flying = 0](int steps) mutable {
     for (++flying; flying > steps; --flying, oldest.advance()) oldest.consumer_wait();
   };
   // With more rows, the prefetches of the kernels that follow would hold up this one's loads.
   if (plan.x_pairs == 1) cuda::pdl_trigger();
 
-  for (int column = mine.first_column; column < columns; column += phase_columns) {
+  for (int column = job.first_column; column < columns; column += phase_columns) {
 #pragma unroll 1
-    for (int row = 0; row < mine.x_rows; row += plan.x_rows_per_step) {
+    for (int row = 0; row < job.x_rows; row += plan.x_rows_per_step) {
       const Step step{
           reinterpret_cast<const uint8_t*>(static_cast<const T*>(p.x) +
-                                           (mine.first_x_row + row) * p.x_stride + column),
-          p.x_stride * int(sizeof(T)), min(plan.x_rows_per_step, mine.x_rows - row),
+                                           (job.first_x_row + row) * p.x_stride + column),
+          p.x_stride * int(sizeof(T)), min(plan.x_rows_per_step, job.x_rows - row),
           min(phase_columns, round_up(columns - column, kTileK)) * int(sizeof(T)),
           (columns - column) * int(sizeof(T))};
       uint8_t* stage = pipeline.producer_acquire();
@@ -187,7 +180,7 @@ __device__ __forceinline__ void produce(const GemmParams& p, const GemvPlan& pla
       await_at_most(plan.stages - 1);
     }
 #pragma unroll 1
-    for (int tile = 0; tile < mine.tiles; ++tile) {
+    for (int tile = 0; tile < job.tiles; ++tile) {
       const Step step = weight_step(column, tile);
       uint8_t* stage = pipeline.producer_acquire();
       if constexpr (kUsesTma) {

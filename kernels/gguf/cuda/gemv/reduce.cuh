@@ -1,4 +1,4 @@
-// From the sums that the warps of mainloop.cuh keep to the product's results.
+// Adds up the accumulators of the GEMV's warps, and of a cluster's blocks, for the epilogue.
 #pragma once
 
 #include "kernels/cuda/ptx/cluster.cuh"
@@ -29,7 +29,7 @@ class WarpAccumulators {
         .values[threadIdx.x % 4];
   }
 
-  // The first warp's sums of one row of a tile with a pair of rows of x.
+  // The first warp's accumulators for one row of a tile with a pair of rows of x.
   __device__ float2* column(int tile, unsigned row, int pair) const {
     return reinterpret_cast<float2*>(first(tile, row, pair)) + row / kLanes;
   }
@@ -59,24 +59,24 @@ class WarpAccumulators {
   const GemvPlan& plan_;
 };
 
-// The next kernel waits for this, so it is short and spread thinly. A thread keeps to one row of
-// some tiles, and to one pair of rows of x. The two blocks of a cluster take the tiles in turn.
+// The next kernel waits for this, so it is short and spread thinly. A thread adds up one weight row
+// of some tiles for two rows of x. It then trades with its neighbour, since the epilogue wants two
+// weight rows for one row of x. The two blocks of a cluster take the tiles in turn.
 template <class T, int kMaxWarps>
 class GemvReduction {
  public:
   // Asks for the first tile's bias, which would otherwise hold up the block's end.
-  __device__ GemvReduction(const GemmParams& p, const GemvPlan& plan, const Assignment& mine)
-      : p_(p), plan_(plan), mine_(mine) {
-    if (p.bias != nullptr) load_bias(first_tile(mine.split));
+  __device__ GemvReduction(const GemmParams& p, const GemvPlan& plan, const GemvJob& job)
+      : p_(p), plan_(plan), job_(job) {
+    if (p.bias != nullptr) load_bias(first_tile(job.split));
   }
 
-  // By all consumer warps, once their sums are complete.
+  // By all consumer warps, once their accumulators are complete.
   __device__ __forceinline__ void store(WarpAccumulators acc, FusedRmsNorm norm) {
     ptx::bar_sync(plan_.warps() * cuda::kWarpSize);
     if (plan_.splits > 1) share(acc);
-    T* const out = static_cast<T*>(p_.out) + (mine_.first_x_row + 2 * pair()) * p_.out_stride;
     float2 scales = {1, 1};
-    int tile = first_tile(mine_.split);
+    int tile = first_tile(job_.split);
     if (p_.norm_weight != nullptr) {
       float2 squares = FusedRmsNorm::total(norm.column(pair()));
       if (plan_.splits > 1)
@@ -86,29 +86,21 @@ class GemvReduction {
 #pragma unroll 1
     while (__any_sync(cuda::kAllLanes, x_rows_in(tile) > 0)) {
       const int x_rows = x_rows_in(tile);
-      const int row = row_in(tile);
       float2 total = {};
       if (x_rows > 0) {
         const float2* column = acc.column(tile, threadIdx.x % kTileRows, pair());
         if (plan_.splits > 1) total = *in_other_block(column);
         total = add(acc.total<kMaxWarps>(column), total);
       }
-      total = {fmaf(total.x, scales.x, float(bias_[0])), fmaf(total.y, scales.y, float(bias_[1]))};
-      if (p_.is_gated) {
-        // The gate's lane takes the first row of x, and its neighbour the second.
-        const bool is_up = threadIdx.x % 2 != 0;
-        const float other = __shfl_xor_sync(cuda::kAllLanes, is_up ? total.x : total.y, 1);
-        const T value = gated<T>(is_up ? other : total.x, is_up ? total.y : other);
-        if (x_rows > is_up) out[(is_up ? p_.out_stride : 0) + (row >> 1)] = value;
-      } else {
-        if (x_rows > 0) out[row] = T(total.x);
-        if (x_rows > 1) out[p_.out_stride + row] = T(total.y);
-      }
+      const float other = __shfl_xor_sync(cuda::kAllLanes, is_odd() ? total.x : total.y, 1);
+      const float2 rows = is_odd() ? float2{other, total.y} : float2{total.x, other};
+      if (x_rows > is_odd())
+        epilogue(tile).store(0, Epilogue<T>::values(rows, bias_, is_odd() ? scales.y : scales.x));
       tile += plan_.tiles_at_once * plan_.splits;
       if (p_.bias != nullptr) load_bias(tile);
     }
     if (plan_.splits > 1)
-      ptx::barrier_cluster_sync_relaxed();  // The other block may still read these sums.
+      ptx::barrier_cluster_sync_relaxed();  // The other block may still read these accumulators.
   }
 
  private:
@@ -117,27 +109,29 @@ class GemvReduction {
   __device__ int pair() const { return threadIdx.x / kTileRows & ((1 << plan_.x_pairs_log2) - 1); }
   __device__ int first_tile(int split) const {
     const int turn = threadIdx.x / kTileRows >> plan_.x_pairs_log2;
-    return turn < plan_.tiles_at_once ? turn * plan_.splits + split : mine_.tiles;
+    return turn < plan_.tiles_at_once ? turn * plan_.splits + split : job_.tiles;
   }
+  __device__ static int is_odd() { return threadIdx.x % 2; }
+  // The even one of the rows of this thread and its neighbour.
   __device__ int row_in(int tile) const {
-    return mine_.first_row + tile * kTileRows + threadIdx.x % kTileRows;
+    return job_.first_row + tile * kTileRows + (threadIdx.x % kTileRows & ~1u);
   }
-  // From this thread's pair on, or none if the thread has no result in the tile.
+  // From this thread's pair on, or none if neither thread has a result in the tile.
   __device__ int x_rows_in(int tile) const {
-    return tile < mine_.tiles && row_in(tile) < int(p_.weight.rows) ? mine_.x_rows - 2 * pair() : 0;
+    return tile < job_.tiles && row_in(tile) < int(p_.weight.rows) ? job_.x_rows - 2 * pair() : 0;
   }
 
+  __device__ __forceinline__ Epilogue<T> epilogue(int tile) const {
+    return {p_, job_.first_x_row + 2 * pair() + is_odd(), row_in(tile)};
+  }
   __device__ __forceinline__ void load_bias(int tile) {
-    const T* first = static_cast<const T*>(p_.bias) + row_in(tile) +
-                     (mine_.first_x_row + 2 * pair()) * p_.bias_stride;
-    if (x_rows_in(tile) > 0) bias_[0] = first[0];
-    if (x_rows_in(tile) > 1) bias_[1] = first[p_.bias_stride];
+    if (x_rows_in(tile) > is_odd()) bias_ = epilogue(tile).load_bias(0);
   }
 
   // Adds up the other block's tiles for it, since its own reads of them would be slow.
   __device__ __forceinline__ void share(WarpAccumulators acc) const {
 #pragma unroll 1
-    for (int tile = first_tile(mine_.split ^ 1); x_rows_in(tile) > 0;
+    for (int tile = first_tile(job_.split ^ 1); x_rows_in(tile) > 0;
          tile += 2 * plan_.tiles_at_once) {
       float2* column = acc.column(tile, threadIdx.x % kTileRows, pair());
       *column = acc.total<kMaxWarps>(column);
@@ -147,13 +141,13 @@ class GemvReduction {
 
   template <class Field>
   __device__ const Field* in_other_block(const Field* shared) const {
-    return ptx::mapa(mine_.split ^ 1, shared);
+    return ptx::mapa(job_.split ^ 1, shared);
   }
 
   const GemmParams& p_;
   const GemvPlan& plan_;
-  const Assignment& mine_;
-  T bias_[2] = {};
+  const GemvJob& job_;
+  typename Epilogue<T>::Pair bias_ = {};
 };
 
 }  // namespace opkiln::kernels::gguf

@@ -1,7 +1,7 @@
-// An RMS norm of bfloat16 x inside mainloop.cuh, which saves a launch before the product.
+// An RMS norm of bfloat16 x fused into the GEMV, which saves a launch.
 //
 // The norm's weight goes into x as a warp takes up its K tile. The norm's scale is one number for
-// each row, so it can wait until the row's squares are all added up, and goes into the results.
+// each row, so it can wait until the row's squares are all added up, and goes into the epilogue.
 #pragma once
 
 #include "kernels/cuda/ptx/arithmetic.cuh"
@@ -28,12 +28,12 @@ class FusedRmsNorm {
     __device__ __forceinline__ void load(const GemmParams& p, int column) {
       const int first = column + threadIdx.x % cuda::kWarpSize / 4 * 2 * kK16;
       if (first >= p.weight.columns) return;  // Every block is whole pairs of k16s.
-      const uint2* mine = static_cast<const uint2*>(p.norm_weight) + first / 4 + threadIdx.x % 4;
-      two_k16_[0] = mine[0];
-      two_k16_[1] = mine[4];
+      const uint2* own = static_cast<const uint2*>(p.norm_weight) + first / 4 + threadIdx.x % 4;
+      two_k16_[0] = own[0];
+      two_k16_[1] = own[4];
     }
 
-    // A lane's x is zero outside its `Mma::kOwnK16` runs, so any weights will do there.
+    // A lane's x is zero outside its `Mma::kOwnK16` k16s, so any weights will do there.
     template <class Mma>
     __device__ __forceinline__ void apply(KTile& x) const {
 #pragma unroll

@@ -2,7 +2,11 @@
 //
 // Two rows leave six of the tensor cores' eight columns free. So each quarter of the K tile gets
 // two columns of its own, in which the rest of x is zero. A lane's results are then those of the
-// groups whose factors it has unpacked: no scale is passed around, and offsets need no product.
+// groups whose scales it has unpacked: no scale is passed around, and mins need no product.
+//
+//   column of B     0   1  |  2   3  |  4   5  |  6   7
+//   row of x        0   1  |  1   0  |  0   1  |  1   0
+//   not zero in     k 0-63 |  64-127 | 128-191 | 192-255
 #pragma once
 
 #include "kernels/cuda/ptx/mma.cuh"
@@ -31,14 +35,14 @@ class TwoRowMma {
   __device__ auto& x(int /*n8*/) { return x_; }
 
   __device__ __forceinline__ void load(int /*n8*/, const uint8_t* k_tile) {
-    const uint2* mine = reinterpret_cast<const uint2*>(k_tile) + threadIdx.x % 4;
+    const uint2* own = reinterpret_cast<const uint2*>(k_tile) + threadIdx.x % 4;
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       // As a comparison, this would become a tree of branches instead of predicates.
       if ((1u << column_quarter() & 1u << quarter) == 0) continue;
 #pragma unroll
       for (int k16 = quarter * kK16Count / 4; k16 < (quarter + 1) * kK16Count / 4; ++k16)
-        x_[k16] = mine[4 * k16];
+        x_[k16] = own[4 * k16];
     }
   }
 
@@ -70,9 +74,9 @@ class TwoRowMma {
     for (int i = 0; i < 4; ++i) {
 #pragma unroll
       for (int own = 0; own < kOwn; ++own) {
-        const ScaleMin mine = scale_min[i / 2].own[own];
-        acc[i] = fmaf(mine.scale, d[own][i], acc[i]);
-        if constexpr (Quants::kHasMins) acc[i] = fmaf(mine.min, x_sums_[own][i % 2], acc[i]);
+        const ScaleMin group = scale_min[i / 2].own[own];
+        acc[i] = fmaf(group.scale, d[own][i], acc[i]);
+        if constexpr (Quants::kHasMins) acc[i] = fmaf(group.min, x_sums_[own][i % 2], acc[i]);
       }
     }
     const float of_upper = acc[0] + __shfl_xor_sync(cuda::kAllLanes, acc[1], 1);

@@ -1,0 +1,33 @@
+// Cards as NVIDIA's data sheets give them, for OPKILN_EMULATE and for tests of the planners.
+// Kernels and planners never compare against these: they ask core/gpu.h for features.
+#pragma once
+
+#include "kernels/core/gpu.h"
+
+namespace opkiln::kernels {
+
+inline constexpr Gpu kA100{
+    .sms = 108, .shared_bytes = 163 * 1024, .bytes_per_microsecond = 2.039e6};
+inline constexpr Gpu kRtx3090{
+    .sms = 82, .shared_bytes = kPortableSharedBytes, .bytes_per_microsecond = 0.936e6};
+inline constexpr Gpu kH100{.sms = 132,
+                           .shared_bytes = 227 * 1024,
+                           .bytes_per_microsecond = 3.352e6,
+                           .pdl = true,
+                           .tma = true,
+                           .max_cluster_size = 16,
+                           .wgmma = true};
+inline constexpr Gpu kB200{.sms = 148,
+                           .shared_bytes = 227 * 1024,
+                           .bytes_per_microsecond = 8e6,
+                           .pdl = true,
+                           .tma = true,
+                           .max_cluster_size = 16};
+inline constexpr Gpu kRtx5090{.sms = 170,
+                              .shared_bytes = kPortableSharedBytes,
+                              .bytes_per_microsecond = 1.792e6,
+                              .pdl = true,
+                              .tma = true,
+                              .max_cluster_size = 8};
+
+}  // namespace opkiln::kernels

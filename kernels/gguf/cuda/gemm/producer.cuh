@@ -1,0 +1,126 @@
+// The GEMM's shared memory, and the warps that fill it. There are two pipelines:
+//
+//   stages      128 packed weight rows, a K tile of each. A consumer lane reads two neighbouring
+//               rows, and this order keeps those reads free of bank conflicts:
+//
+//                 place   0   1   2  ...  63 | 64  65  ... 127
+//                 row     0   2   4  ... 126 |  1   3  ... 127
+//
+//   smem_tiles  64 columns of x, in the layout of cuda/swizzle.cuh
+#pragma once
+
+#include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/pipeline.cuh"
+#include "kernels/cuda/ptx/opaque.cuh"
+#include "kernels/cuda/swizzle.cuh"
+#include "kernels/gguf/cuda/row_copy.cuh"
+#include "kernels/gguf/cuda/scheduler.cuh"
+
+namespace opkiln::kernels::gguf {
+
+inline constexpr int kConsumerWarps = GemmPlan::kWeightRows / 16;
+inline constexpr int kWeightProducers = 3 * cuda::kWarpSize;
+inline constexpr int kGemmThreads = (kConsumerWarps + 1) * cuda::kWarpSize + kWeightProducers;
+inline constexpr int kK16PerSmemTile = cuda::kSmemTileColumns / kK16;
+
+template <class Format, class Mma>
+struct GemmStorage {
+  // A stage holds a K tile of each row, or part of one where that would be too much.
+  static constexpr int kStageColumns = !kIsQuantized<Format>              ? cuda::kSmemTileColumns
+                                       : Format::kBytes > Format::kValues ? kTileK / 2
+                                                                          : kTileK;
+  static constexpr int kRowBytes = kStageColumns / Format::kValues * Format::kBytes;
+  static constexpr int kPitch = pitch_for(kRowBytes, kAlignment<Format>);
+  static constexpr int kStageBytes = GemmPlan::kWeightRows * kPitch;
+  static constexpr int kSmemTileBytes = Mma::kXRows * cuda::kSmemTileRowBytes;
+  static constexpr int kRoom = Mma::kSharedBytes - 512;  // the rest is for the barriers
+  static constexpr int kStages =
+      max(2, min(4, (kRoom - Mma::kMinSmemTiles * kSmemTileBytes) / kStageBytes));
+  static constexpr int kSmemTiles = min(12, (kRoom - kStages * kStageBytes) / kSmemTileBytes);
+  static_assert(kSmemTiles >= 2);
+
+  uint8_t smem_tiles[kSmemTiles][kSmemTileBytes];
+  uint8_t stages[kStages][kStageBytes];
+  cuda::Pipeline<kSmemTiles> smem_tile_pipeline;
+  cuda::Pipeline<kStages> stage_pipeline;
+
+  __device__ uint8_t* row(int stage, int index) {
+    return stages[stage] + (index / 2 + index % 2 * (GemmPlan::kWeightRows / 2)) * kPitch;
+  }
+};
+
+template <class Format, class Memory>
+__device__ __forceinline__ void produce_weights(const GemmParams& p, const GemmPlan& plan,
+                                                Memory& memory, int thread) {
+  constexpr int kPieces = ceil_div(Memory::kRowBytes + 16 - kAlignment<Format>, 16);
+  constexpr int kRowsAtOnce = kWeightProducers / kPieces / 2 * 2;
+  const Weight& weight = p.weight;
+  const int row_bytes = weight.columns / Format::kValues * Format::kBytes;
+  const auto bytes_before = [](int column) { return column / Format::kValues * Format::kBytes; };
+
+  const GemmJob opening(p, plan, blockIdx.x);
+  for (int64_t row = opening.first_row + thread;
+       row < min(opening.first_row + GemmPlan::kWeightRows, weight.rows); row += kWeightProducers) {
+    const int skipped = bytes_before(opening.first_column);
+    const uint8_t* first = weight.data + row * weight.row_stride + skipped;
+    ptx::prefetch_l2(first);
+    ptx::prefetch_l2(first + min(row_bytes - skipped, Memory::kRowBytes) - 1);
+  }
+  cuda::pdl_wait();
+
+  const int my_row = thread / kPieces;
+  const int at = thread % kPieces * 16;
+  const int64_t step = kRowsAtOnce * weight.row_stride;
+  typename decltype(memory.stage_pipeline)::State state;
+  for_each_job(p, plan, [&](const GemmJob& job) {
+    const int rows = my_row < kRowsAtOnce
+                         ? min<int64_t>(GemmPlan::kWeightRows, weight.rows - job.first_row) - my_row
+                         : 0;
+    for (int column = job.first_column; column < job.end_column; column += Memory::kStageColumns) {
+      const uint8_t* first =
+          weight.data + (job.first_row + my_row) * weight.row_stride + bytes_before(column);
+      const int bytes = row_bytes - bytes_before(column);
+      uint8_t* into = memory.row(state.stage, my_row);
+      memory.stage_pipeline.producer_acquire(state);
+      if (bytes >= 16 * kPieces) {
+        const uint8_t* piece = first + at;
+#pragma unroll
+        for (int row = 0; row < GemmPlan::kWeightRows; row += kRowsAtOnce) {
+          if (row < rows)
+            ptx::cp_async(into + at + row / 2 * Memory::kPitch,
+                          piece - shift_of<kAlignment<Format>>(piece), 16);
+          piece += step;
+          ptx::make_opaque(piece);  // or each address costs a 64-bit product
+        }
+      } else {
+#pragma unroll 4
+        for (int row = 0; row < rows; row += kRowsAtOnce, first += step)
+          copy_piece<kAlignment<Format>>(into + row / 2 * Memory::kPitch, at, first, bytes,
+                                         end_of<Format>(weight));
+      }
+      memory.stage_pipeline.full[state.stage].cp_async_arrive();
+      state.advance();
+    }
+  });
+  ptx::cp_async_commit_group();
+  ptx::cp_async_wait_group<0>();
+}
+
+template <class Mma, class Memory>
+__device__ __forceinline__ void produce_x(const GemmParams& p, const GemmPlan& plan,
+                                          const typename Mma::Source& source, Memory& memory) {
+  cuda::pdl_wait();
+  typename decltype(memory.smem_tile_pipeline)::State state;
+  for_each_job(p, plan, [&](const GemmJob& job) {
+    for (int column = job.first_column; column < job.end_column; column += cuda::kSmemTileColumns) {
+      memory.smem_tile_pipeline.producer_acquire(state);
+      Mma::copy_smem_tile(p, source, memory.smem_tiles[state.stage], job.first_x_row, column,
+                          memory.smem_tile_pipeline.full[state.stage]);
+      state.advance();
+    }
+  });
+  ptx::cp_async_commit_group();
+  ptx::cp_async_wait_group<0>();
+}
+
+}  // namespace opkiln::kernels::gguf

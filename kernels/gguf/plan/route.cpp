@@ -1,0 +1,78 @@
+// Each limit on the rows of x is where the next route measures faster, on an H100 for CUDA.
+
+#include "kernels/gguf/plan/route.h"
+
+#include "kernels/gguf/formats/formats.h"
+#include "kernels/gguf/plan/plan.h"
+
+namespace opkiln::kernels::gguf {
+namespace {
+
+// Past these sizes the kernels' 32-bit counters would overflow.
+constexpr int64_t kMaxColumns = int64_t{1} << 28;
+constexpr int64_t kMaxWeightRows = int64_t{1} << 30;
+
+// The stored bytes are already the matrix that cuBLAS wants.
+bool suits_cublas(const GemmParams& params) {
+  const Weight& weight = params.weight;
+  return layout_of(weight.type).dtype == params.dtype &&
+         (reinterpret_cast<uintptr_t>(weight.data) | weight.row_stride) % 16 == 0;
+}
+
+// For 16-bit x and a quantized weight.
+bool suits_gemv(const GemmParams& params, const Gpu& gpu) {
+  const int64_t tiles = tiles_of(params.weight);
+  const int k_tiles = k_tiles_of(params.weight);
+  if (params.rows > 16) {
+    // A small weight has SMs to spare for further passes.
+    const int64_t blocks = tiles * ceil_div<int64_t>(params.rows, 16);
+    return blocks <= 2 * gpu.sms && k_tiles <= (holds_wide_phases(gpu) ? 16 : 8) &&
+           params.rows <= 128;
+  }
+  // With little shared memory, the pipeline has few stages if K tiles are large, or if many
+  // accumulators take its room. And without clusters to split K, a weight of long rows and few
+  // tiles leaves SMs idle, or gives each too little between phases.
+  const int64_t share = ceil_div<int64_t>(tiles, gpu.sms);
+  const bool is_cramped = !holds_wide_phases(gpu) &&
+                          k_tile_bytes_of(layout_of(params.weight.type)) > 200 &&
+                          (k_tiles > 8 || share > 16);
+  const bool idles =
+      !gpu.has_clusters() && k_tiles > 16 && (share == 1 || 10 * tiles < 7 * share * gpu.sms);
+  if (is_cramped && idles) return params.rows <= 6;
+  if (is_cramped || idles) return params.rows <= 8;
+  return holds_wide_phases(gpu) || params.rows <= 12 ||
+         (k_tiles <= 32 && plan_gemv(params, gpu).blocks <= gpu.sms);
+}
+
+}  // namespace
+
+// With more rows BLAS makes up for the trip of the dequantized weight through the cache.
+Route cpu_route(const GemmParams& params) {
+  return params.dtype == DType::kFloat32 && params.rows <= 48 ? Route::kGemv : Route::kDense;
+}
+
+Route cuda_route(const GemmParams& params, const Gpu& gpu) {
+  const Weight& weight = params.weight;
+  if (weight.columns > kMaxColumns || weight.rows > kMaxWeightRows ||
+      params.dtype == DType::kFloat64 || suits_cublas(params))
+    return Route::kDense;
+  const bool is_quantized = !layout_of(weight.type).dtype.has_value();
+  if (params.dtype == DType::kFloat32)
+    return is_quantized && params.rows <= 192 ? Route::kGemv : Route::kDense;
+  if (is_quantized && suits_gemv(params, gpu)) return Route::kGemv;
+  const int max_rows = !gpu.wgmma ? 128 : is_quantized ? 3072 : 512;
+  // Copies of x move 16 bytes at a time.
+  return weight.columns % 8 == 0 && params.rows <= max_rows ? Route::kGemm : Route::kDense;
+}
+
+// In float16, x times the norm's weight could overflow before it is scaled.
+bool fuses_norm(const GemmParams& params) {
+  return params.dtype == DType::kBFloat16 && params.route == Route::kGemv;
+}
+
+bool shares_launch(const DualGemmParams& dual, const Gpu& gpu) {
+  return dual.first.rows <= 16 && gpu.sms >= 4 && CoarseFormats::has(dual.first.weight.type) &&
+         FineFormats::has(dual.second.weight.type);
+}
+
+}  // namespace opkiln::kernels::gguf

@@ -1,0 +1,91 @@
+"""SmolLM2 in a Q4_K_M file by llama.cpp, beside transformers and llama.cpp themselves."""
+
+import re
+import subprocess
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+import transformers
+
+from opkiln import hf, llm
+from py_tests.support.real_gguf import cut_model, real_model
+from py_tests.support.tiny_models import all_logits
+
+pytestmark = [pytest.mark.whole_program, pytest.mark.xdist_group("real_model")]
+
+# A chapter of the Python manual, with single spaces.
+TEXT = " ".join(topics["execmodel"].split())
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return llm.load_tokenizer(real_model())
+
+
+@pytest.fixture(scope="module")
+def decoder():
+    return llm.Decoder(real_model())
+
+
+def test_logits_match_transformers_on_the_dequantized_weights(decoder, tokenizer):
+    path = real_model()
+    tokens = torch.tensor([tokenizer.encode(TEXT)[:200]])
+    with torch.no_grad():
+        dense = transformers.AutoModelForCausalLM.from_pretrained(
+            path.parent, gguf_file=path.name, dtype=torch.float32
+        )
+        assert all(parameter.is_floating_point() for parameter in dense.parameters())
+        expected = dense(tokens).logits
+    for ours in (all_logits(decoder, tokens), hf.from_gguf(path)(tokens).logits):
+        torch.testing.assert_close(ours, expected, rtol=0, atol=2e-3)
+
+
+def test_perplexity_is_within_a_percent_of_llama_cpps(decoder, tokenizer, tmp_path):
+    (tmp_path / "text").write_text(TEXT)
+    command = [
+        "llama-perplexity",
+        "-m",
+        real_model(),
+        "-f",
+        tmp_path / "text",
+        "-c",
+        "256",
+        "--chunks",
+        "6",
+    ]
+    report = subprocess.run(command, capture_output=True, text=True, check=True)
+    theirs = float(re.search(r"PPL = ([\d.]+)", report.stdout + report.stderr)[1])
+    # llama.cpp scores the second half of each chunk.
+    chunks = torch.tensor(tokenizer.encode(TEXT)[: 6 * 256]).view(6, 256)
+    logits = all_logits(decoder, chunks)[:, 128:-1]
+    ours = torch.nn.functional.cross_entropy(logits.flatten(0, 1), chunks[:, 129:].flatten()).exp()
+    print(f"perplexity: opkiln {ours:.4f}, llama.cpp {theirs}")
+    assert ours == pytest.approx(theirs, rel=0.01)
+
+
+def test_the_whole_model_compiles(decoder):
+    compiled, table = (
+        torch.compile(decoder, fullgraph=True, dynamic=True),
+        torch.arange(4).view(2, 2),
+    )
+    ours, eager = ([cache.zero_() for cache in decoder.new_caches(4)] for _ in range(2))
+    for start, length in ((0, 9), (9, 5)):
+        inputs = torch.randint(49152, (2, length)), torch.full((2,), start), table
+        torch.testing.assert_close(compiled(*inputs, ours), decoder(*inputs, eager))
+    torch.testing.assert_close(ours, eager)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bound"), [(torch.float32, 1e-5), (torch.float16, 4e-3), (torch.bfloat16, 3e-2)]
+)
+def test_real_weights_on_each_device_agree_with_float32_on_the_cpu(dtype, bound, device):
+    tokens = torch.randint(4096, (3, 150))
+    expected = all_logits(llm.Decoder(cut_model()), tokens)
+    decoder = llm.Decoder(cut_model(), device, dtype)
+    # A long chunk, a short one and single tokens take different kernels.
+    table, caches = torch.arange(30, device=device).view(3, 10), decoder.new_caches(30)
+    for begin, end in ((0, 130), (130, 148), (148, 149), (149, 150)):
+        starts = torch.full((3,), begin, device=device)
+        logits = decoder(tokens[:, begin:end].to(device), starts, table, caches).float().cpu()
+        assert (logits - expected[:, end - 1]).norm() < bound * expected[:, end - 1].norm()

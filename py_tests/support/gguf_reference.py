@@ -1,0 +1,105 @@
+"""Random GGUF blocks, and their values according to the gguf package."""
+
+import functools
+
+import gguf
+import numpy as np
+import pytest
+import torch
+
+Type = gguf.GGMLQuantizationType
+
+# Where a block has float16 fields, and the largest integer by which its scale is multiplied.
+QUANTIZED = {
+    Type.Q4_0: ((0,), 8),
+    Type.Q4_1: ((0, 2), 15),
+    Type.Q5_0: ((0,), 16),
+    Type.Q5_1: ((0, 2), 31),
+    Type.Q8_0: ((0,), 128),
+    Type.Q2_K: ((80, 82), 45),
+    Type.Q3_K: ((108,), 128),
+    Type.Q4_K: ((0, 2), 945),
+    Type.Q5_K: ((0, 2), 1953),
+    Type.Q6_K: ((208,), 4096),
+    Type.IQ4_NL: ((0,), 127),
+    Type.IQ4_XS: ((0,), 4064),
+}
+UNQUANTIZED = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+TYPES = (*QUANTIZED, *UNQUANTIZED)
+
+
+def block_values(type):
+    return gguf.GGML_QUANT_SIZES[type][0]
+
+
+def random_weight(type, rows, columns, device="cpu"):
+    """Random bytes, but for scales that keep the values near a real model's."""
+    if type in UNQUANTIZED:
+        values = 0.05 * torch.randn(rows, columns, device=device)
+        return values.to(UNQUANTIZED[type]).view(torch.uint8)
+    values, size = gguf.GGML_QUANT_SIZES[type]
+    blocks = torch.randint(256, (rows, columns // values, size), dtype=torch.uint8, device=device)
+    fields, largest = QUANTIZED[type]
+    for at in fields:
+        scales = torch.randn(rows, columns // values, 1, device=device) * 0.2 / largest
+        blocks[..., at : at + 2] = scales.half().view(torch.uint8)
+    return blocks.flatten(
+        1
+    ).clone()  # As a view it would bring its base's sizes into compiled code.
+
+
+@functools.lru_cache(maxsize=1)
+def _values(data, version, type):
+    values, size = gguf.GGML_QUANT_SIZES[type]
+    raw = data.cpu().contiguous().view(torch.uint8)
+    shape = (*raw.shape[:-1], raw.shape[-1] // size * values)
+    if raw.numel() == 0:
+        return torch.empty(shape, device=data.device)
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(gguf.quants.dequantize(raw.numpy(), type)).to(data.device)
+
+
+def values_of(data, type):
+    return _values(data, data._version, Type(type))
+
+
+def assert_same_bits(actual, expected):
+    """Zeros must have the same sign. NaNs may differ from each other."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(actual.signbit() | actual.isnan(), expected.signbit() | expected.isnan())
+
+
+def product_and_bound(x, weight, bias=None, dtype=None, roundings=1):
+    """x @ weight.T + bias in float64, and how far each element of a result may be from it.
+
+    Sums may be off by 8 float32 roundings of their terms, each taken as large as the largest weight
+    near it: a code and its offset may cancel. In 16 bits, each weight may be rounded once, as in a
+    dense layer, and so is the result. Two `roundings` are for an exact x that the operator first
+    rounds to `dtype`.
+    """
+    stored = torch.finfo(dtype or x.dtype)
+    x, weight = x.detach().double(), weight.double()
+    added = weight.new_zeros(()) if bias is None else bias.detach().double()
+    exact = x @ weight.T + added
+    nearby = weight.abs()
+    if weight.shape[1] > 0 and weight.shape[1] % 32 == 0:
+        nearby = nearby.unflatten(1, (-1, 32)).amax(-1).repeat_interleave(32, dim=1)
+    bound = 8 * roundings * min(stored.eps, 2**-23) * (x.abs() @ nearby.T + added.abs())
+    bound += stored.eps / 2 * exact.abs().clamp(min=stored.tiny)
+    if stored.bits == 16:
+        # Independent roundings, each of 0.3 eps at most in the mean square: this is over six sigma.
+        squares = x.square() @ weight.abs().clamp(min=stored.tiny).square().T
+        bound += 2 * stored.eps * (roundings * squares).sqrt()
+    return exact, bound
+
+
+def assert_product(result, x, weight, bias=None):
+    assert (result.dtype, result.shape) == (x.dtype, (*x.shape[:-1], len(weight)))
+    if result.numel() == 0:
+        return
+    exact, bound = product_and_bound(x, weight, bias)
+    error = (result.double() - exact).abs()
+    assert (error <= bound).all(), f"up to {(error / bound).max():.3g} times the bound"
+
+
+each_type = pytest.mark.parametrize("type", TYPES, ids=lambda type: type.name)
