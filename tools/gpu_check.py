@@ -13,6 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -37,6 +38,8 @@ SUMMARY = re.compile(
 TIME_LIMIT_SECONDS = 900
 # The least shared memory and compute capability with which a card can run another's plans.
 EMULATED = {"a100": (163 * 1024, 8), "rtx3090": (99 * 1024, 8), "rtx5090": (99 * 1024, 9)}
+# The families whose plans depend on more of a card than PDL.
+PLANNED = ["attention", "batch_norm", "gguf", "matmul", "sampling", "softmax"]
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,10 @@ class Step:
     command: list[str]
     environment: dict[str, str]
     is_alone: bool = False
+
+
+def pytest_for(families: list[str]) -> list[str]:
+    return [*PYTEST, *(f"--family={family}" for family in families)]
 
 
 def environment_for(path: str) -> dict[str, str]:
@@ -64,11 +71,12 @@ def environment_for(path: str) -> dict[str, str]:
     }
 
 
-def emulation_step(card: str, pytest: list[str]) -> Step:
-    # A card changes only the plans, which compilers and tensors of many gigabytes add nothing to.
-    tests = ["py_tests/operators", "--ignore=py_tests/operators/test_huge.py"]
-    selection = ["-m", "cuda and not alone and not whole_program"]
-    return Step(f"{card}: pytest", [*pytest, *tests, *selection, "-n", "2"], environment_for(card))
+def emulation_step(card: str, families: list[str]) -> Step:
+    # A card changes only the plans, which derivatives, threads and huge tensors add nothing to.
+    ignored = [f"--ignore-glob=*/test_{name}.py" for name in ("autograd", "endurance", "huge")]
+    selection = ["py_tests/operators", *ignored, "-m", "cuda and not whole_program"]
+    command = [*pytest_for(families), *selection, "-n", "2"]
+    return Step(f"{card}: pytest", command, environment_for(card))
 
 
 def steps_for(path: str, pytest: list[str], workers: int) -> list[Step]:
@@ -138,12 +146,12 @@ def main() -> int:
     paths = sorted({str(cuda_path()), "portable"})
     workers = max(1, min(6, (os.cpu_count() or 1) // len(paths) - 3))
     families = sorted(set(options.family))
-    pytest = [*PYTEST, *(f"--family={family}" for family in families)]
-    steps = [step for path in paths for step in steps_for(path, pytest, workers)]
-    gpu = torch.cuda.get_device_properties()
+    steps = [step for path in paths for step in steps_for(path, pytest_for(families), workers)]
+    planned = [family for family in families or PLANNED if family in PLANNED]
+    gpu: Any = torch.cuda.get_device_properties()  # Its stub lacks the opt-in size.
     for card, (shared_bytes, major) in EMULATED.items():
-        if gpu.shared_memory_per_block_optin >= shared_bytes and gpu.major >= major:
-            steps.append(emulation_step(card, pytest))
+        if planned and gpu.shared_memory_per_block_optin >= shared_bytes and gpu.major >= major:
+            steps.append(emulation_step(card, planned))
     with ThreadPoolExecutor(len(steps)) as pool:
         outcomes = list(pool.map(run, [step for step in steps if not step.is_alone]))
         outcomes += pool.map(run, [step for step in steps if step.is_alone])

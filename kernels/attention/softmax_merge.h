@@ -13,25 +13,22 @@ struct SoftmaxState {
   float row_max = -FLT_MAX;  // finite, so that a masked score always gets weight 0
   float row_sum = 0;
 
-  // The merged accumulator is own * (this one's) + the sum of parts[i] * (part i's).
-  template <int kParts>
-  struct Rescale {
-    float own;
-    float parts[kParts];
-  };
-
-  // `exp` is the exponential in the caller's unit of scores.
+  // A merge is `raise` and then `add` for each part. They return the factors for this state's
+  // accumulators and for the part's. `exp` is the exponential in the caller's unit of scores.
   template <int kParts, class Exp>
-  OPKILN_HOST_DEVICE Rescale<kParts> merge(const SoftmaxState (&parts)[kParts], Exp exp) {
+  OPKILN_HOST_DEVICE float raise(const SoftmaxState (&parts)[kParts], Exp exp) {
     float new_max = row_max;
     for (const SoftmaxState& part : parts) new_max = fmaxf(new_max, part.row_max);
-    Rescale<kParts> rescale{.own = exp(row_max - new_max)};
+    const float rescale = exp(row_max - new_max);
     row_max = new_max;
-    row_sum *= rescale.own;
-    for (int i = 0; i < kParts; ++i) {
-      rescale.parts[i] = exp(parts[i].row_max - new_max);
-      row_sum += parts[i].row_sum * rescale.parts[i];
-    }
+    row_sum *= rescale;
+    return rescale;
+  }
+
+  template <class Exp>
+  OPKILN_HOST_DEVICE float add(const SoftmaxState& part, Exp exp) {
+    const float rescale = exp(part.row_max - row_max);
+    row_sum += part.row_sum * rescale;
     return rescale;
   }
 

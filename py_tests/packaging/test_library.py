@@ -80,12 +80,30 @@ def test_which_cards_a_build_serves(built, card, path, monkeypatch):
     assert _info.cuda_path() == path
 
 
+KERNELS_IN_USE = """
+import opkiln, torch
+x, data = torch.ones(64, 4096, device="cuda"), torch.zeros(14336, 2304, device="cuda").byte()
+with torch.profiler.profile() as profile:
+    opkiln.sample(x), opkiln.gguf_linear(x.half(), data, 12), torch.cuda.synchronize()
+print(*(event.name for event in profile.events()))
+"""
+
+
 @pytest.mark.cuda
-def test_an_unknown_card_to_emulate_is_refused(monkeypatch):
-    monkeypatch.setenv("OPKILN_EMULATE", "voodoo")
-    program = "import opkiln, torch; opkiln.relu_forward(torch.ones(1, device='cuda'))"
-    finished = run(sys.executable, "-c", program, device="cuda", check=False)
-    assert 'must be a100, rtx3090 or rtx5090, but is "voodoo"' in finished.stderr
+@pytest.mark.parametrize(
+    ("card", "words"),
+    [
+        ("rtx3090", ["sample_by_block", "MmaSync"]),
+        ("rtx5090", ["sample_by_cluster", "MmaSync"]),
+        ("voodoo", ['must be a100, rtx3090 or rtx5090, but is "voodoo"']),
+    ],
+)
+def test_an_emulated_card_gets_its_own_kernels(card, words, monkeypatch):
+    if _info.cuda_path() == "portable":
+        pytest.skip("needs a card with clusters")
+    monkeypatch.setenv("OPKILN_EMULATE", card)
+    finished = run(sys.executable, "-c", KERNELS_IN_USE, device="cuda", check=False)
+    assert all(word in finished.stdout + finished.stderr for word in words)
 
 
 def test_a_wheel_needs_the_torch_that_it_is_built_against(tmp_path, monkeypatch):

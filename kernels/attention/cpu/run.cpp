@@ -56,10 +56,10 @@ void store(const Params& p, int64_t place, const RowState& state) {
 }
 
 void merge(RowState& state, const RowState& other, int dim) {
-  const SoftmaxState parts[] = {other};
-  const auto rescale = state.merge(parts, [](float x) { return std::exp(x); });
-  for (int i = 0; i < dim; ++i)
-    state.acc[i] = state.acc[i] * rescale.own + other.acc[i] * rescale.parts[0];
+  const auto exp = [](float x) { return std::exp(x); };
+  const float own = state.raise<1>({other}, exp);
+  const float added = state.add(other, exp);
+  for (int i = 0; i < dim; ++i) state.acc[i] = state.acc[i] * own + other.acc[i] * added;
 }
 
 void run_numbered(const Params& p, const Work& work, int number, RowState* own, RowState* parts) {

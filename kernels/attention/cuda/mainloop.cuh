@@ -44,28 +44,24 @@ __device__ __forceinline__ void merge_warps(float (&acc)[kCount], Softmax& softm
       others[0][other - 1] = {state.x, state.z};
       others[1][other - 1] = {state.y, state.w};
     }
-    const auto merge_half = [&](int half) {
-      SoftmaxState own{softmax.row_max[half], softmax.row_sum[half]};
-      const auto rescale =
-          own.merge(others[half], [&](float x) { return ptx::ex2_approx_ftz(x * unit); });
-      softmax.row_max[half] = own.row_max;
-      softmax.row_sum[half] = own.row_sum;
-      return rescale;
-    };
-    const auto upper = merge_half(0);
-    const auto lower = merge_half(1);
-    Softmax::Rescale{upper.own, lower.own}.apply(acc);
+    const auto exp = [&](float x) { return ptx::ex2_approx_ftz(x * unit); };
+    SoftmaxState upper{softmax.row_max[0], softmax.row_sum[0]};
+    SoftmaxState lower{softmax.row_max[1], softmax.row_sum[1]};
+    Softmax::Rescale{upper.raise(others[0], exp), lower.raise(others[1], exp)}.apply(acc);
 #pragma unroll
     for (int other = 1; other < kWarps; ++other) {
+      const float of_upper = upper.add(others[0][other - 1], exp);
+      const float of_lower = lower.add(others[1][other - 1], exp);
 #pragma unroll
       for (int i = 0; i < kCount; i += 4) {
         const float4 more = place(other, i / 4);
-        acc[i] = fmaf(more.x, upper.parts[other - 1], acc[i]);
-        acc[i + 1] = fmaf(more.y, upper.parts[other - 1], acc[i + 1]);
-        acc[i + 2] = fmaf(more.z, lower.parts[other - 1], acc[i + 2]);
-        acc[i + 3] = fmaf(more.w, lower.parts[other - 1], acc[i + 3]);
+        acc[i] = fmaf(more.x, of_upper, acc[i]);
+        acc[i + 1] = fmaf(more.y, of_upper, acc[i + 1]);
+        acc[i + 2] = fmaf(more.z, of_lower, acc[i + 2]);
+        acc[i + 3] = fmaf(more.w, of_lower, acc[i + 3]);
       }
     }
+    softmax = {{upper.row_max, lower.row_max}, {upper.row_sum, lower.row_sum}};
   }
 }
 

@@ -31,13 +31,15 @@ __device__ __forceinline__ void merge_row(const Params& p, int64_t place, int pa
         states[i] = {first + i < parts ? *part.lse : -INFINITY, 1};
         values[i] = first + i < parts ? cuda::load_pack(part.out + column) : Four{};
       }
-      const auto rescale = softmax.merge(states, [](float x) { return __expf(x); });
+      const auto exp = [](float x) { return __expf(x); };
+      const float rescale = softmax.raise(states, exp);
 #pragma unroll
-      for (int j = 0; j < Four::kSize; ++j) {
-        acc.values[j] *= rescale.own;
+      for (float& value : acc.values) value *= rescale;
 #pragma unroll
-        for (int i = 0; i < kPartsAtOnce; ++i)
-          acc.values[j] += rescale.parts[i] * values[i].values[j];
+      for (int i = 0; i < kPartsAtOnce; ++i) {
+        const float weight = softmax.add(states[i], exp);
+#pragma unroll
+        for (int j = 0; j < Four::kSize; ++j) acc.values[j] += weight * values[i].values[j];
       }
     }
 

@@ -8,4 +8,7 @@ __device__ __forceinline__ void make_opaque(T*& pointer) {
   asm volatile("" : "+l"(pointer));
 }
 
+// The same for a value, whose computation then cannot sink into a branch that follows.
+__device__ __forceinline__ void make_opaque(float& value) { asm volatile("" : "+f"(value)); }
+
 }  // namespace opkiln::kernels::ptx

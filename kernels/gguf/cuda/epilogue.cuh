@@ -41,12 +41,24 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void store(int x_row, float2 values) const {
-    p_.is_gated ? store_gated(x_row, values) : store_plain(x_row, values);
+    p_.is_gated ? store_gated(x_row, gated(values)) : store_plain(x_row, values);
+  }
+
+  // The formula of math/gate.h. A 16-bit result can do with the approximate instructions.
+  __device__ __forceinline__ float gated(float2 values) const {
+    const auto [gate, up] = values;
+    const math::Gate<float>& c = p_.gate;
+    if constexpr (sizeof(T) == 4) return math::Activations<float>::gated(gate, up, c);
+    constexpr float kUnit = -std::numbers::log2e_v<float>;
+    const float g = ptx::min_nan(gate, c.limit);
+    const float u = ptx::max_nan(ptx::min_nan(up, c.limit), -c.limit) + c.shift;
+    const float slope = fmaf(c.cubic * kUnit, fminf(g * g, math::kMaxGateSquare), c.linear * kUnit);
+    return g * ptx::rcp_approx_ftz(1 + ptx::ex2_approx_ftz(g * slope)) * u;
   }
 
   // The two cases of `store`, for a kernel that decides once for many results.
-  __device__ __forceinline__ void store_gated(int x_row, float2 values) const {
-    out_[x_row * p_.out_stride] = T(gated(values.x, values.y));
+  __device__ __forceinline__ void store_gated(int x_row, float result) const {
+    out_[x_row * p_.out_stride] = T(result);
   }
   __device__ __forceinline__ void store_plain(int x_row, float2 values) const {
     out_[x_row * p_.out_stride] = T(values.x);
@@ -69,17 +81,6 @@ class Epilogue {
   }
 
  private:
-  // The formula of math/gate.h. A 16-bit result can do with the approximate instructions.
-  __device__ __forceinline__ float gated(float gate, float up) const {
-    const math::Gate<float>& c = p_.gate;
-    if constexpr (sizeof(T) == 4) return math::Activations<float>::gated(gate, up, c);
-    constexpr float kUnit = -std::numbers::log2e_v<float>;
-    const float g = ptx::min_nan(gate, c.limit);
-    const float u = ptx::max_nan(ptx::min_nan(up, c.limit), -c.limit) + c.shift;
-    const float slope = fmaf(c.cubic * kUnit, fminf(g * g, math::kMaxGateSquare), c.linear * kUnit);
-    return g * ptx::rcp_approx_ftz(1 + ptx::ex2_approx_ftz(g * slope)) * u;
-  }
-
   const GemmParams& p_;
   const T* bias_;
   T* out_;

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "kernels/cuda/ptx/cp_async.cuh"
+#include "kernels/cuda/ptx/opaque.cuh"
 #include "kernels/gguf/cuda/epilogue.cuh"
 #include "kernels/gguf/cuda/scheduler.cuh"
 
@@ -31,12 +32,13 @@ __device__ __forceinline__ void store_results(const GemmParams& p, const GemmPla
   const int64_t first_x_row = job.first_x_row + threadIdx.x % 4 * 2;
   const int x_rows = min<int64_t>(p.rows - first_x_row, Mma::kXRows);
   const auto x_row_of = [](int i) { return i / 2 * 8 + i % 2; };
+  const auto acc_of = [&](int i) {
+    return float2{mma.result(i / 2 * 4 + i % 2), mma.result(i / 2 * 4 + i % 2 + 2)};
+  };
   const auto for_each_x_row = [&](auto store, int begin = 0, int end = Mma::kXRows / 4) {
 #pragma unroll
     for (int i = begin; i < end; ++i) {
-      if (x_row_of(i) < x_rows)
-        store(x_row_of(i),
-              float2{mma.result(i / 2 * 4 + i % 2), mma.result(i / 2 * 4 + i % 2 + 2)});
+      if (x_row_of(i) < x_rows) store(x_row_of(i), acc_of(i));
     }
   };
   if (plan.splits > 1) {
@@ -51,8 +53,18 @@ __device__ __forceinline__ void store_results(const GemmParams& p, const GemmPla
   const Epilogue<T> epilogue(p, first_x_row, row);
   if (p.is_gated) {
     const auto bias = epilogue.load_bias(0);
-    return for_each_x_row(
-        [&](int x_row, float2 acc) { epilogue.store_gated(x_row, epilogue.values(acc, bias)); });
+    // Inside the test of the row, each gate would wait out the latency of the one before.
+    float results[Mma::kXRows / 4];
+#pragma unroll
+    for (int i = 0; i < Mma::kXRows / 4; ++i) {
+      results[i] = epilogue.gated(epilogue.values(acc_of(i), bias));
+      ptx::make_opaque(results[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < Mma::kXRows / 4; ++i) {
+      if (x_row_of(i) < x_rows) epilogue.store_gated(x_row_of(i), results[i]);
+    }
+    return;
   }
   if (!epilogue.can_vectorize()) {
     return for_each_x_row([&](int x_row, float2 acc) {
