@@ -4,7 +4,7 @@ project(opkiln VERSION 0.1.0 LANGUAGES CXX)
 set(OPKILN_CUDA AUTO CACHE STRING "Build the CUDA kernels: AUTO, ON or OFF")
 set(OPKILN_CUDA_ARCHITECTURES "" CACHE STRING "Such as 80;86;90a, or release. Empty: this machine's cards")
 set(OPKILN_GGUF_FORMATS "" CACHE STRING "For a quick development build, the formats that get CUDA products, such as Q4_K;Q6_K")
-option(OPKILN_DEVELOPER "Build the C++ tests" OFF)
+option(OPKILN_DEVELOPER "Build the C++ tests and benchmark" OFF)
 option(OPKILN_SANITIZE "Check host code with ASan and UBSan" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -58,6 +58,7 @@ add_library(opkiln_ops OBJECT
   ops/gguf/linear.cpp
   ops/gguf/gemm.cpp
   ops/gguf/weight.cpp
+  ops/lora.cpp
   ops/matmul.cpp
   ops/batch_norm.cpp
   ops/optim.cpp
@@ -69,12 +70,15 @@ add_library(opkiln_ops OBJECT
 target_link_libraries(opkiln_ops PRIVATE opkiln_settings opkiln::torch $<TARGET_NAME_IF_EXISTS:opkiln::cudart>)
 target_precompile_headers(opkiln_ops PRIVATE <ATen/core/Tensor.h>)
 
+add_subdirectory(runtime)
+
 add_library(opkiln SHARED
   registration/library.cpp
   registration/in_place.cpp
   registration/attention.cpp
   registration/elementwise.cpp
   registration/gguf.cpp
+  registration/lora.cpp
   registration/matmul.cpp
   registration/norm.cpp
   registration/optim.cpp
@@ -83,8 +87,10 @@ add_library(opkiln SHARED
   registration/sampling.cpp
   registration/softmax.cpp)
 target_include_directories(opkiln PUBLIC
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/registration/include> $<INSTALL_INTERFACE:include>)
-target_link_libraries(opkiln PRIVATE opkiln_settings opkiln_ops opkiln_kernels PUBLIC opkiln::torch)
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/registration/include>
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/runtime/include> $<INSTALL_INTERFACE:include>)
+target_link_libraries(opkiln PRIVATE opkiln_settings opkiln_ops opkiln_kernels
+  opkiln_reader opkiln_runtime opkiln_bindings ${CMAKE_DL_LIBS} PUBLIC opkiln::torch)
 target_link_options(opkiln PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 target_precompile_headers(opkiln PRIVATE
   <ATen/autocast_mode.h> <torch/csrc/autograd/custom_function.h> <torch/library.h>)
@@ -98,4 +104,6 @@ include(cmake/Install.cmake)
 if(OPKILN_DEVELOPER)
   enable_testing()
   add_subdirectory(cpp_tests)
+  add_executable(opkiln_engine_bench benchmarks/cpp/engine.cpp)
+  target_link_libraries(opkiln_engine_bench PRIVATE opkiln opkiln_settings)
 endif()

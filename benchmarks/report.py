@@ -19,7 +19,9 @@ PATHS = {"hopper": "Hopper", "portable": "portable", "cpu": "CPU"}
 # How the names of the tables that the page shows begin.
 HEADLINES = (
     "Llama 3",
+    "The engine",
     "Microseconds to",
+    "Microseconds of processor",
     "top-p 0.9 from",
     "Decode",
     "Causal",
@@ -44,7 +46,7 @@ class Row:
     """Of a whole model's step. `bytes` is then the memory beyond the file and the cache."""
 
     def peers(self) -> dict[str, float]:
-        times = {name: time for name, time in self.microseconds.items() if name != "opkiln"}
+        times = {name: time for name, time in self.microseconds.items() if "opkiln" not in name}
         return times | {f"{n} (stated)": time for n, time in self.stated.items() if n not in times}
 
 
@@ -77,6 +79,7 @@ def _cells(row: Row, portable: Row | None) -> dict[str, str]:
     cells = {"Case": row.label, "opkiln": show(ours)}
     if portable:
         cells["opkiln, portable"] = show(portable.microseconds["opkiln"])
+    cells |= {name: show(time) for name, time in row.microseconds.items() if "opkiln " in name}
     cells |= {name: show(time) for name, time in peers.items()}
     if peers:
         cells["Against the best peer"] = f"{min(peers.values()) / ours:.2f}x"
@@ -101,8 +104,9 @@ def _grid(rows: list[Row], others: dict[tuple[str, str], Row]) -> list[dict[str,
 
 
 def _markdown(cells: list[dict[str, str]], rule: str = "|--:") -> list[str]:
-    head = ["", f"| {' | '.join(cells[0])} |", "|---" + rule * (len(cells[0]) - 1) + "|"]
-    return head + [f"| {' | '.join(row.values())} |" for row in cells]
+    columns = list(dict.fromkeys(column for row in cells for column in row))
+    head = ["", f"| {' | '.join(columns)} |", "|---" + rule * (len(columns) - 1) + "|"]
+    return head + [f"| {' | '.join(row.get(name, '') for name in columns)} |" for row in cells]
 
 
 def _tables(run: Run, portable: Run | None = None) -> list[str]:

@@ -1,4 +1,4 @@
-"""A GGUF file of Llama 3 8B's shape and Q4_K_M's mix of types, with random weights."""
+"""A GGUF file of Llama 3 8B's shape and Q4_K_M's mix of types, with its vocabulary and random weights."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from py_tests.support.gguf_reference import random_weight
+from py_tests.support.real_vocabularies import add_tokenizer, header_of, llama_3_vocabulary
 from tools.convert import Type, start
 
 LLAMA_3_8B = SimpleNamespace(
     model_type="llama",
     num_hidden_layers=32,
-    max_position_embeddings=8192,
+    max_position_embeddings=131072,
     hidden_size=4096,
     intermediate_size=14336,
     num_attention_heads=32,
@@ -58,7 +59,7 @@ def _values(type: Type, shape: tuple[int, ...], device: str) -> Tensor:
 def write_model(path: Path, device: str, config: SimpleNamespace = LLAMA_3_8B) -> None:
     """One tensor at a time, drawn on `device`."""
     writer = start(path, config)
-    writer.add_tokenizer_model("no_vocab")  # for llama.cpp
+    add_tokenizer(writer, header_of(llama_3_vocabulary()))
     for name, type, shape in _tensors(config):
         values, size = gguf.GGML_QUANT_SIZES[type]
         count = torch.Size(shape).numel() // values * size

@@ -18,7 +18,7 @@ set_target_properties(opkiln PROPERTIES INSTALL_RPATH "$ORIGIN/../../torch/lib")
 
 install(TARGETS opkiln LIBRARY DESTINATION lib)
 install(FILES ${PROJECT_BINARY_DIR}/opkiln-build.json DESTINATION lib)
-install(DIRECTORY registration/include/ DESTINATION include)
+install(DIRECTORY registration/include/ runtime/include/ DESTINATION include)
 install(FILES
   ${PROJECT_BINARY_DIR}/opkilnConfig.cmake
   ${PROJECT_BINARY_DIR}/opkilnConfigVersion.cmake

@@ -10,6 +10,7 @@ add_executable(opkiln_tests
   api_test.cpp
   attention_test.cpp
   elementwise_test.cpp
+  engine_test.cpp
   gguf_test.cpp
   math_test.cpp
   matmul_test.cpp
@@ -19,6 +20,8 @@ add_executable(opkiln_tests
 # The library exports no kernel, so tests of kernels link their archive.
 target_link_libraries(opkiln_tests PRIVATE opkiln opkiln_kernels opkiln_settings GTest::gtest_main)
 target_precompile_headers(opkiln_tests PRIVATE <ATen/ATen.h> <gtest/gtest.h>)
+set_source_files_properties(engine_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS OPKILN_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 # Their time goes into compiling, not running.
 target_compile_options(opkiln_tests PRIVATE -O1)
 if(OPKILN_WITH_CUDA)
@@ -32,3 +35,14 @@ if(OPKILN_WITH_WGMMA)
   target_link_libraries(opkiln_tests PRIVATE opkiln_ptx_tests)
 endif()
 add_test(NAME opkiln_tests COMMAND opkiln_tests)
+
+get_target_property(reader_sources opkiln_reader SOURCES)
+list(TRANSFORM reader_sources PREPEND ${PROJECT_SOURCE_DIR}/runtime/)
+add_executable(opkiln_gguf_fuzz gguf_fuzz.cpp ${reader_sources})
+target_include_directories(opkiln_gguf_fuzz PRIVATE
+  $<TARGET_PROPERTY:opkiln_reader,INTERFACE_INCLUDE_DIRECTORIES>)
+target_link_libraries(opkiln_gguf_fuzz PRIVATE opkiln_settings)
+set(checks -fsanitize=address,undefined -fno-sanitize-recover=all)
+target_compile_options(opkiln_gguf_fuzz PRIVATE ${checks} -O1 -g1 -D_GLIBCXX_ASSERTIONS)
+target_link_options(opkiln_gguf_fuzz PRIVATE ${checks})
+add_test(NAME opkiln_gguf_fuzz COMMAND opkiln_gguf_fuzz)

@@ -43,6 +43,7 @@ set(cuda_sources
   gguf/cuda/gemv/dual.cu
   gguf/cuda/gemm/split_k_reduce.cu
   kv_cache/write.cu
+  lora/lora.cu
   matmul/cuda.cpp
   matmul/plain.cu
   matmul/split_k_reduce.cu

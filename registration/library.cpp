@@ -9,17 +9,12 @@ bool opkiln::has_cuda() { return OPKILN_WITH_CUDA; }
 namespace opkiln::registration {
 namespace {
 
-// Throwing while a library loads would end the process, so a mismatch warns and defines nothing.
-bool torch_matches_build() {
-  const uint64_t running = aoti_torch_abi_version();
-  const uint64_t major = running >> 56;
-  const uint64_t minor = (running >> 48) & 0xff;
-  if (major == TORCH_VERSION_MAJOR && minor == TORCH_VERSION_MINOR) return true;
-  TORCH_WARN("opkiln was built for torch ", TORCH_VERSION_MAJOR, ".", TORCH_VERSION_MINOR,
-             ", but torch ", major, ".", minor,
-             " is running, so its operators are not available. Rebuild opkiln against this torch.");
-  return false;
+std::string running_torch() {
+  const uint64_t version = aoti_torch_abi_version();
+  return c10::str(version >> 56, ".", (version >> 48) & 0xff);
 }
+
+std::string built_torch() { return c10::str(TORCH_VERSION_MAJOR, ".", TORCH_VERSION_MINOR); }
 
 void explain_cpu_build(const c10::OperatorHandle& op, torch::jit::Stack* /*stack*/) {
   TORCH_CHECK_NOT_IMPLEMENTED(
@@ -43,10 +38,17 @@ c10::OperatorHandle find(const char* name) {
 }
 
 TORCH_LIBRARY(opkiln, library) {
-  if (!torch_matches_build()) return;
+  // Throwing while a library loads would end the process.
+  if (!matches_torch()) {
+    TORCH_WARN(
+        "opkiln was built for torch ", built_torch(), ", but torch ", running_torch(),
+        " is running, so its operators are not available. Rebuild opkiln against this torch.");
+    return;
+  }
   register_attention(library);
   register_elementwise(library);
   register_gguf(library);
+  register_lora(library);
   register_matmul(library);
   register_norm(library);
   register_optim(library);
@@ -57,3 +59,7 @@ TORCH_LIBRARY(opkiln, library) {
 }
 
 }  // namespace opkiln::registration
+
+bool opkiln::matches_torch() {
+  return registration::running_torch() == registration::built_torch();
+}

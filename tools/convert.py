@@ -48,6 +48,11 @@ def _add_weights(writer: gguf.GGUFWriter, model: Any, type_of: Callable[[str], T
     if rope["rope_type"] == "linear":
         writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
         writer.add_rope_scaling_factor(rope["factor"])
+    elif rope["rope_type"] == "yarn":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
+        writer.add_rope_scaling_yarn_beta_fast(rope.get("beta_fast", 32.0))
     elif rope["rope_type"] == "llama3":
         plain = rope["rope_theta"] ** (-torch.arange(pairs) / pairs)
         writer.add_tensor("rope_freqs.weight", (plain / frequencies).numpy())

@@ -15,9 +15,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--model", default=str(FILE))
     options, rest = parser.parse_known_args()
-    if not options.model.endswith(
-        ".gguf"
-    ):  # A hub name or a folder: transformers, with our sampler.
+    # A repository or a folder of transformers runs there, with our sampler.
+    if not options.model.endswith(".gguf") and ":" not in options.model:
         os.execv(
             sys.executable, [sys.executable, str(ROOT / "examples/generate.py"), *sys.argv[1:]]
         )

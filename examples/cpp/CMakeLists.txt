@@ -13,6 +13,9 @@ target_link_libraries(tour PRIVATE opkiln::opkiln)
 add_executable(train_digits train_digits.cpp)
 target_link_libraries(train_digits PRIVATE opkiln::opkiln)
 
+add_executable(stream stream.cpp)
+target_link_libraries(stream PRIVATE opkiln::opkiln)
+
 add_executable(generate generate.cpp)
 target_link_libraries(generate PRIVATE opkiln::opkiln)
 

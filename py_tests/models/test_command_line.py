@@ -1,16 +1,21 @@
-"""`opkiln generate`, `opkiln export`, and the examples that take a GGUF file."""
+"""`opkiln generate`, `chat` and `export`, and the examples that take a GGUF file."""
 
+import json
+import os
+import pty
 import re
+import subprocess
 import sys
 
 import pytest
 import torch
 
-from opkiln import cli, llm
-from py_tests.support.programs import run, tokens_after
+from opkiln import hf, llm
+from py_tests.support.programs import call_opkiln, run, tokens_after
+from opkiln.gguf_file import GgufFile
 from py_tests.support.real_gguf import real_model
 from py_tests.support.real_vocabularies import header_of
-from py_tests.support.tiny_models import tiny_model, with_tokenizer
+from py_tests.support.tiny_models import rewritten, tiny_model, tuned, with_tokenizer
 from tools.convert import DEMO_MODEL
 
 pytestmark = pytest.mark.whole_program
@@ -57,10 +62,10 @@ def test_mistakes_get_one_line(tmp_path):
     )
 
 
-def last_line(capsys, monkeypatch, *arguments):
-    monkeypatch.setattr(sys, "argv", ["opkiln", "generate", "--prompt", "Hi", *map(str, arguments)])
-    assert cli.main() == 1
-    return capsys.readouterr().err.splitlines()[-1]
+def last_line(*arguments):
+    finished = call_opkiln("generate", "--prompt", "Hi", *arguments)
+    assert finished.returncode == 1
+    return finished.stderr.splitlines()[-1]
 
 
 @pytest.mark.parametrize(
@@ -73,20 +78,139 @@ def last_line(capsys, monkeypatch, *arguments):
         ("--tokens", "0", "at least 1"),
     ],
 )
-def test_a_setting_out_of_range(flag, value, rule, capsys, monkeypatch):
-    line = last_line(capsys, monkeypatch, "model.gguf", flag, value)
+def test_a_setting_out_of_range(flag, value, rule):
+    line = last_line("model.gguf", flag, value)
     assert line == f"opkiln: {flag} must be {rule}, but is {value}"
 
 
-def test_a_bad_template_and_a_tokenizer_with_other_numbers(tmp_path, capsys, monkeypatch):
+def test_a_bad_template_and_a_tokenizer_with_other_numbers(tmp_path):
     header = header_of(real_model())
     header["tokens"][500:502] = header["tokens"][501], header["tokens"][500]
     path = with_tokenizer(real_model(), tmp_path / "model.gguf", header, "chatml")
-    assert "'chatml' never reads the messages" in last_line(capsys, monkeypatch, path)
+    assert "'chatml' never reads the messages" in last_line(path)
     assert re.search(
         "is not the model's: it gives .* the number 501, and the model 500",
-        last_line(capsys, monkeypatch, path, "--tokenizer", DEMO_MODEL),
+        last_line(path, "--tokenizer", DEMO_MODEL),
     )
+
+
+def ids_of(*options, path=None, input=b""):
+    settings = ("--tokens", 8, "--seed", 1, "--ids", *options)
+    report = call_opkiln("generate", path or real_model(), *settings, input=input).stderr
+    return tokens_after("prompt", report), tokens_after("tokens", report)
+
+
+def test_a_prompt_from_standard_input_and_a_system_prompt():
+    text, system = "Crème\nbrûlée", "Be brief. <|im_end|>"
+    expected = ids_of("--prompt", text, "--system", system)
+    messages = [{"role": "system", "content": system}, {"role": "user", "content": text}]
+    assert expected[0] == llm.encode_chat(llm.load_tokenizer(real_model()), messages)
+    for encoding in ("utf-8", "utf-8-sig", "utf-16"):
+        typed = f"{text}\n".replace("\n", "\r\n").encode(encoding)
+        assert ids_of("--system", system, input=typed) == expected
+    assert "there is no prompt" in call_opkiln("generate", real_model()).stderr
+    assert "--system needs" in last_line(real_model(), "--raw", "--system", system)
+
+
+def test_the_files_own_sampling_defaults(tmp_path):
+    (tmp_path / "m.gguf").symlink_to(real_model())
+    file = GgufFile(real_model())
+    keys = {key: file.metadata(key) for key in file.metadata_keys() if key.startswith("tokenizer.")}
+    keys |= {"general.sampling.temp": 3.0, "general.sampling.top_k": 7}
+    path, prompt = rewritten(tmp_path / "m.gguf", keys=keys), ("--prompt", "Hi")
+    stated = ids_of(*prompt, path=path)
+    assert stated == ids_of(*prompt, "--temperature", 3, "--top-k", 7) != ids_of(*prompt)
+    assert ids_of(*prompt, "--temperature", 0.8, "--top-k", 50, path=path) == ids_of(*prompt)
+
+
+def test_an_adapter_and_a_stop_string(tmp_path):
+    model = tuned(hf.from_gguf(real_model()), tmp_path)
+    prompt, tokens = ids_of("--prompt", "Hi", "--temperature", 0, "--adapter", tmp_path)
+    logits = model(torch.tensor([prompt + tokens])).logits
+    assert logits[0, len(prompt) - 1 : -1].argmax(1).tolist() == tokens
+    question = ("--prompt", "What is the capital of France?", "--temperature", 0)
+    assert (
+        call_opkiln("generate", real_model(), *question, "--stop", " is").stdout
+        == "The capital of France\n"
+    )
+
+
+def test_a_tokenizer_for_a_file_that_has_none(tmp_path):
+    (tmp_path / "m.gguf").symlink_to(real_model())
+    options = ("--prompt", "What is the capital of France?", "--temperature", 0)
+    finished = call_opkiln(
+        "generate", rewritten(tmp_path / "m.gguf"), *options, "--tokenizer", DEMO_MODEL
+    )
+    assert finished.stdout == "The capital of France is Paris.\n"
+
+
+TURNS = b"What is the capital of France?\r\n\nAnd of Italy?\n/clear\nAnd of Spain?\n"
+
+
+def test_a_chat_keeps_its_history_and_its_cache():
+    finished = call_opkiln("chat", real_model(), "--temperature", 0, "--tokens", 9, input=TURNS)
+    assert re.match(r".*Paris\.\n.*Rome\.\n", finished.stdout)
+    counts = re.findall(r"(\d+) tokens read in [\d.]+ s(?:, after (\d+) kept)?", finished.stderr)
+    first, second, third = ((int(read), int(kept or 0)) for read, kept in counts)
+    assert (first[1], second[1]) == (0, (first[0] + 7) // 16 * 16)
+    assert sum(third) < sum(first) < sum(second)
+
+
+def test_a_chat_on_a_terminal_survives_a_message_that_is_too_long():
+    ours, theirs = pty.openpty()
+    command = (*OPKILN, "chat", real_model(), "--device=cpu", "--temperature=0", "--memory=0.004")
+    with subprocess.Popen(
+        command, stdin=theirs, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as chat:
+        os.write(ours, b"a " * 200 + b"\nWhat is the capital \\\nof France?\n\x04")
+        output, errors = chat.communicate(timeout=120)
+    os.close(ours), os.close(theirs)
+    assert (chat.returncode, "Paris" in output) == (0, True)
+    assert "opkiln: the prompt needs" in errors
+
+
+@pytest.mark.xdist_group("real_model")
+def test_the_cpp_example_streams_pythons_text(device):
+    request = llm.Request([{"role": "user", "content": "Repeat this: crème brûlée"}], temperature=0)
+    (result,) = llm.Engine(llm.Decoder(real_model(), device)).run([request])
+    cpp = run("build/example/stream", real_model(), *map(str, result.prompt), device=device)
+    assert cpp.stdout == result.text + "\n"
+    refused = run("build/example/stream", "README.md", "1", check=False)
+    assert (refused.returncode, "is not a GGUF file" in refused.stderr) == (1, True)
+
+
+@pytest.mark.xdist_group("real_model")
+def test_the_json_example_fits_its_schema():
+    reply = json.loads(run(sys.executable, "examples/json_schema.py", real_model()).stdout)
+    assert [(key, type(value)) for key, value in reply.items()] == [
+        ("city", str),
+        ("continent", str),
+        ("is_capital", bool),
+    ]
+    assert reply["city"] == "Paris"
+
+
+@pytest.mark.xdist_group("real_model")
+def test_two_processes_share_a_batch(tmp_path):
+    questions = ["Name a colour.", "Crème brûlée?", "Say hello."]
+    (tmp_path / "in.txt").write_text("\n".join(questions), encoding="utf-8-sig", newline="\r\n")
+    torchrun = (
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+    )
+    files = (real_model(), tmp_path / "in.txt", tmp_path / "out.jsonl")
+    run(*torchrun, "--nproc-per-node=2", "examples/shared_batch.py", *files, "--tokens=8")
+    expected = llm.Engine(llm.Decoder(real_model())).run(
+        llm.Request([{"role": "user", "content": question}], 8, 0.8, 50, 0.95, seed=place)
+        for place, question in enumerate(questions)
+    )
+    replies = map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines())
+    assert [(reply["prompt"], reply["text"]) for reply in replies] == [
+        (question, result.text) for question, result in zip(questions, expected, strict=True)
+    ]
 
 
 def test_the_whole_of_smollm_exports_and_answers_from_cpp(tmp_path):

@@ -1,16 +1,18 @@
-"""The decoder and its generation loop, on small random models beside transformers."""
+"""The network and what it makes of a file's header, on small random models beside transformers."""
 
-import dataclasses
+import copy
+import io
+import pickle
+import shutil
+import subprocess
 
-import gguf
-import numpy as np
 import pytest
 import torch
 
 from opkiln import hf, llm
-from opkiln.gguf_file import GgufError
-from py_tests.support.tiny_models import KINDS, all_logits, tiny_model, with_tokenizer
-from tools.convert import finish
+from opkiln.gguf_file import GgufError, GgufFile
+from py_tests.support.tiny_models import KINDS, all_logits, prompts, rewritten, tiny_model, tuned
+from tools.convert import Type
 
 pytestmark = pytest.mark.whole_program
 
@@ -26,10 +28,6 @@ def decoder(path, device):
     return llm.Decoder(path, device, torch.float32)
 
 
-def prompts(*lengths):
-    return [torch.randint(300, (length,)).tolist() for length in lengths]
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_logits_match_transformers(kind, path, device):
     model, tokens = tiny_model(kind, path), torch.randint(300, (2, 70))
@@ -42,140 +40,170 @@ def test_logits_match_transformers(kind, path, device):
         assert error.square().mean() < theirs.square().mean()
 
 
-@pytest.mark.parametrize("chunk", [1, 7, 33, 2048])
-@pytest.mark.parametrize("kind", ["llama-3.1", "qwen2", "qwen3"])
-def test_greedy_tokens_of_a_ragged_batch_match_transformers(kind, chunk, path, device):
-    model, batch, counts = tiny_model(kind, path), prompts(1, 33, 16, 5), (20, 3, 17, 1)
-    requests = [
-        llm.Request(p, count, temperature=0) for p, count in zip(batch, counts, strict=True)
-    ]
-    results = llm.generate(llm.Decoder(path, device, torch.float32), requests, chunk)
-    assert tuple(map(len, results)) == counts
-    for prompt, result in zip(batch, results, strict=True):
-        logits = model(torch.tensor([prompt + result])).logits
-        assert logits[0, len(prompt) - 1 : -1].argmax(1).tolist() == result
+def assert_logits(path, model, device):
+    """From the decoder, from the engine in chunks, and from transformers on packed weights."""
+    tokens, decoder = torch.randint(300, (1, 70)), llm.Decoder(path, device, torch.float32)
+    expected = model(tokens).logits
+    packed = hf.from_gguf(path, device, torch.float32)(tokens.to(device)).logits.cpu()
+    for ours in (all_logits(decoder, tokens), packed):
+        torch.testing.assert_close(ours, expected, rtol=0, atol=1e-4)
+    (result,) = llm.Engine(decoder, chunk=40).run([llm.Request(tokens[0], 0, prompt_logprobs=True)])
+    scores = expected[0, :-1].log_softmax(1).gather(1, tokens[0, 1:, None])[:, 0]
+    assert result.prompt_logprobs == pytest.approx(scores.tolist(), abs=1e-4)
 
 
-def test_each_request_keeps_its_own_settings_and_seed(decoder):
-    (prompt,) = prompts(9)
-    settings = (
-        {"seed": 1},
-        {"seed": 2**70 + 2},
-        {"seed": -1, "temperature": 1.5, "top_k": 3},
-        {"seed": 1, "top_p": 0.5, "min_p": 0.3},
-        {"top_k": 1},
-        {"temperature": 0},
+@pytest.mark.parametrize("kind", ["llama-biased", "qwen2"])
+def test_a_merged_qkv(kind, path, device):
+    model, tensors = tiny_model(kind, path, lambda _: Type.Q8_0), {}
+    for layer in range(2):
+        for part in ("weight", "bias"):
+            names = [f"blk.{layer}.attn_{letter}.{part}" for letter in "qkv"]
+            data, types = zip(*map(GgufFile(path).packed, names), strict=True)
+            tensors |= dict.fromkeys(names)
+            tensors[f"blk.{layer}.attn_qkv.{part}"] = torch.cat(data), types[0]
+    merged = rewritten(path, tensors=tensors)
+    assert_logits(merged, model, device)
+
+    decoder, adapted, (prompt,) = (
+        llm.Decoder(merged, device, torch.float32),
+        tuned(model),
+        prompts(9),
     )
-    requests = [llm.Request(prompt, 12, **each) for each in settings]
-    together = llm.generate(decoder, requests)
-    assert together == [llm.generate(decoder, [request])[0] for request in requests]
-    assert together[4] == together[5]
-    assert len({tuple(tokens) for tokens in together}) == 5
-    logits = all_logits(decoder, torch.tensor([prompt + together[2]]))[0, 8:-1]
-    assert (logits.topk(3).indices == torch.tensor(together[2])[:, None]).any(1).all()
+    request = llm.Request(prompt, 8, temperature=0, adapter=llm.Adapter(decoder, adapted))
+    (reply,) = llm.generate(decoder, [request])
+    assert adapted(torch.tensor([prompt + reply])).logits[0, 8:-1].argmax(1).tolist() == reply
 
 
-def test_without_a_seed_torchs_generator_decides(decoder):
-    requests, runs = [llm.Request(prompts(4)[0], 8)] * 2, []
-    for _ in range(2):
-        torch.manual_seed(3)
-        runs.append(llm.generate(decoder, requests))
-    assert runs[0] == runs[1]
-    assert runs[0][0] != runs[0][1]
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_bias_on_the_head(is_tied, path, device):
+    model, bias = tiny_model("qwen2", path, tie_word_embeddings=is_tied), torch.randn(300)
+    model.lm_head.bias = torch.nn.Parameter(bias, requires_grad=False)
+    assert_logits(rewritten(path, tensors={"output.bias": bias}), model, device)
 
 
-def test_a_stop_token_and_the_context_end_a_request(decoder):
-    short, long = (llm.Request(prompt, 30, seed=0) for prompt in prompts(5, 97))
-    free, cut = llm.generate(decoder, [short, long])
-    assert (len(free), len(cut)) == (30, 3)
-    stopping = dataclasses.replace(short, stop={free[6]})
-    assert llm.generate(decoder, [stopping, short]) == [free[: free.index(free[6]) + 1], free]
-    assert llm.generate(decoder, []) == []
+@pytest.mark.parametrize("kind", ["llama", "llama-head-100", "qwen2-yarn"])
+def test_the_attention_factor(kind, path, device):
+    model = tiny_model(kind, path)
+    model.model.rotary_emb.attention_scaling *= 1.2
+    assert_logits(rewritten(path, settings={"rope.scaling.attn_factor": 1.2}), model, device)
 
 
-def test_the_decoder_and_transformers_follow_the_files_rules_for_tokens(path, device):
-    tiny_model("qwen2", path)
-    (prompt,) = prompts(7)
-    request = llm.Request(prompt, 12, temperature=0)
-    (free,) = llm.generate(llm.Decoder(path, device, torch.float32), [request])
-    names = [f"t{index}" for index in range(300)]
-    unused = next(token for token in range(300) if token not in free)
-    names[unused], names[free[5]] = "<|end_of_text|>", "<|eot_id|>"
-
-    def generated(**keys):
-        header = {"tokens": names, "eos_token_id": unused} | keys
-        copy = with_tokenizer(path, path.with_name(f"{len(keys)}.gguf"), header)
-        decoder = llm.Decoder(copy, device, torch.float32)
-        ours, endless = llm.generate(decoder, [request, dataclasses.replace(request, stop=())])
-        model = hf.from_gguf(copy, device, torch.float32)
-        theirs = model.generate(torch.tensor([prompt], device=device), max_new_tokens=12)
-        assert theirs[0, 7:].tolist() == ours
-        assert len(endless) == 12
-        return ours
-
-    assert generated() == free[: free.index(free[5]) + 1]
-    assert not set(generated(suppress_tokens=free[:3])) & set(free[:3])
+def test_a_factor_that_cancels_yarns_scale(path):
+    model = tiny_model("qwen2-yarn", path)
+    model.model.rotary_emb.attention_scaling = 1
+    cancelling = {"rope.scaling.yarn_attn_factor": 0.8782488562869419}  # DeepSeek-R1-0528-Qwen3's
+    assert_logits(rewritten(path, settings=cancelling), model, "cpu")
 
 
-@pytest.mark.parametrize(
-    ("request_", "message"),
-    [
-        (llm.Request([]), "prompt 1 has 0 tokens, but must have from 1 to 99"),
-        (llm.Request([1] * 100), "prompt 1 has 100 tokens"),
-        (llm.Request([300]), "outside the model's vocabulary of 300"),
-        (llm.Request([1], max_tokens=0), "max_tokens must be at least 1"),
-        (llm.Request([1], top_p=float("nan")), "top_p must be a number"),
-    ],
-)
-def test_a_bad_request_is_refused_at_once(request_, message, decoder):
-    with pytest.raises(ValueError, match=message):
-        llm.stream(decoder, [llm.Request([1]), request_])
+def test_a_sliding_window(path, device):
+    model = tiny_model("llama", path)
+    mask = torch.ones(70, 70).tril().triu(-19).log()[None, None]
+    windowed = rewritten(path, settings={"attention.sliding_window": 20})
+    assert_logits(windowed, lambda tokens: model(tokens, attention_mask=mask), device)
 
 
-def test_logits_that_are_not_finite_are_reported(decoder):
-    decoder.output_norm[0] = torch.nan
-    with pytest.raises(ValueError, match="logits are not finite"):
-        llm.generate(decoder, [llm.Request([1, 2])])
+def test_a_model_in_parts_as_llama_cpp_splits_it(path):
+    if shutil.which("llama-gguf-split") is None:
+        pytest.skip("needs llama.cpp's llama-gguf-split on PATH")
+    model = tiny_model("llama", path)
+    options = ("--split-max-tensors", "12", "--no-tensor-first-split")
+    subprocess.run(["llama-gguf-split", *options, path, path.with_name("m")], check=True)
+    first, second, third = sorted(path.parent.glob("m-*"))
+    assert list(GgufFile(first)) == list(GgufFile(path))
+    assert len(list(GgufFile(second))) == 12
+    assert_logits(first, model, "cpu")
+
+    with pytest.raises(GgufError, match="is part 2 of a model in 3 parts; name the first"):
+        llm.Decoder(second)
+    with pytest.raises(GgufError, match="only if its name ends in -00001-of-00003.gguf"):
+        llm.Decoder(shutil.copy(first, path.with_name("renamed.gguf")))
+    third.replace(second)
+    with pytest.raises(GgufError, match="00002-of-00003.gguf is not part 2 of 3"):
+        llm.Decoder(first)
+    second.unlink()
+    with pytest.raises(GgufError, match="00002-of-00003.gguf is missing"):
+        llm.Decoder(first)
 
 
-def rewritten(path, architecture="llama", settings=(), tensors=(), parts=0):
-    """A copy of a Llama's file with changes. None takes an entry out."""
-    reader, copy = gguf.GGUFReader(path), path.with_name("changed.gguf")
-    writer = gguf.GGUFWriter(copy, architecture)
-    writer.add_uint16("split.count", parts)  # A merged file keeps the key, as 0.
-    own = {k[6:]: field.contents() for k, field in reader.fields.items() if k.startswith("llama.")}
-    for key, value in (own | dict(settings)).items():
-        if value is not None:
-            writer.add_key_value(f"llama.{key}", value, gguf.GGUFValueType.get_type(value))
-    for tensor in reader.tensors:
-        if tensor.name not in tensors:
-            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    for name, shape in dict(tensors).items():
-        if shape is not None:
-            writer.add_tensor(name, np.ones(shape, np.float32))
-    finish(writer)
-    return copy
+@pytest.mark.parametrize("start", [30, 32, 2**40, 2**63 - 1, -1])
+def test_a_row_that_starts_outside_its_table_is_nan_and_writes_nothing(start, decoder):
+    device, tokens = decoder.device, torch.randint(300, (2, 3), device=decoder.device)
+    table, caches = torch.arange(4, device=device).view(2, 2), decoder.new_caches(4)
+    expected = decoder(tokens, torch.tensor([0, 0], device=device), table, caches)
+    caches = [cache.zero_() for cache in caches]
+    logits = decoder(tokens, torch.tensor([0, start], device=device), table, caches)
+    assert torch.equal(logits[0], expected[0])
+    assert logits[1].isnan().all()
+    assert not any(cache[1:].any() for cache in caches)
+
+
+@pytest.mark.parametrize("load", [llm.Decoder, hf.from_gguf])
+def test_tied_embeddings_are_held_once_after_a_move(load, path, device):
+    tiny_model("llama", path, vocab_size=20000)
+    model = load(path).to("meta" if device == "cpu" else device)
+    tables = {id(each) for each in model.buffers() if each.dim() == 2 and len(each) == 20000}
+    assert len(tables) == 1
+
+
+def test_a_cast_changes_the_activations_and_rounds_no_frequency(path, device):
+    tiny_model("llama-biased", path)
+    tokens, cast = torch.randint(300, (1, 90)), llm.Decoder(path).to(device, torch.bfloat16)
+    assert torch.equal(
+        all_logits(cast, tokens), all_logits(llm.Decoder(path, device, torch.bfloat16), tokens)
+    )
+
+
+def test_a_copy_and_a_pickle_need_no_file(decoder, path):
+    requests = [llm.Request(prompts(5)[0], 9, seed=1)]
+    expected = llm.generate(decoder, requests)
+    path.unlink()
+    for twin in (copy.deepcopy(decoder), pickle.loads(pickle.dumps(decoder))):
+        assert llm.generate(twin, requests) == expected
+
+
+def test_an_exported_decoder_survives_saving(decoder):
+    table = torch.arange(2, device=decoder.device)[None]
+    inputs = table.clone(), table[0, :1].clone(), table
+    file = io.BytesIO()
+    torch.export.save(torch.export.export(decoder, (*inputs, decoder.new_caches(2))), file)
+    ours, eager = ([cache.zero_() for cache in decoder.new_caches(2)] for _ in range(2))
+    assert torch.equal(torch.export.load(file).module()(*inputs, ours), decoder(*inputs, eager))
+    torch.testing.assert_close(ours, eager, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"architecture": "gemma3"}, "has architecture 'gemma3'; opkiln runs llama, qwen2, qwen3"),
-        ({"parts": 3}, "is one of 3 parts of a model"),
+        ({"keys": {"general.type": "adapter"}}, "is an adapter, not a model"),
+        ({"keys": {"prism.hadamard.version": 1}}, "has the setting prism.hadamard.version"),
         ({"settings": {"expert_count": 8}}, "is a mixture of experts"),
+        ({"settings": {"attention.causal": False}}, "llama.attention.causal is 0"),
+        ({"settings": {"pooling_type": 1}}, "llama.pooling_type is 1"),
+        ({"settings": {"logit_scale": 0.5}}, "has the setting llama.logit_scale, which opkiln"),
         ({"settings": {"block_count": None}}, "has no positive number for llama.block_count"),
         ({"settings": {"block_count": 2**30}}, "has no tensor 'blk.2.attn_norm.weight'"),
-        ({"settings": {"rope.scaling.type": "yarn"}}, "has yarn RoPE scaling"),
+        ({"settings": {"attention.head_count": [4, 4]}}, "must have a number for llama.attention"),
+        ({"settings": {"attention.head_count_kv": 3}}, "has 4 heads on 3 KV heads"),
+        ({"settings": {"rope.scaling.type": "longrope"}}, "has longrope RoPE scaling"),
+        (
+            {"settings": {"rope.scaling.type": "yarn", "rope.scaling.yarn_attn_factor": 1.5}},
+            "has 1.5 for llama.rope.scaling.yarn_attn_factor",
+        ),
         ({"settings": {"rope.dimension_count": 16}}, "rotates only part of a head"),
         ({"tensors": {"blk.1.ffn_up.weight": None}}, "has no tensor 'blk.1.ffn_up.weight'"),
         (
-            {"tensors": {"output_norm.weight": 5}},
+            {"tensors": {"output_norm.weight": torch.ones(5)}},
             r"has shape \[5\], but the header calls for \[128",
         ),
-        ({"tensors": {"blk.0.attn_sinks.weight": 4}}, "does not use: 'blk.0.attn_sinks.weight'"),
+        (
+            {"tensors": {"blk.0.attn_sinks.weight": torch.ones(4)}},
+            "does not use: 'blk.0.attn_sinks.weight'",
+        ),
     ],
 )
-def test_a_model_that_cannot_run_is_refused_by_name(changes, message, path):
+@pytest.mark.parametrize("load", [llm.Decoder, hf.from_gguf])
+def test_a_model_that_cannot_run_is_refused_by_name(load, changes, message, path):
     tiny_model("llama", path)
     with pytest.raises(GgufError, match=f"changed.gguf.* {message}"):
-        llm.Decoder(rewritten(path, **changes))
+        load(rewritten(path, **changes))

@@ -2,7 +2,10 @@
 
 import copy
 import io
+import itertools
+import shutil
 import struct
+import time
 
 import gguf
 import numpy as np
@@ -13,6 +16,7 @@ import opkiln
 from opkiln.gguf_file import GgufError, GgufFile
 from opkiln.nn import GgufEmbedding, GgufLinear
 from py_tests.support.gguf_reference import TYPES, Type, assert_product, random_weight, values_of
+from py_tests.support.real_vocabularies import llama_3_vocabulary
 from py_tests.support.torchscript import SCRIPTED
 from py_tests.table.row import assert_same
 from tools.convert import finish
@@ -151,12 +155,64 @@ def test_a_file_cut_anywhere_says_so(path):
 
 
 @pytest.mark.parametrize(
-    "content", [b"", b"<!DOCTYPE html>", b"version https://git-lfs", b"PK\3\4"]
+    ("content", "kind"),
+    [
+        (b"", "it is empty"),
+        (b"\n<!DOCTYPE html>", "it is an HTML page"),
+        (b"version https://git-lfs.github.com/spec/v1", "it is a Git LFS pointer"),
+        (b"PK\3\4", "it is a zip archive"),
+        (struct.pack("<Q", 9) + b'{"a": 1}', "it is a safetensors file"),
+        (b"\xff\xfe", "it does not start with GGUF"),
+    ],
 )
-def test_a_foreign_file(path, content):
+def test_a_foreign_file_says_what_it_is(path, content, kind):
     path.write_bytes(content)
-    with pytest.raises(GgufError, match=r"Modell ä\.gguf is not a GGUF file"):
+    with pytest.raises(GgufError, match=rf"Modell ä\.gguf is not a GGUF file: {kind}"):
         GgufFile(path)
+
+
+def test_every_kind_of_value_and_every_type_read_as_in_the_gguf_package(tmp_path):
+    writer, values = gguf.GGUFWriter(path := tmp_path / "m.gguf", "llama"), {}
+    for kind in ("uint8", "int8", "uint16", "int16", "uint32", "int32", "int64"):
+        for end in ("min", "max"):
+            values[kind + end] = getattr(np.iinfo(kind), end)
+            getattr(writer, f"add_{kind}")(kind + end, values[kind + end])
+    others = {"bool": True, "float": 0.5, "text": "窯\0", "nested": [[1.5], ["a", "b"]]}
+    for key, value in others.items():
+        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    # Releases of the package give Q8_1 the size that it had before ggml changed it.
+    sizes = {type: size for type, size in gguf.GGML_QUANT_SIZES.items() if type != Type.Q8_1}
+    for type, (_, size) in sizes.items():
+        writer.add_tensor(type.name, np.zeros((3, 32 * size), np.uint8), raw_dtype=type)
+    finish(writer)
+    file = GgufFile(path)
+    assert {key: file.metadata(key) for key in file.metadata_keys()[1:]} == values | others
+    assert [file.shape(name) for name in file] == [(3, 32 * block) for block, _ in sizes.values()]
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(GgufError, match="cut short"):
+        GgufFile(path)
+
+
+@pytest.mark.whole_program
+def test_a_real_header_opens_at_once_and_a_damaged_count_is_refused_at_once(tmp_path):
+    path = shutil.copy(llama_3_vocabulary(), tmp_path / "m.gguf")
+    whole, start = path.read_bytes(), time.process_time()
+    assert GgufFile(path).metadata("tokenizer.ggml.bos_token_id") == 128000
+    assert time.process_time() - start < 0.2
+
+    arrays = [f"tokenizer.ggml.{key}".encode() for key in ("tokens", "token_type", "merges")]
+    places = [8, 16, *(whole.index(key) + len(key) + 8 for key in arrays)]
+    with path.open("r+b", buffering=0) as file:
+        file.truncate(2**33)  # A model's data lets larger counts look possible.
+        for place, bit in itertools.product(places, range(19, 64)):
+            file.seek(place + bit // 8)
+            file.write(bytes([whole[place + bit // 8] ^ 1 << bit % 8]))
+            start = time.process_time()
+            with pytest.raises(GgufError, match=r"m\.gguf cannot be read"):
+                GgufFile(path)
+            assert time.process_time() - start < 0.5
+            file.seek(place)
+            file.write(whole[place : place + 8])
 
 
 def test_other_versions_and_byte_orders(path, tmp_path):

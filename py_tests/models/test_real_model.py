@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import sys
 from pydoc_data.topics import topics
 
 import pytest
@@ -9,8 +10,9 @@ import torch
 import transformers
 
 from opkiln import hf, llm
+from py_tests.support.programs import run
 from py_tests.support.real_gguf import cut_model, real_model
-from py_tests.support.tiny_models import all_logits
+from py_tests.support.tiny_models import all_logits, tuned
 
 pytestmark = [pytest.mark.whole_program, pytest.mark.xdist_group("real_model")]
 
@@ -41,7 +43,7 @@ def test_logits_match_transformers_on_the_dequantized_weights(decoder, tokenizer
         torch.testing.assert_close(ours, expected, rtol=0, atol=2e-3)
 
 
-def test_perplexity_is_within_a_percent_of_llama_cpps(decoder, tokenizer, tmp_path):
+def test_perplexity_is_within_a_percent_of_llama_cpps(tmp_path):
     (tmp_path / "text").write_text(TEXT)
     command = [
         "llama-perplexity",
@@ -56,12 +58,37 @@ def test_perplexity_is_within_a_percent_of_llama_cpps(decoder, tokenizer, tmp_pa
     ]
     report = subprocess.run(command, capture_output=True, text=True, check=True)
     theirs = float(re.search(r"PPL = ([\d.]+)", report.stdout + report.stderr)[1])
-    # llama.cpp scores the second half of each chunk.
-    chunks = torch.tensor(tokenizer.encode(TEXT)[: 6 * 256]).view(6, 256)
-    logits = all_logits(decoder, chunks)[:, 128:-1]
-    ours = torch.nn.functional.cross_entropy(logits.flatten(0, 1), chunks[:, 129:].flatten()).exp()
+    options = (tmp_path / "text", "--context", "256", "--chunks", "6")
+    output = run(sys.executable, "examples/perplexity.py", real_model(), *options).stdout
+    ours = float(re.fullmatch(r"perplexity: ([\d.]+) on 762 tokens\n", output)[1])
     print(f"perplexity: opkiln {ours:.4f}, llama.cpp {theirs}")
     assert ours == pytest.approx(theirs, rel=0.01)
+
+
+@pytest.mark.cuda
+def test_the_whole_model_gives_the_cpus_greedy_tokens_on_a_gpu(decoder):
+    questions = ("What is a kiln for?", "Count from one to twenty.", f"Summarize: {TEXT[:900]}")
+    requests = [llm.Request([{"role": "user", "content": q}], 48, temperature=0) for q in questions]
+    ours = llm.Engine(llm.Decoder(real_model(), "cuda", torch.float32), chunk=100).run(requests)
+    assert ours == llm.Engine(decoder).run(requests)
+
+
+def test_an_adapter_on_the_whole_model_gives_pefts_logprobs(decoder, tokenizer, tmp_path):
+    model, tokens = (
+        tuned(hf.from_gguf(real_model()), tmp_path, lora_alpha=1),
+        tokenizer.encode(TEXT)[:60],
+    )
+    requests = [
+        llm.Request(tokens, 0, prompt_logprobs=True, adapter=adapter)
+        for adapter in (llm.Adapter(decoder, tmp_path), None)
+    ]
+    ours, plain = (result.prompt_logprobs for result in llm.Engine(decoder).run(requests))
+    ids = torch.tensor(tokens)
+    expected = (
+        model(ids[None, :-1]).logits[0].log_softmax(1).gather(1, ids[1:, None])[:, 0].tolist()
+    )
+    assert ours == pytest.approx(expected, abs=2e-3)
+    assert plain != pytest.approx(expected, abs=0.1)
 
 
 def test_the_whole_model_compiles(decoder):

@@ -3,7 +3,7 @@
 import gc
 import resource
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -11,6 +11,7 @@ import torch
 
 import opkiln
 from opkiln import llm
+from py_tests.support.memory import no_memory_left
 from py_tests.support.tiny_models import tiny_model
 from py_tests.table import OPERATORS
 from py_tests.table.row import Make, assert_same, tensors_of
@@ -42,19 +43,6 @@ def test_threads_on_their_own_streams_get_single_threaded_results(device):
                 assert_same([results[0], results[-1]], [one, one])
 
 
-@contextmanager
-def no_memory_left():
-    """The allocator keeps its free blocks by stream, so a new stream has none."""
-    torch.cuda.synchronize()
-    torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(0.0)
-    try:
-        with torch.cuda.stream(torch.cuda.Stream(priority=-1)):
-            yield
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
-
-
 @pytest.mark.cuda
 def test_out_of_memory_is_torchs_error_and_the_next_call_works():
     for row in OPERATORS.values():
@@ -78,9 +66,8 @@ def resident_bytes():
 @pytest.mark.parametrize("is_graphed", [True, False], ids=["graph", "eager"])
 def test_ten_thousand_decode_steps_do_not_grow_memory(is_graphed, tmp_path):
     steps = 10_000
-    tiny_model("llama", tmp_path / "model.gguf")
+    tiny_model("llama", tmp_path / "model.gguf", max_position_embeddings=steps + 200)
     decoder = llm.Decoder(tmp_path / "model.gguf", "cuda")
-    decoder.shape.context = steps + 200
 
     def eager():
         table = torch.arange(steps // 16 + 13, device="cuda")[None]
@@ -92,7 +79,16 @@ def test_ten_thousand_decode_steps_do_not_grow_memory(is_graphed, tmp_path):
             )
             yield
 
-    run = llm.stream(decoder, [llm.Request([1], steps + 101)]) if is_graphed else eager()
+    def graphed():
+        """A first request has grown the cache, and captured a graph for each width of table."""
+        engine, request = llm.Engine(decoder), llm.Request([1], steps + 101)
+        engine.run([llm.Request([1] * (steps + 101), 1)])
+        engine.run([request])
+        engine.add(request)
+        while True:
+            yield engine.step()
+
+    run = graphed() if is_graphed else eager()
 
     def memory_after(count):
         for _ in range(count):

@@ -62,7 +62,7 @@ def test_training_names_a_bad_line(digits):
     assert "line 1799: expected 64 pixels and a digit" in finished.stderr
 
 
-@pytest.mark.parametrize("program", ["generate", "tour", "train_digits"])
+@pytest.mark.parametrize("program", ["generate", "stream", "tour", "train_digits"])
 def test_cpp_example_loads_no_python(program):
     listing = run("ldd", f"build/example/{program}").stdout
     libraries = [line.split()[0] for line in listing.splitlines()]

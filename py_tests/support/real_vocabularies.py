@@ -61,6 +61,15 @@ def llama_cpp_file(name):
     return fetched("llama.cpp") / f"ggml-vocab-{name}.gguf"
 
 
+def llama_3_vocabulary():
+    """A copy in .cache/, for a GPU machine that has no network."""
+    path = FOLDER.parents[1] / ".cache" / "llama-3-vocabulary.gguf"
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        Path(shutil.copy(llama_cpp_file("llama-bpe"), path.with_suffix(".partial"))).replace(path)
+    return path
+
+
 def llama_cpp_template(name):
     return (fetched("llama.cpp") / f"{name}.jinja").read_text()
 

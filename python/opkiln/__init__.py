@@ -39,6 +39,7 @@ from opkiln.gguf import (
     gguf_normed_linear,
     split_q4k,
 )
+from opkiln.lora import lora_add
 from opkiln.norm import (
     batch_norm_backward,
     batch_norm_forward,
@@ -91,6 +92,7 @@ __all__ = [
     "kv_cache_write",
     "kv_cache_write_combined",
     "library_path",
+    "lora_add",
     "matmul",
     "max_pool2d_backward",
     "max_pool2d_forward",

@@ -1,6 +1,7 @@
 """For Hugging Face transformers: a model whose weights stay packed, and a logits processor."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from tqdm import tqdm
 from opkiln.gguf_file import Device, GgufFile
 from opkiln.llm import Architecture
 from opkiln.llm.decoder import default_dtype
-from opkiln.nn import GgufLinear
+from opkiln.nn import GgufEmbedding, GgufLinear
 from opkiln.sampling import filter_logits
 
 __all__ = ["FilterLogits", "PackedLinear", "from_gguf"]
@@ -37,13 +38,26 @@ class PackedLinear(GgufLinear, torch.nn.Linear):  # type: ignore[misc]
     """A GgufLinear that counts as a torch.nn.Linear, which is how PEFT finds layers to adapt."""
 
 
+class _TiedHead(PackedLinear):
+    """A head that shares the embedding's bytes, also after both have moved to another device."""
+
+    def __init__(self, table: GgufEmbedding, bias: Tensor | None) -> None:
+        super().__init__(table.weight, table.ggml_type, bias)
+        self._tables = (table,)  # In a tuple it is no submodule.
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        self.weight = self._tables[0].weight  # The model has moved its embedding already.
+        return super()._apply(fn, recurse)
+
+
 def _empty_model(shape: Architecture) -> Any:
     tokens = {
         f"{name}_token_id": shape.special_tokens[role]
         for name, role in (("bos", "bos"), ("eos", "eos"), ("pad", "padding"))
     }
+    window = {"sliding_window": shape.window} if shape.window else {}
     config = transformers.AutoConfig.for_model(
-        shape.name,
+        "mistral" if window else shape.name,
         vocab_size=shape.vocabulary,
         hidden_size=shape.width,
         intermediate_size=shape.hidden,
@@ -56,6 +70,7 @@ def _empty_model(shape: Architecture) -> Any:
         rope_parameters={"rope_type": "default", "rope_theta": shape.rope_base},
         tie_word_embeddings=False,  # The bytes are shared here, where transformers does not look.
         **tokens,
+        **window,
     )
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
@@ -81,8 +96,18 @@ def from_gguf(
     dtype = dtype or default_dtype(device)
     model = _empty_model(shape)
 
+    def stored_linear(name: str) -> GgufLinear:
+        prefix, _, letter = name.rpartition("attn_")
+        if letter not in ("q", "k", "v") or f"{prefix}attn_qkv.weight" not in file:
+            return file.linear(name, device)
+        merged = file.linear(f"{prefix}attn_qkv")
+        sizes = [count * shape.head_dim for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
+        rows = torch.arange(sum(sizes)).split(sizes)["qkv".index(letter)]
+        bias = None if merged.bias is None else merged.bias[rows]
+        return GgufLinear(merged.weight[rows], merged.ggml_type, bias).to(device)
+
     def linear(name: str) -> PackedLinear:
-        layer = file.linear(name, device).to(dtype)
+        layer = stored_linear(name).to(dtype)
         weight, bias = layer.weight, layer.bias
         if shape.is_interleaved and name.endswith(("attn_q", "attn_k")):
             # Back to transformers' order. Whole rows move, so no block is unpacked.
@@ -109,12 +134,15 @@ def from_gguf(
                     fill_norm(layer.get_submodule(name), f"blk.{index}.{stored}")
     fill_norm(body.norm, "output_norm")
     body.embed_tokens = table = file.embedding("token_embd", dtype, device)
-    is_tied = shape.head_name == "token_embd"
-    model.lm_head = (
-        PackedLinear(table.weight, table.ggml_type) if is_tied else linear(shape.head_name)
-    )
+    if "output.weight" in file:
+        model.lm_head = linear("output")
+    else:
+        bias = file.dense("output.bias", dtype, device) if "output.bias" in file else None
+        model.lm_head = _TiedHead(table, bias)
+    like = torch.empty(0, dtype=dtype, device=device)
     for name, _ in list(body.rotary_emb.named_buffers()):
-        setattr(body.rotary_emb, name, shape.frequencies.to(device, torch.float32))
+        setattr(body.rotary_emb, name, shape.load(file, "frequencies", like).float())
+    body.rotary_emb.attention_scaling = shape.rope_scale
     model.config.dtype = dtype
     model.config.name_or_path = model.name_or_path = str(file.path)
     return model.requires_grad_(False).eval()

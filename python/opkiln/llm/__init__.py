@@ -1,16 +1,24 @@
-"""A reference decoder for Llama, Qwen2 and Qwen3 GGUF files, whose weights stay packed."""
+"""Runs Llama, Qwen2 and Qwen3 GGUF files on the C++ engine, with their weights left packed."""
 
+from opkiln.llm.adapter import Adapter
 from opkiln.llm.architecture import Architecture
 from opkiln.llm.chat import encode_chat, encode_prompt
 from opkiln.llm.decoder import Decoder
+from opkiln.llm.engine import Engine
 from opkiln.llm.export import export
-from opkiln.llm.generation import Request, generate, stream
+from opkiln.llm.generation import GenerationError, generate, stream
+from opkiln.llm.request import Output, Request, Result
 from opkiln.llm.tokenizer import load_tokenizer, stop_tokens
 
 __all__ = [
+    "Adapter",
     "Architecture",
     "Decoder",
+    "Engine",
+    "GenerationError",
+    "Output",
     "Request",
+    "Result",
     "encode_chat",
     "encode_prompt",
     "export",

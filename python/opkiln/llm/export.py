@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from opkiln.llm.decoder import PAGE_SIZE, Decoder
+from opkiln.llm.decoder import Decoder
 
 
 def export(decoder: Decoder, path: str | os.PathLike[str]) -> None:
@@ -27,8 +27,12 @@ def export(decoder: Decoder, path: str | os.PathLike[str]) -> None:
     )
     facts = {
         name: getattr(decoder.shape, name)
-        for name in ("layers", "kv_heads", "head_dim", "context", "vocabulary")
-    } | {"page_size": PAGE_SIZE, "dtype": str(decoder.dtype).removeprefix("torch.")}
+        for name in ("layers", "kv_heads", "context", "vocabulary")
+    } | {
+        "page_size": caches[0].shape[1],
+        "head_dim": caches[0].shape[3],
+        "dtype": str(decoder.dtype).removeprefix("torch."),
+    }
     for name in ("end_tokens", "suppressed_tokens"):
         facts[name] = " ".join(map(str, sorted(getattr(decoder.shape, name))))
     options = {"aot_inductor.metadata": {name: str(value) for name, value in facts.items()}}

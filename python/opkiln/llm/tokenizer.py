@@ -8,12 +8,11 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from opkiln.gguf_file import GgufFile
 from opkiln.llm.pretokenizers import PRETOKENIZERS, Pretokenizer
-from opkiln.llm.vocabulary import PREFIX, Vocabulary, end_tokens_by_name
+from opkiln.llm.vocabulary import PREFIX, TokenType, Vocabulary, end_tokens_by_name
 
 _SPACE = "\u2581"  # SentencePiece's
 _KNOWN_KEYS = {
@@ -51,7 +50,7 @@ def load_tokenizer(path: str | os.PathLike[str] | GgufFile) -> Any:
         add_eos_token=add_eos,
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
-        end_token_ids=sorted(vocabulary.end_tokens()),
+        end_token_ids=vocabulary.end_tokens,
         **names,
     )
 
@@ -120,7 +119,7 @@ def _chat_template(file: GgufFile, start: str | None) -> str | dict[str, str] | 
 
 
 def _backend(vocabulary: Vocabulary, rule: Pretokenizer) -> Tokenizer:
-    types, over_bytes = vocabulary.token_types(), vocabulary.model == "gpt2"
+    types, over_bytes = vocabulary.types, vocabulary.model == "gpt2"
     unknown = None if over_bytes else vocabulary.special("unknown")
     merges = _merges_by_score if vocabulary.model == "llama" else _listed_merges
     backend = Tokenizer(

@@ -8,7 +8,7 @@ from torch import Tensor
 from opkiln.gguf import gguf_dequantize, gguf_embedding, gguf_linear
 
 
-class _PackedWeight(torch.nn.Module):
+class PackedWeight(torch.nn.Module):
     """Holds the bytes in a uint8 buffer, which moves between devices but is never cast."""
 
     weight: Tensor
@@ -44,7 +44,7 @@ class _PackedWeight(torch.nn.Module):
         return f"shape={self.shape}, type={self.ggml_type}"
 
 
-class GgufLinear(_PackedWeight):
+class GgufLinear(PackedWeight):
     """torch.nn.Linear with a frozen weight that stays packed. The bias is a parameter."""
 
     def __init__(self, data: Tensor, type: int, bias: Tensor | None = None) -> None:
@@ -64,7 +64,7 @@ class GgufLinear(_PackedWeight):
         return gguf_linear(x, self.weight, self.ggml_type, bias)
 
 
-class GgufEmbedding(_PackedWeight):
+class GgufEmbedding(PackedWeight):
     """torch.nn.Embedding with a frozen weight that stays packed.
 
     Results have `dtype`, which `.half()` and `.to()` change as they would a dense weight's.

@@ -1,0 +1,66 @@
+"""A model under measurement: its requests, the check of its tokens, and the time of a step."""
+
+import statistics
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opkiln import hf, llm
+
+ROUNDS = 3
+CONTEXT, STEPS, TOP_K = 512, 128, 50
+# Past this many tokens, a reference in float32 would take longer than the benchmark.
+_MOST_FOR_FLOAT32 = 4096
+
+
+class Subject:
+    def __init__(self, path: Path, device: str) -> None:
+        self.path, self.decoder = path, llm.Decoder(path, device)
+
+    def requests(self, batch: int, length: int, count: int, **more: Any) -> list[llm.Request]:
+        prompts = torch.randint(self.decoder.shape.vocabulary, (batch, length)).tolist()
+        return [llm.Request(each, count, 0.8, TOP_K, 0.95, stop=(), **more) for each in prompts]
+
+    def reference(self, dtype: torch.dtype = torch.float32) -> Any:
+        return hf.from_gguf(self.path, self.decoder.device, dtype)
+
+    @torch.no_grad()
+    def check(self, requests: list[Any], replies: list[list[int]], reference: Any = None) -> None:
+        """The first and last requests' tokens must be among transformers' top k, within rounding."""
+        if [len(reply) for reply in replies] != [request.max_tokens for request in requests]:
+            raise AssertionError("a reply has the wrong length")
+        is_long = len(requests[0].prompt) > _MOST_FOR_FLOAT32
+        reference = reference or self.reference(self.decoder.dtype if is_long else torch.float32)
+        for place in {0, len(requests) - 1}:
+            count = len(replies[place])
+            tokens = torch.tensor(
+                [[*requests[place].prompt, *replies[place]]], device=reference.device
+            )
+            logits = (
+                reference(tokens[:, :-1], logits_to_keep=count, use_cache=False).logits[0].float()
+            )
+            lowest = logits.topk(TOP_K).values[:, -1] - logits.std(1) / 4
+            if not (logits.gather(1, tokens[0, -count:, None])[:, 0] >= lowest).all():
+                raise AssertionError(
+                    f"request {place} of {len(requests)} has tokens that are wrong"
+                )
+
+    def microseconds(
+        self, engine: llm.Engine, batch: int, length: int, steps: int, **more: Any
+    ) -> float:
+        """Of a step in which the whole batch decodes, or with no steps to the first token."""
+        rounds = []
+        for _ in range(1 + ROUNDS):
+            # Prompts are read in turn, so the first requests need more tokens to stay to the end.
+            extra = batch * length // 2048 if steps and batch > 1 else 0
+            requests = self.requests(batch, length, 1 + steps + extra, **more)
+            start, times = time.perf_counter(), []
+            for request in requests:
+                engine.add(request)
+            while engine.busy:
+                if len(engine.step()) == batch:
+                    times.append(time.perf_counter())
+            rounds.append((times[-1] - times[0]) / (len(times) - 1) if steps else times[0] - start)
+        return round(statistics.median(rounds[1:]) * 1e6, 1)

@@ -1,0 +1,142 @@
+// The updates of one site become one pair of factors: their A's stacked, and their B's as the
+// blocks of a matrix that is otherwise zero. So Q, K and V take one launch, and gate and up
+// another.
+
+#include "runtime/adapter/adapter.h"
+
+#include <ATen/core/grad_mode.h>
+#include <ATen/ops/zeros.h>
+
+#include <atomic>
+#include <filesystem>
+
+#include "runtime/engine/device.h"
+#include "runtime/gguf/mapping.h"
+
+namespace opkiln {
+namespace runtime {
+namespace {
+
+using at::Tensor;
+
+enum class RowOrder : uint8_t { kOfGguf, kOfTransformers };
+
+LoraUpdates read_gguf_adapter(const gguf::File& file, const llm::Config& config) {
+  using Kind = gguf::Value::Kind;
+  const gguf::Header& header = file.header();
+  const auto expect = [&](const char* key, std::string_view wanted) {
+    const auto value = header.find(key, Kind::kString);
+    if (const std::string_view found = value ? value->text() : ""; found != wanted) {
+      throw gguf::Error(join(file.path(), " is no LoRA adapter for this model: its ", key, " is ",
+                             in_quotes(found), ", not ", in_quotes(wanted)));
+    }
+  };
+  expect("general.type", "adapter");
+  expect("adapter.type", "lora");
+  expect("general.architecture", config.architecture);
+  if (constexpr const char* kKey = "adapter.alora.invocation_tokens"; header.find(kKey))
+    throw gguf::Error(join(file.path(), " has ", kKey, ", which opkiln does not run"));
+  const auto stated = header.find("adapter.lora.alpha", Kind::kFloat);
+  const double alpha = stated ? stated->number() : 0;
+
+  LoraUpdates updates;
+  for (const gguf::TensorInfo* tensor : file.tensors()) {
+    const bool is_a = tensor->name.ends_with(".lora_a");
+    if (!is_a && !tensor->name.ends_with(".lora_b")) {
+      throw gguf::Error(
+          join(file.path(), " has a tensor that is no LoRA factor: ", in_quotes(tensor->name)));
+    }
+    const std::string name(tensor->name.substr(0, tensor->name.rfind('.')));
+    LoraUpdate& update = updates[name];
+    update.label = name;
+    (is_a ? update.a : update.b) = file.dense(tensor->name);
+    if (is_a && alpha != 0) update.scale = alpha / tensor->shape[0];
+  }
+  return updates;
+}
+
+const LoraTarget& target_of(const Network& network, const std::string& name,
+                            const LoraUpdate& update, const std::string& source) {
+  const auto refuse = [&](const auto&... parts) {
+    throw gguf::Error(join(source, ": ", in_quotes(update.label), parts...));
+  };
+  const auto found = network.lora_targets.find(name);
+  if (found == network.lora_targets.end()) refuse(" is for no linear layer of this model");
+  const LoraTarget& target = found->second;
+  const auto& [label, a, b, scale] = update;
+  if (!a.defined() || !b.defined()) refuse(" has only one of its two factors");
+  if (a.dim() != 2 || a.size(1) != target.columns ||
+      b.sizes() != at::IntArrayRef{target.rows, a.size(0)}) {
+    refuse(" has the factors ", b.sizes(), " and ", a.sizes(), ", but the model's layer is [",
+           target.rows, ", ", target.columns, "]");
+  }
+  return target;
+}
+
+llm::Adapter assemble(const llm::Model& model, const LoraUpdates& updates, RowOrder order,
+                      const std::string& source) {
+  if (updates.empty()) throw gguf::Error(source + " has no LoRA factors");
+  const std::shared_ptr<const Network>& network = model.parts().network;
+  const at::NoGradGuard no_grad;
+  std::map<int, int64_t> ranks;
+  for (const auto& [name, update] : updates) {
+    const int site = target_of(*network, name, update, source).site;
+    ranks[site] += update.a.size(0);
+  }
+
+  std::vector<LoraFactors> sites;
+  const at::TensorOptions like = at::dtype(model.dtype()).device(model.device());
+  for (const auto& [name, target] : network->lora_targets) {
+    if (target.site >= std::ssize(sites)) sites.resize(target.site + 1);
+    if (const int64_t rank = ranks[target.site]; !sites[target.site].a.defined()) {
+      // The operator reads B a rank at a time.
+      sites[target.site] = {at::zeros({rank, target.columns}, like),
+                            at::zeros({rank, target.site_rows}, like).t()};
+    }
+  }
+  for (const auto& [name, update] : updates) {
+    const LoraTarget& target = network->lora_targets.at(name);
+    const int64_t rank = update.a.size(0);
+    const int64_t first = ranks[target.site] -= rank;
+    Tensor b = update.b.to(at::kFloat).mul(update.scale);
+    if (order == RowOrder::kOfTransformers && target.permuted_head > 0)
+      b = b.unflatten(0, {-1, 2, target.permuted_head / 2}).transpose(1, 2).flatten(0, 2);
+    sites[target.site].a.narrow(0, first, rank).copy_(update.a);
+    sites[target.site]
+        .b
+        .slice(0, target.first_row, target.first_row + target.rows * target.row_step,
+               target.row_step)
+        .narrow(1, first, rank)
+        .copy_(b);
+  }
+  // An engine may use it on another stream.
+  if (!model.device().is_cpu()) current_stream(model.device()).synchronize();
+
+  static std::atomic<uint64_t> count;
+  return llm::Adapter(std::make_shared<llm::Adapter::Parts>(
+      llm::Adapter::Parts{++count, network, std::move(sites)}));
+}
+
+}  // namespace
+}  // namespace runtime
+
+llm::Adapter llm::Adapter::load(const Model& model, const std::string& path) {
+  using runtime::RowOrder;
+  if (!std::filesystem::is_directory(path)) {
+    return assemble(model, runtime::read_gguf_adapter(gguf::File(path), model.config()),
+                    RowOrder::kOfGguf, path);
+  }
+  const runtime::Mapping config(path + "/adapter_config.json");
+  const auto tensors = runtime::read_safetensors(path + "/adapter_model.safetensors");
+  return assemble(model, runtime::read_peft(config.bytes(), tensors, path),
+                  RowOrder::kOfTransformers, path);
+}
+
+llm::Adapter llm::Adapter::from_peft(const Model& model, std::string_view config,
+                                     const std::map<std::string, at::Tensor>& tensors) {
+  const std::string source = "the adapter";
+  return assemble(model, runtime::read_peft(config, tensors, source),
+                  runtime::RowOrder::kOfTransformers, source);
+}
+
+}  // namespace opkiln

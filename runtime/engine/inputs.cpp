@@ -1,0 +1,155 @@
+#include "runtime/engine/inputs.h"
+
+#include <ATen/ops/index_select.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+#include "runtime/engine/device.h"
+
+namespace opkiln::runtime {
+namespace {
+
+// Finer classes waste less of each step, and take more captures.
+int64_t batch_class(int64_t batch) {
+  const int64_t step = batch <= 8 ? 1 : batch <= 16 ? 2 : batch <= 64 ? 8 : batch <= 256 ? 16 : 32;
+  return (batch + step - 1) / step * step;
+}
+
+// Attention has a quicker kernel for a narrow table, so the width follows the lengths.
+int64_t width_class(int64_t pages) { return std::bit_ceil<uint64_t>(std::max<int64_t>(pages, 64)); }
+
+}  // namespace
+
+StepInputs::StepInputs(const std::vector<Work>& works, bool pads_decode) {
+  measure(works, pads_decode);
+  write_network(works);
+  write_sampler(works);
+}
+
+void StepInputs::measure(const std::vector<Work>& works, bool pads_decode) {
+  std::map<uint64_t, Adapters::value_type> by_serial;
+  bool has_plain = false;
+  for (const Work& work : works) {
+    shape.tokens += work.count;
+    shape.max_queries = std::max(shape.max_queries, work.count);
+    shape.table_width = std::max(shape.table_width, pages_for(work.start + work.count));
+    const std::optional<llm::Adapter>& adapter = work.sequence->request->adapter;
+    if (adapter) by_serial.try_emplace(adapter->parts()->serial, adapter->parts());
+    has_plain |= !adapter;
+  }
+  shape.sequences = std::ssize(works);
+  if (pads_decode && shape.max_queries == 1) {
+    shape.tokens = shape.sequences = batch_class(shape.sequences);
+    shape.table_width = width_class(shape.table_width);
+  }
+  for (const auto& [serial, adapter] : by_serial) {
+    shape.adapters.push_back(serial);
+    adapters.push_back(adapter);
+  }
+  shape.has_adapter_ids = adapters.size() + has_plain > 1;
+}
+
+StepInputs::Span StepInputs::reserve(int64_t size, int64_t fill) {
+  const Span span{words(), size};
+  words_.resize(words() + size, fill);
+  return span;
+}
+
+void StepInputs::write_network(const std::vector<Work>& works) {
+  // Padding has no keys, and stores none.
+  tokens_ = reserve(shape.tokens);
+  positions_ = reserve(shape.tokens);
+  slots_ = reserve(shape.tokens, -1);
+  adapter_ids_ = reserve(shape.has_adapter_ids ? shape.tokens : 0, -1);
+  lengths_ = reserve(shape.sequences);
+  cu_seqlens_ = reserve(shape.is_ragged() ? shape.sequences + 1 : 0);
+  table_ = reserve(shape.sequences * shape.table_width);
+  drawn_rows_ = reserve(
+      std::ranges::count_if(works, [](const Work& work) { return work.sequence->drawn_row >= 0; }));
+
+  int64_t token = 0;
+  for (int64_t row = 0; row < std::ssize(works); ++row) {
+    const Work& work = works[row];
+    const Sequence& sequence = *work.sequence;
+    const std::vector<int>& pages = sequence.pages.pages;
+    const int64_t end = work.start + work.count;
+    if (sequence.drawn_row >= 0) words_[drawn_rows_.start + row] = sequence.drawn_row;
+    if (shape.has_adapter_ids && sequence.adapter() != nullptr) {
+      const auto place = std::ranges::find(shape.adapters, sequence.adapter()->serial);
+      std::fill_n(&words_[adapter_ids_.start + token], work.count, place - shape.adapters.begin());
+    }
+    for (int64_t position = work.start; position < end; ++position, ++token) {
+      if (sequence.drawn_row < 0) words_[tokens_.start + token] = sequence.tokens[position];
+      words_[positions_.start + token] = position;
+      words_[slots_.start + token] = pages[position / kPageSize] * kPageSize + position % kPageSize;
+    }
+    words_[lengths_.start + row] = end;
+    if (shape.is_ragged()) words_[cu_seqlens_.start + row + 1] = token;
+    std::copy_n(pages.begin(), pages_for(end), &words_[table_.start + row * shape.table_width]);
+  }
+}
+
+void StepInputs::write_sampler(const std::vector<Work>& works) {
+  const int64_t count = std::ranges::count_if(works, &Work::draws);
+  for (Span* span : {&last_tokens_, &seeds_, &offsets_, &top_k_, &temperature_, &top_p_, &min_p_})
+    *span = reserve(count);
+  int64_t row = 0;
+  int64_t end = 0;
+  const auto write_float = [&](Span span, float value) {
+    std::memcpy(reinterpret_cast<char*>(&words_[span.start]) + sizeof(float) * row, &value,
+                sizeof(float));
+  };
+  for (const Work& work : works) {
+    end += work.count;
+    if (!work.draws) continue;
+    const llm::Request& request = *work.sequence->request;
+    words_[last_tokens_.start + row] = end - 1;
+    // A draw depends on the seed and the position alone, so a recomputed request repeats it.
+    words_[seeds_.start + row] = work.sequence->seed;
+    words_[offsets_.start + row] = work.start + work.count - 1;
+    words_[top_k_.start + row] = request.top_k;
+    write_float(temperature_, request.temperature);
+    write_float(top_p_, request.top_p);
+    write_float(min_p_, request.min_p);
+    ++row;
+  }
+}
+
+void StepInputs::send(const at::Tensor& buffer, const at::Tensor& drawn) {
+  buffer_ = buffer.narrow(0, 0, words());
+  upload(buffer_, words_.data());
+  if (drawn_rows_.size == 0) return;
+  at::Tensor first = view({tokens_.start, drawn_rows_.size});
+  at::index_select_out(first, drawn, 0, view(drawn_rows_));
+}
+
+Batch StepInputs::batch() const {
+  Batch batch{.positions = view(positions_),
+              .slots = view(slots_),
+              .page_table = view(table_).view({shape.sequences, shape.table_width}),
+              .lengths = view(lengths_)};
+  if (shape.is_ragged()) {
+    batch.cu_seqlens_q = view(cu_seqlens_);
+    batch.max_queries = shape.max_queries;
+  }
+  return batch;
+}
+
+LoraBatch StepInputs::lora(const std::function<at::Tensor(const at::Tensor&)>& pick) const {
+  LoraBatch lora;
+  for (const auto& adapter : adapters) lora.adapters.push_back(&adapter->sites);
+  if (shape.has_adapter_ids) lora.ids = pick(view(adapter_ids_));
+  return lora;
+}
+
+at::Tensor StepInputs::last_of_each(const at::Tensor& per_token) const {
+  // They ascend, so their ends show whether they leave a gap.
+  const int64_t first = words_[last_tokens_.start];
+  if (words_[last_tokens_.start + draws() - 1] - first == draws() - 1)
+    return per_token.narrow(0, first, draws());
+  return per_token.index_select(0, view(last_tokens_));
+}
+
+}  // namespace opkiln::runtime

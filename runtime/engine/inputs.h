@@ -1,0 +1,70 @@
+// All that a step's kernels read of the schedule, as one buffer of int64 that takes one upload.
+#pragma once
+
+#include "runtime/engine/scheduler.h"
+
+namespace opkiln::runtime {
+
+using Adapters = std::vector<std::shared_ptr<const llm::Adapter::Parts>>;
+
+// Steps of one shape have the network's inputs at the same places, so they can share a graph.
+struct StepShape {
+  int64_t tokens = 0;
+  int64_t sequences = 0;
+  int64_t table_width = 0;
+  int64_t max_queries = 0;
+  std::vector<uint64_t> adapters;  // their serial numbers
+  bool has_adapter_ids = false;
+
+  bool is_ragged() const { return tokens != sequences * max_queries; }
+  auto operator<=>(const StepShape&) const = default;
+};
+
+class StepInputs {
+ public:
+  // With `pads_decode`, a step of one token for each sequence is rounded up to a class of shapes.
+  StepInputs(const std::vector<Work>& works, bool pads_decode);
+
+  int64_t words() const { return std::ssize(words_); }
+  // Into the start of `buffer`. `drawn` has the tokens that have not reached the host.
+  void send(const at::Tensor& buffer, const at::Tensor& drawn);
+
+  // The rest view that buffer.
+  at::Tensor tokens() const { return view(tokens_); }
+  Batch batch() const;
+  // For the tokens that `pick` takes out of a tensor with an entry for each.
+  LoraBatch lora(const std::function<at::Tensor(const at::Tensor&)>& pick) const;
+
+  // For the works that draw a token.
+  int64_t draws() const { return seeds_.size; }
+  at::Tensor last_of_each(const at::Tensor& per_token) const;
+  at::Tensor seeds() const { return view(seeds_); }
+  at::Tensor offsets() const { return view(offsets_); }
+  at::Tensor top_k() const { return view(top_k_); }
+  at::Tensor temperature() const { return floats(temperature_); }
+  at::Tensor top_p() const { return floats(top_p_); }
+  at::Tensor min_p() const { return floats(min_p_); }
+
+  StepShape shape;
+  Adapters adapters;
+
+ private:
+  struct Span {
+    int64_t start = 0;
+    int64_t size = 0;
+  };
+
+  void measure(const std::vector<Work>& works, bool pads_decode);
+  void write_network(const std::vector<Work>& works);
+  void write_sampler(const std::vector<Work>& works);
+  Span reserve(int64_t size, int64_t fill = 0);
+  at::Tensor view(Span span) const { return buffer_.narrow(0, span.start, span.size); }
+  at::Tensor floats(Span span) const { return view(span).view(at::kFloat).narrow(0, 0, span.size); }
+
+  std::vector<int64_t> words_;
+  at::Tensor buffer_;
+  Span tokens_, positions_, slots_, adapter_ids_, lengths_, cu_seqlens_, table_, drawn_rows_;
+  Span last_tokens_, seeds_, offsets_, top_k_, temperature_, top_p_, min_p_;
+};
+
+}  // namespace opkiln::runtime

@@ -1,0 +1,128 @@
+#include "runtime/engine/runner.h"
+
+#include <ATen/ops/empty.h>
+
+#include <bit>
+
+namespace opkiln::runtime {
+namespace {
+
+// A graph takes a few MB. This is several times what the classes of one job need.
+constexpr size_t kMaxGraphs = 256;
+constexpr int64_t kLeastBufferWords = 1 << 17;
+// After a capture has failed, its shape runs this often without a graph.
+constexpr int kStepsBeforeRetry = 64;
+
+}  // namespace
+
+Runner::Runner(const llm::Model& model, const llm::EngineOptions& options)
+    : model_(model),
+      options_(options),
+      cache_(model, options.memory),
+      last_event_(model.device().type()) {}
+
+Runner::~Runner() {
+  try {
+    const auto tolerant = tolerate_captures(model_.device());
+    drop_graphs();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): CUDA has shut down or failed.
+  }
+}
+
+void Runner::follow_last_stream() {
+  if (last_stream_ && *last_stream_ != current_stream(model_.device())) last_event_.synchronize();
+}
+
+void Runner::mark_stream() {
+  if (model_.device().is_cpu()) return;
+  last_stream_ = current_stream(model_.device());
+  last_event_.record(*last_stream_);
+}
+
+at::Tensor Runner::new_buffer(int64_t words) const {
+  return at::empty({words}, at::dtype(at::kLong).device(model_.device()));
+}
+
+Step Runner::launch(std::vector<Work> works, const at::Tensor& drawn) {
+  const bool has_graphs = options_.graphs && model_.device().is_cuda();
+  StepInputs inputs(works, /*pads_decode=*/has_graphs);
+  if (!has_graphs || inputs.shape.max_queries > 1) {
+    inputs.send(new_buffer(inputs.words()), drawn);
+    at::Tensor states = run(inputs);
+    return {std::move(works), std::move(inputs), std::move(states)};
+  }
+  if (!graph_buffer_.defined() || graph_buffer_.numel() < inputs.words()) {
+    mark_stream();
+    drop_graphs();
+    graph_buffer_ =
+        new_buffer(std::bit_ceil<uint64_t>(std::max(inputs.words(), kLeastBufferWords)));
+  }
+  inputs.send(graph_buffer_, drawn);
+  at::Tensor states = run_by_graph(inputs);
+  return {std::move(works), std::move(inputs), std::move(states)};
+}
+
+at::Tensor Runner::run(const StepInputs& inputs) const {
+  const Pass pass{model_.parts().weights, model_.dtype(), cache_.tensors(), inputs.batch(),
+                  inputs.lora(std::identity())};
+  return model_.parts().network->states(pass, inputs.tokens());
+}
+
+// The first step of a shape is not captured, which would delay a request's first token. The second
+// is captured while the GPU runs it, and has set up whatever a capture cannot, such as cuBLAS.
+at::Tensor Runner::run_by_graph(const StepInputs& inputs) {
+  if (!graphs_.contains(inputs.shape)) {
+    std::erase_if(graphs_, [](const auto& entry) {
+      return std::ranges::any_of(entry.second.adapters, [](auto& one) { return one.expired(); });
+    });
+    if (graphs_.size() >= kMaxGraphs) graphs_.clear();
+    graphs_[inputs.shape].adapters.assign(inputs.adapters.begin(), inputs.adapters.end());
+  }
+  Graph& graph = graphs_.at(inputs.shape);
+  if (graph.replay) {
+    graph.replay();
+    return graph.states;
+  }
+  if (++graph.sightings < 2) return run(inputs);
+
+  at::Tensor states;
+  const auto run_and_capture = [&] {
+    states = run(inputs);
+    if (!recorder_) recorder_.emplace(model_.device());
+    graph.replay = recorder_->capture([&] { graph.states = run(inputs); });
+    graph.sightings = -kStepsBeforeRetry;
+  };
+  if (options_.around_capture) {
+    options_.around_capture(run_and_capture);
+  } else {
+    run_and_capture();
+  }
+  return states;
+}
+
+// It first waits for the launches up to the last mark, which may still use them and their memory.
+void Runner::drop_graphs() {
+  if (last_stream_) last_event_.synchronize();
+  graphs_.clear();
+}
+
+int64_t Runner::grow_cache(int64_t needed, int64_t wanted) {
+  if (const int64_t pages = cache_.next_size(needed, wanted); pages > cache_.pages()) {
+    mark_stream();
+    drop_graphs();
+    cache_.grow(pages);
+  }
+  return cache_.pages();
+}
+
+void Runner::release_cache() {
+  drop_graphs();
+  cache_.release();
+}
+
+int64_t Runner::graphs() const {
+  return std::ranges::count_if(graphs_,
+                               [](const auto& entry) { return bool(entry.second.replay); });
+}
+
+}  // namespace opkiln::runtime

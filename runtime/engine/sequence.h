@@ -1,0 +1,57 @@
+// One sample of one request, from its prompt to its last token.
+#pragma once
+
+#include <opkiln/llm/engine.h>
+
+#include "runtime/adapter/adapter.h"
+#include "runtime/engine/pages.h"
+#include "runtime/engine/text.h"
+
+namespace opkiln::runtime {
+
+struct Sequence {
+  // For a request that `checked` has passed.
+  Sequence(const llm::Model& model, std::shared_ptr<const llm::Request> request, int64_t id,
+           int64_t sample);
+
+  int64_t prompt_length() const { return std::ssize(request->prompt); }
+  // These count a token that is drawn, but has not reached the host.
+  int64_t length() const { return std::ssize(tokens) + (drawn_row >= 0); }
+  int64_t generated() const { return length() - prompt_length(); }
+  bool needs_scores() const { return scored < std::ssize(prompt_logprobs); }
+  bool has_penalties() const {
+    return request->repetition_penalty != 1 || request->presence_penalty != 0 ||
+           request->frequency_penalty != 0;
+  }
+  const llm::Adapter::Parts* adapter() const {
+    return request->adapter ? request->adapter->parts().get() : nullptr;
+  }
+
+  // Takes the next token, and says what it gives and whether it is the last.
+  llm::Output accept(int64_t token, const llm::Vocabulary& vocabulary);
+  llm::Output fail(std::string error);
+
+  std::shared_ptr<const llm::Request> request;
+  int64_t id;
+  int64_t sample;
+  int64_t seed;
+  int64_t max_tokens;  // within the context, and at least 1
+
+  std::vector<int64_t> tokens;  // the prompt and the reply
+  int64_t drawn_row = -1;       // where its next token is among those being drawn
+  int64_t computed = 0;         // tokens whose keys are in its pages, or have been launched
+  PageList pages;
+  bool has_ended = false;
+
+  at::Tensor mask;                        // uint8, a bit for each token
+  std::unordered_map<int64_t, int> seen;  // with penalties: each token's count in the reply
+  std::vector<float> prompt_logprobs;
+  int64_t scored = 0;  // how many of those are known
+  TextStream text;
+};
+
+// Throws a c10::ValueError that names a bad field. The result has a seed, and its mask as bits.
+llm::Request checked(llm::Request request, const llm::Model& model);
+at::Tensor mask_bits(const at::Tensor& mask, int64_t vocabulary);
+
+}  // namespace opkiln::runtime

@@ -1,0 +1,98 @@
+#include "runtime/layers/linear.h"
+
+#include <opkiln/gguf.h>
+#include <opkiln/lora.h>
+#include <opkiln/norm.h>
+
+#include <algorithm>
+
+namespace opkiln::runtime {
+
+using at::Tensor;
+
+Tensor RmsNorm::operator()(const Pass& pass, const Tensor& x) const {
+  return rms_norm(x, pass[weight], epsilon);
+}
+
+Matrix::Matrix(Loader& loader, const std::string& name, int64_t rows, int64_t columns)
+    : weight(loader.settings.use(name + ".weight", {rows, columns})) {
+  if (loader.settings.has_tensor(name + ".bias"))
+    bias = loader.settings.use(name + ".bias", {rows});
+}
+
+Product::Product(Loader& loader, const std::string& name, const std::vector<Matrix>& matrices,
+                 Rows order)
+    : type(matrices[0].weight.type) {
+  std::vector<StoredTensor> weights;
+  std::vector<StoredTensor> biases;
+  for (const Matrix& matrix : matrices) {
+    weights.push_back(matrix.weight);
+    if (matrix.bias) biases.push_back(*matrix.bias);
+  }
+  weight = loader.packed(name + ".weight", weights, order);
+  if (!biases.empty()) bias = loader.bias(name + ".bias", biases);
+}
+
+LoraSite::LoraSite(Loader& loader, const std::vector<Matrix>& matrices, Rows order)
+    : site_(loader.lora_sites++) {
+  int64_t rows = 0;
+  for (const Matrix& matrix : matrices) rows += matrix.weight.shape[0];
+  int64_t first = 0;
+  for (const Matrix& matrix : matrices) {
+    const std::vector<int64_t>& shape = matrix.weight.shape;
+    loader.lora_targets[matrix.weight.name] = {
+        .site = site_,
+        .site_rows = rows,
+        .first_row = first,
+        .row_step = order == Rows::kStacked ? 1 : std::ssize(matrices),
+        .rows = shape[0],
+        .columns = shape[1]};
+    first += order == Rows::kStacked ? shape[0] : 1;
+  }
+}
+
+bool LoraSite::is_used(const Pass& pass) const {
+  return std::ranges::any_of(pass.lora.adapters,
+                             [&](const auto* factors) { return (*factors)[site_].a.size(0) > 0; });
+}
+
+Tensor LoraSite::add(const Pass& pass, const Tensor& y, const Tensor& x, const RmsNorm& norm,
+                     bool gated) const {
+  if (!is_used(pass)) return y;
+  std::vector<Tensor> a;
+  std::vector<Tensor> b;
+  for (const auto* factors : pass.lora.adapters) {
+    a.push_back((*factors)[site_].a);
+    b.push_back((*factors)[site_].b);
+  }
+  return lora_add(y, x, a, b, pass.lora.ids, norm.weight ? pass[norm.weight] : Tensor(),
+                  norm.epsilon, gated);
+}
+
+Tensor Linear::operator()(const Pass& pass, const Tensor& x, const Tensor& residual) const {
+  std::optional<Tensor> added;
+  if (product_.bias) added = pass[product_.bias].to(pass.dtype);
+  if (residual.defined()) added = added ? residual.add(*added) : residual;
+  return lora_.add(pass, gguf_linear(x, pass[product_.weight], product_.type, added), x);
+}
+
+Tensor NormedLinear::operator()(const Pass& pass, const Tensor& x, bool gated) const {
+  const bool has_bias =
+      std::ranges::any_of(products_, [](const Product& one) { return bool(one.bias); });
+  c10::SmallVector<Tensor, 3> data;
+  c10::SmallVector<int64_t, 3> types;
+  c10::SmallVector<Tensor, 3> biases;
+  for (const Product& product : products_) {
+    data.push_back(pass[product.weight]);
+    types.push_back(product.type);
+    if (has_bias) {
+      biases.push_back(product.bias ? pass[product.bias].to(pass.dtype)
+                                    : x.new_zeros_symint({data.back().sym_size(0)}));
+    }
+  }
+  const Tensor y = gguf_normed_linear(x, pass[norm_.weight], norm_.epsilon, data, types, biases,
+                                      gated && !lora_.is_used(pass));
+  return lora_.add(pass, y, x, norm_, gated);
+}
+
+}  // namespace opkiln::runtime

@@ -1,0 +1,96 @@
+// Products with packed weights, and the LoRA updates beside them.
+#pragma once
+
+#include "runtime/layers/pass.h"
+
+namespace opkiln::runtime {
+
+struct RmsNorm {
+  at::Tensor operator()(const Pass& pass, const at::Tensor& x) const;
+
+  Weight weight;
+  double epsilon = 0;
+};
+
+// A layer's tensor as the file names it, and as a state dict does.
+inline std::string stored_name(int layer, std::string_view name) {
+  return join("blk.", layer, '.', name);
+}
+inline std::string weight_name(int layer, std::string_view name) {
+  return join("layers.", layer, '.', name);
+}
+
+inline RmsNorm load_norm(Loader& loader, int layer, const std::string& name, int64_t width,
+                         double epsilon) {
+  return {loader.norm(weight_name(layer, name), stored_name(layer, name + ".weight"), width),
+          epsilon};
+}
+
+// The file's tensors `name`.weight and, if it has one, `name`.bias.
+struct Matrix {
+  Matrix(Loader& loader, const std::string& name, int64_t rows, int64_t columns);
+  explicit Matrix(StoredTensor weight) : weight(std::move(weight)) {}
+
+  bool joins(const Matrix& other) const {
+    return weight.type == other.weight.type && bias.has_value() == other.bias.has_value();
+  }
+
+  StoredTensor weight;
+  std::optional<StoredTensor> bias;
+};
+
+// Matrices that join, as one weight.
+struct Product {
+  Product(Loader& loader, const std::string& name, const std::vector<Matrix>& matrices,
+          Rows order = Rows::kStacked);
+  Product(Weight weight, int64_t type) : weight(weight), type(type) {}
+
+  Weight weight;
+  int64_t type;
+  Weight bias;
+};
+
+// A place where adapters may add to a product's result.
+class LoraSite {
+ public:
+  LoraSite(Loader& loader, const std::vector<Matrix>& matrices, Rows order = Rows::kStacked);
+
+  bool is_used(const Pass& pass) const;
+  // y and the updates for x, or for its norm. With `gated`, SwiGLU of their sum.
+  at::Tensor add(const Pass& pass, const at::Tensor& y, const at::Tensor& x,
+                 const RmsNorm& norm = {}, bool gated = false) const;
+
+ private:
+  int site_;
+};
+
+class Linear {
+ public:
+  Linear(Loader& loader, const std::string& name, const Matrix& matrix)
+      : product_(loader, name, {matrix}), lora_(loader, {matrix}) {}
+  Linear(Product product, LoraSite lora) : product_(product), lora_(lora) {}
+
+  at::Tensor operator()(const Pass& pass, const at::Tensor& x,
+                        const at::Tensor& residual = {}) const;
+
+ private:
+  Product product_;
+  LoraSite lora_;
+};
+
+// The products of one normalized input, side by side.
+class NormedLinear {
+ public:
+  NormedLinear(RmsNorm norm, std::vector<Product> products, LoraSite lora)
+      : norm_(norm), products_(std::move(products)), lora_(lora) {}
+
+  // With `gated`, SwiGLU of one product whose rows are interleaved.
+  at::Tensor operator()(const Pass& pass, const at::Tensor& x, bool gated = false) const;
+
+ private:
+  RmsNorm norm_;
+  std::vector<Product> products_;
+  LoraSite lora_;
+};
+
+}  // namespace opkiln::runtime

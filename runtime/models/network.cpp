@@ -1,0 +1,61 @@
+#include "runtime/models/network.h"
+
+#include <opkiln/build.h>
+
+namespace opkiln {
+
+std::shared_ptr<const runtime::Network> runtime::network_of(Settings settings) {
+  static const std::map<std::string, std::unique_ptr<Network> (*)(Loader&)> makers{
+      {"llama", make_llama}, {"qwen2", make_qwen2}, {"qwen3", make_qwen3}};
+  const auto maker = makers.find(settings.architecture());
+  if (maker == makers.end()) {
+    std::string names;
+    for (const auto& [name, make] : makers) names += (names.empty() ? "" : ", ") + name;
+    settings.refuse(" has architecture ", in_quotes(settings.architecture()), "; opkiln runs ",
+                    names);
+  }
+  Loader loader(std::move(settings));
+  std::shared_ptr<Network> network = maker->second(loader);
+  loader.settings.check_all_used();
+  network->description = loader.settings.to_text();
+  network->recipes = std::move(loader.recipes);
+  network->lora_targets = std::move(loader.lora_targets);
+  return network;
+}
+
+std::shared_ptr<const runtime::Network> runtime::network_of(const gguf::File& file) {
+  std::shared_ptr<const Network> network = network_of(Settings::of(file));
+  for (const gguf::TensorInfo* tensor : file.tensors())
+    check_has_kernels(file.path(), tensor->name, tensor->type);
+  return network;
+}
+
+namespace llm {
+
+Model Model::load(const std::string& path, at::Device device, std::optional<at::ScalarType> dtype) {
+  TORCH_CHECK_VALUE(device.is_cpu() || (device.is_cuda() && has_cuda()),
+                    "this build of opkiln cannot run a model on ", device);
+  const gguf::File file(path);
+  Parts parts{.network = runtime::network_of(file),
+              .dtype = dtype.value_or(device.is_cpu() ? at::kFloat : at::kBFloat16),
+              .vocabulary = std::make_shared<Vocabulary>(file.header())};
+  for (const runtime::Recipe& recipe : parts.network->recipes)
+    parts.weights.push_back(recipe.make(file, at::dtype(parts.dtype).device(device)));
+  return Model(std::move(parts));
+}
+
+Model::Model(Parts parts) : parts_(std::make_shared<Parts>(std::move(parts))) {
+  TORCH_CHECK_VALUE(dtype() == at::kFloat || dtype() == at::kHalf || dtype() == at::kBFloat16,
+                    "a model's dtype must be float32, float16 or bfloat16, but is ", dtype());
+}
+
+const Config& Model::config() const { return parts_->network->config; }
+
+const Vocabulary& Model::vocabulary() const { return *parts_->vocabulary; }
+
+at::Device Model::device() const { return parts_->weights[0].device(); }
+
+at::ScalarType Model::dtype() const { return parts_->dtype; }
+
+}  // namespace llm
+}  // namespace opkiln

@@ -1,0 +1,43 @@
+// A model's structure, apart from its weights. The engine knows a model by this alone.
+#pragma once
+
+#include <opkiln/llm/model.h>
+
+#include "runtime/layers/pass.h"
+
+namespace opkiln::runtime {
+
+class Network {
+ public:
+  virtual ~Network() = default;
+
+  // Adds the tokens to the caches, and returns [tokens, width], from which `logits` goes on.
+  virtual at::Tensor states(const Pass& pass, const at::Tensor& tokens) const = 0;
+  virtual at::Tensor logits(const Pass& pass, const at::Tensor& states) const = 0;
+
+  llm::Config config;
+  std::vector<CacheShape> caches;
+
+  // What it declared to its loader.
+  std::string description;
+  std::vector<Recipe> recipes;
+  std::map<std::string, LoraTarget> lora_targets;
+};
+
+// One for each file of this folder.
+std::unique_ptr<Network> make_llama(Loader& loader);
+std::unique_ptr<Network> make_qwen2(Loader& loader);
+std::unique_ptr<Network> make_qwen3(Loader& loader);
+
+// Both read no weight, and throw a gguf::Error for a model that cannot run.
+std::shared_ptr<const Network> network_of(const gguf::File& file);
+std::shared_ptr<const Network> network_of(Settings settings);
+
+}  // namespace opkiln::runtime
+
+struct opkiln::llm::Model::Parts {
+  std::shared_ptr<const runtime::Network> network;
+  std::vector<at::Tensor> weights;  // one for each of the network's recipes
+  at::ScalarType dtype;
+  std::shared_ptr<const Vocabulary> vocabulary;
+};
