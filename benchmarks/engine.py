@@ -117,7 +117,7 @@ def _with_adapter(subject: Subject) -> Iterator[Row]:
     )
     for name, parameter in tuned.named_parameters():
         if "lora_B" in name:
-            parameter.detach().normal_(std=0.05)
+            parameter.detach().normal_()
     adapter, engine = llm.Adapter(subject.decoder, tuned), llm.Engine(subject.decoder)
     for batch in (1, 64):
         requests = subject.requests(batch, CONTEXT, 16, adapter=adapter)

@@ -51,8 +51,9 @@ def _tensors(config: SimpleNamespace) -> Iterator[tuple[str, Type, tuple[int, ..
 
 
 def _values(type: Type, shape: tuple[int, ...], device: str) -> Tensor:
-    if len(shape) == 1:  # This keeps scores and logits within a few units, as a real model's are.
-        return torch.full(shape, 0.5)
+    if len(shape) == 1:
+        # With larger norms the layers amplify rounding, until no check can tell it from a fault.
+        return torch.full(shape, 0.125)
     return random_weight(type, *shape, device).cpu()
 
 

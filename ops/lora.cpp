@@ -1,5 +1,6 @@
 #include "ops/lora.h"
 
+#include <ATen/ops/constant_pad_nd.h>
 #include <ATen/ops/empty.h>
 
 #include "kernels/lora/lora.h"
@@ -118,7 +119,9 @@ void add_on_gpu([[maybe_unused]] const Tensor& out, [[maybe_unused]] const LoraC
       .is_gated = call.gated,
       .out = out.mutable_data_ptr()};
   for (int i = 0; i < params.adapters; ++i) {
-    params.factors[i] = {data_of(call.a[i]), data_of(call.b[i].t()),
+    const Tensor b = call.b[i].t();
+    params.factors[i] = {data_of(call.a[i]),
+                         data_of(params.rows % 2 == 0 ? b : at::constant_pad_nd(b, {0, 1})),
                          static_cast<int>(call.a[i].size(0))};
     params.max_rank = std::max(params.max_rank, params.factors[i].rank);
   }

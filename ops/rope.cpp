@@ -6,6 +6,7 @@
 #include "ops/backend.h"
 #include "ops/kv_cache.h"
 #include "ops/mutation.h"
+#include "ops/rms_norm.h"
 
 namespace opkiln::ops {
 namespace {
@@ -45,25 +46,28 @@ void check_rotation(Operator op, Named heads, const Tensor& positions, const Ten
                   frequencies.sym_size(0));
 }
 
-void rotate(const Tensor& out, const Tensor& heads, const Tensor& positions,
-            const Tensor& frequencies, bool interleaved,
-            const kernels::kv_cache::CacheWrite& write = {}) {
-  const Tensor flat_positions = positions.reshape(-1);
-  const Tensor dense_frequencies = frequencies.contiguous();
-  run_on(out.device(),
-         kernels::rope::Params{.dtype = dtype_of(out),
-                               .tokens = heads.size(0),
-                               .heads = static_cast<int>(heads.size(1)),
-                               .dim = static_cast<int>(heads.size(2)),
-                               .pairs = static_cast<int>(frequencies.size(0)),
-                               .is_interleaved = interleaved,
-                               .frequencies = dense_frequencies.const_data_ptr(),
-                               .has_float64_frequencies = frequencies.scalar_type() == at::kDouble,
-                               .positions = indices_of(flat_positions),
-                               .q = vectors_of(heads),
-                               .out = out.mutable_data_ptr(),
-                               .write = write});
-}
+// What a launch reads. It owns any copies that its params point into.
+struct Rotation {
+  Rotation(const Tensor& out, const Tensor& heads, const Tensor& positions,
+           const Tensor& frequencies, bool interleaved,
+           const kernels::kv_cache::CacheWrite& write = {})
+      : kept{heads, positions.reshape(-1), frequencies.contiguous()},
+        params{.dtype = dtype_of(out),
+               .tokens = heads.size(0),
+               .heads = static_cast<int>(heads.size(1)),
+               .dim = static_cast<int>(heads.size(2)),
+               .pairs = static_cast<int>(frequencies.size(0)),
+               .is_interleaved = interleaved,
+               .frequencies = kept[2].const_data_ptr(),
+               .has_float64_frequencies = frequencies.scalar_type() == at::kDouble,
+               .positions = indices_of(kept[1]),
+               .q = vectors_of(heads),
+               .out = out.mutable_data_ptr(),
+               .write = write} {}
+
+  std::array<Tensor, 3> kept;
+  kernels::rope::Params params;
+};
 
 }  // namespace
 
@@ -71,13 +75,17 @@ Tensor rope(const Tensor& input, const Tensor& positions, const Tensor& frequenc
             bool interleaved) {
   check_rotation({"rope"}, {"input", input}, positions, frequencies);
   Tensor out = at::empty_symint(input.sym_sizes(), input.options());
-  if (has_work(out)) rotate(out, readable_heads(input), positions, frequencies, interleaved);
+  if (has_work(out))
+    run_on(out.device(),
+           Rotation(out, readable_heads(input), positions, frequencies, interleaved).params);
   return out;
 }
 
 Tensor rope_kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const Tensor& q,
                            const Tensor& k, const Tensor& v, const Tensor& slots,
-                           const Tensor& positions, const Tensor& frequencies, bool interleaved) {
+                           const Tensor& positions, const Tensor& frequencies, bool interleaved,
+                           const std::optional<Tensor>& q_norm, const std::optional<Tensor>& k_norm,
+                           double epsilon) {
   const Operator op{"rope_kv_cache_write"};
   check_write(op, k_cache, v_cache, k, v, slots);
   check_rotation(op, {"q", q}, positions, frequencies);
@@ -87,14 +95,33 @@ Tensor rope_kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const T
   check_heads(op, {"k", k});
   TORCH_SYM_CHECK(q.sym_size(-1).sym_eq(k.sym_size(-1)), op, "q must have the head size of k (",
                   k.sym_size(-1), "), but has ", q.sym_size(-1));
+  const Tensor q_weight = q_norm.value_or(Tensor());
+  const Tensor k_weight = k_norm.value_or(Tensor());
+  TORCH_CHECK(q_weight.defined() == k_weight.defined(), op, "q_norm and k_norm must come together");
+  check_norm_settings(op, {"q", q}, {"q_norm", q_weight}, epsilon);
+  check_norm_settings(op, {"k", k}, {"k_norm", k_weight}, epsilon);
   mark_changed(k_cache);
   mark_changed(v_cache);
 
   Tensor out = at::empty_symint(q.sym_sizes(), q.options());
-  if (has_work(out) || has_work(k)) {
-    rotate(out, readable_heads(q, {k_cache, v_cache}), positions, frequencies, interleaved,
-           PreparedWrite(k_cache, v_cache, k, v, slots).params);
+  if (!has_work(out) && !has_work(k)) return out;
+  const PreparedWrite write(k_cache, v_cache, k, v, slots);
+  Rotation rotation(out, readable_heads(q, {k_cache, v_cache}), positions, frequencies, interleaved,
+                    write.params);
+  std::array<Tensor, 2> weights;
+  if (q_weight.defined()) {
+    if (!q.is_cuda() || q_weight.dtype() != q.dtype() || k_weight.dtype() != q.dtype() ||
+        !rotation.params.can_normalize()) {
+      return ops::rope_kv_cache_write(k_cache, v_cache, ops::rms_norm(q, q_weight, epsilon),
+                                      ops::rms_norm(k, k_weight, epsilon), v, slots, positions,
+                                      frequencies, interleaved, {}, {}, epsilon);
+    }
+    weights = {aligned_dense(q_weight), aligned_dense(k_weight)};
+    rotation.params.q_norm = weights[0].const_data_ptr();
+    rotation.params.k_norm = weights[1].const_data_ptr();
+    rotation.params.epsilon = static_cast<float>(epsilon);
   }
+  run_on(out.device(), rotation.params);
   return out;
 }
 

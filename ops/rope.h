@@ -9,6 +9,8 @@ at::Tensor rope(const at::Tensor& input, const at::Tensor& positions, const at::
 at::Tensor rope_kv_cache_write(const at::Tensor& k_cache, const at::Tensor& v_cache,
                                const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                                const at::Tensor& slots, const at::Tensor& positions,
-                               const at::Tensor& frequencies, bool interleaved);
+                               const at::Tensor& frequencies, bool interleaved,
+                               const std::optional<at::Tensor>& q_norm,
+                               const std::optional<at::Tensor>& k_norm, double epsilon);
 
 }  // namespace opkiln::ops

@@ -20,9 +20,12 @@ Tensor rope(const Tensor& input, const Tensor& positions, const Tensor& frequenc
 
 Tensor rope_kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const Tensor& q,
                            const Tensor& k, const Tensor& v, const Tensor& slots,
-                           const Tensor& positions, const Tensor& frequencies, bool interleaved) {
+                           const Tensor& positions, const Tensor& frequencies, bool interleaved,
+                           const std::optional<Tensor>& q_norm, const std::optional<Tensor>& k_norm,
+                           double epsilon) {
   return call<ops::rope_kv_cache_write>("opkiln::rope_kv_cache_write", k_cache, v_cache, q, k, v,
-                                        slots, positions, frequencies, interleaved);
+                                        slots, positions, frequencies, interleaved, q_norm, k_norm,
+                                        epsilon);
 }
 
 namespace registration {
@@ -73,7 +76,8 @@ void register_rope(torch::Library& library) {
   define_in_place<ops::rope_kv_cache_write>(
       library,
       "rope_kv_cache_write(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor q, Tensor k, Tensor v, "
-      "Tensor slots, Tensor positions, Tensor frequencies, bool interleaved=False) -> Tensor");
+      "Tensor slots, Tensor positions, Tensor frequencies, bool interleaved=False, "
+      "Tensor? q_norm=None, Tensor? k_norm=None, float epsilon=1e-06) -> Tensor");
 }
 
 }  // namespace registration

@@ -8,8 +8,10 @@
 //                                  it can apply the gate; the block goes through the tile's
 //                                  adapters
 //
-// In a decode step their time is all latency. So few tokens get the smallest tiles, and the factors
-// come to L2 while the previous kernel ends. A token's bits do not depend on the tile.
+// In a decode step their time is all latency, so few tokens get the smallest tiles, and loads are
+// unconditional, which lets them all be in flight at once. The shrink triggers PDL only after its
+// own wait. So all inputs are final when the expand starts, and it has b in registers before h is
+// ready.
 
 #include "kernels/cuda/arithmetic.cuh"
 #include "kernels/cuda/lanes.cuh"
@@ -40,62 +42,63 @@ __device__ __forceinline__ unsigned users_of(const Params& p, int64_t first_toke
   return users;
 }
 
-template <class T, int kLanes>
-__device__ __forceinline__ void load_floats(float (&to)[kLanes], const void* from, int64_t at) {
-  const auto lanes = cuda::Lanes<T, kLanes>::load(static_cast<const T*>(from) + at);
-#pragma unroll
-  for (int i = 0; i < kLanes; ++i) to[i] = lanes[i];
-}
-
-template <class T, int kTile, int kLanes>
-__global__ void __launch_bounds__(kShrinkThreads) shrink(const __grid_constant__ Params p) {
-  cuda::pdl_trigger();
+// `Norm` is the norm weight's type, or void. Asking for one block on an SM lets ptxas issue all
+// loads first.
+template <class T, class Norm, int kTile, int kLanes>
+__global__ void __launch_bounds__(kShrinkThreads, kTile == 1 ? 1 : 2)
+    shrink(const __grid_constant__ Params p) {
+  constexpr bool kHasNorm = !std::is_void_v<Norm>;
+  using Weight = std::conditional_t<kHasNorm, Norm, T>;
   const unsigned rank_tiles = ceil_div(p.max_rank, kTile);
   const int first_rank = blockIdx.x % rank_tiles * kTile;
   const int adapter = blockIdx.x / rank_tiles % p.adapters;
   const int64_t first_token = int64_t{blockIdx.x / rank_tiles / p.adapters} * kTile;
   const Factors& factors = p.factors[adapter];
   const int ranks = min(kTile, factors.rank - first_rank);
+  const T* rows = static_cast<const T*>(factors.a) + first_rank * p.columns;
   if (first_token == 0) {
-    const T* rows = static_cast<const T*>(factors.a) + first_rank * p.columns;
     constexpr int kSector = 32 / sizeof(T);
     for (int64_t at = threadIdx.x * kSector; at < ranks * p.columns; at += kShrinkThreads * kSector)
       ptx::prefetch_l2(rows + at);
   }
   cuda::pdl_wait();
+  cuda::pdl_trigger();
   const unsigned users = users_of<kTile>(p, first_token, adapter);
   if (ranks <= 0 || users == 0) return;
 
   // A token's last sum is that of its squares. Past the edges, the last token or rank repeats.
   float sums[kTile][kTile + 1] = {};
-#pragma unroll kTile == 1 ? 4 : 1
-  for (int64_t at = threadIdx.x * kLanes; at < p.columns; at += kShrinkThreads * kLanes) {
-    float a[kTile][kLanes], x[kTile][kLanes], norm[kLanes];
+  // The long rows are those of an MLP's last product, which has no norm.
+  constexpr int kInFlight = kTile == 1 && !kHasNorm ? 4 : 2;
+  constexpr int kStride = kShrinkThreads * kLanes;
+  for (int64_t start = threadIdx.x * kLanes; start < p.columns; start += kInFlight * kStride) {
+    cuda::Lanes<T, kLanes> a[kInFlight][kTile], x[kInFlight][kTile];
+    cuda::Lanes<Weight, kLanes> norm[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kTile; ++i) {
-      load_floats<T>(a[i], factors.a, (first_rank + min(i, ranks - 1)) * p.columns + at);
-      load_floats<T>(x[i], p.x, min(first_token + i, p.tokens - 1) * p.columns + at);
-    }
-    if (p.norm_weight != nullptr) {
-      if (p.has_float32_norm) {
-        load_floats<float>(norm, p.norm_weight, at);
-      } else {
-        load_floats<T>(norm, p.norm_weight, at);
+    for (int step = 0; step < kInFlight; ++step) {
+      const int64_t at = min(start + step * kStride, p.columns - kLanes);
+      if (kHasNorm) norm[step] = norm[step].load(static_cast<const Weight*>(p.norm_weight) + at);
+#pragma unroll
+      for (int i = 0; i < kTile; ++i) {
+        a[step][i] = a[step][i].load(rows + min(i, ranks - 1) * p.columns + at);
+        x[step][i] = x[step][i].load(static_cast<const T*>(p.x) +
+                                     min(first_token + i, p.tokens - 1) * p.columns + at);
       }
+    }
 #pragma unroll
-      for (int t = 0; t < kTile; ++t) {
+    for (int step = 0; step < kInFlight; ++step) {
+      const bool is_there = start + step * kStride < p.columns;
 #pragma unroll
-        for (int i = 0; i < kLanes; ++i) {
-          sums[t][kTile] = fmaf(x[t][i], x[t][i], sums[t][kTile]);
-          x[t][i] *= norm[i];
+      for (int pair = 0; pair < kTile * kLanes; ++pair) {
+        const int t = pair % kTile, lane = pair / kTile;
+        float value = is_there ? x[step][t][lane] : 0;
+        if constexpr (kHasNorm) {
+          sums[t][kTile] = fmaf(value, value, sums[t][kTile]);
+          value *= norm[step][lane];
         }
+#pragma unroll
+        for (int r = 0; r < kTile; ++r) sums[t][r] = fmaf(value, a[step][r][lane], sums[t][r]);
       }
-    }
-#pragma unroll
-    for (int pair = 0; pair < kTile * kTile; ++pair) {
-      const int t = pair / kTile, r = pair % kTile;
-#pragma unroll
-      for (int i = 0; i < kLanes; ++i) sums[t][r] = fmaf(x[t][i], a[r][i], sums[t][r]);
     }
   }
 
@@ -115,25 +118,36 @@ __global__ void __launch_bounds__(kShrinkThreads) shrink(const __grid_constant__
 #pragma unroll
   for (int warp = 0; warp < kShrinkThreads / kWarpSize; ++warp)
     sum += of_warps[t][r][warp], squares += of_warps[t][kTile][warp];
-  if (p.norm_weight != nullptr && p.columns > 0) sum *= rsqrtf(squares / p.columns + p.epsilon);
+  if (kHasNorm && p.columns > 0) sum *= rsqrtf(squares / p.columns + p.epsilon);
   static_cast<float*>(p.workspace)[(first_token + t) * p.max_rank + first_rank + r] = sum;
 }
+
+// Two neighbouring values, loaded as one word.
+template <class T>
+struct Two {
+  using Word = std::conditional_t<sizeof(T) == 2, uint32_t, uint2>;
+
+  __device__ float operator[](int i) const { return reinterpret_cast<const T*>(&word)[i]; }
+
+  Word word;
+};
 
 // kRanks of b are in flight at once.
 template <class T, int kTile, int kRanks>
 __global__ void __launch_bounds__(kExpandThreads) expand(const __grid_constant__ Params p) {
   static_assert(kTile * kRanks <= kExpandThreads);
+  using Word = typename Two<T>::Word;
   cuda::pdl_trigger();
   const unsigned row_tiles = ceil_div<int64_t>(p.rows, 2 * kExpandThreads);
   const int64_t first_token = int64_t{blockIdx.x / row_tiles} * kTile;
   const int64_t row = 2 * (int64_t{blockIdx.x % row_tiles} * kExpandThreads + threadIdx.x);
   const int64_t rows[2] = {min(row, p.rows - 1), min(row + 1, p.rows - 1)};
+  const int64_t pitch = ceil_div<int64_t>(p.rows, 2);
   for (int adapter = 0; adapter < p.adapters && first_token == 0; ++adapter) {
-    // Eight neighbouring threads read one sector of each rank.
-    for (int r = threadIdx.x % 8; r < p.factors[adapter].rank; r += 8)
-      ptx::prefetch_l2(static_cast<const T*>(p.factors[adapter].b) + r * p.rows + rows[0]);
+    // The later ranks come to L2. Eight neighbouring threads read one sector of each.
+    for (int r = kRanks + threadIdx.x % 8; r < p.factors[adapter].rank; r += 8)
+      ptx::prefetch_l2(static_cast<const Word*>(p.factors[adapter].b) + r * pitch + rows[0] / 2);
   }
-  cuda::pdl_wait();
 
   float y[kTile][2], updates[kTile][2] = {};
 #pragma unroll
@@ -148,25 +162,27 @@ __global__ void __launch_bounds__(kExpandThreads) expand(const __grid_constant__
     if (users == 0) continue;
     float sums[kTile][2] = {};
     for (int first = 0; first < factors.rank; first += kRanks) {
+      // Past the end the last rank repeats, and meets an h of 0.
+      Two<T> b[kRanks];
+      const Word* from = static_cast<const Word*>(factors.b) + first * pitch + rows[0] / 2;
+#pragma unroll
+      for (int i = 0; i < kRanks; ++i) {
+        b[i].word = *from;
+        from += first + i + 1 < factors.rank ? pitch : 0;
+      }
+      cuda::pdl_wait();
       const int t = threadIdx.x / kRanks, r = threadIdx.x % kRanks;
       const bool is_used = (users >> t & 1) != 0 && first + r < factors.rank;
       const float* h = static_cast<const float*>(p.workspace) + (first_token + t) * p.max_rank;
       const float own = is_used ? h[first + r] : 0;
-      T b[kRanks][2];
-#pragma unroll
-      for (int i = 0; i < kRanks; ++i) {
-        const T* from = static_cast<const T*>(factors.b) + (first + i) * p.rows;
-        const bool is_there = first + i < factors.rank;
-        b[i][0] = is_there ? from[rows[0]] : T(0.f), b[i][1] = is_there ? from[rows[1]] : T(0.f);
-      }
       __syncthreads();
       if (t < kTile) hidden[r][t] = own;
       __syncthreads();
 #pragma unroll
       for (int pair = 0; pair < kRanks * kTile; ++pair) {
         const int i = pair / kTile, token = pair % kTile;
-        sums[token][0] = fmaf(hidden[i][token], float(b[i][0]), sums[token][0]);
-        sums[token][1] = fmaf(hidden[i][token], float(b[i][1]), sums[token][1]);
+        sums[token][0] = fmaf(hidden[i][token], b[i][0], sums[token][0]);
+        sums[token][1] = fmaf(hidden[i][token], b[i][1], sums[token][1]);
       }
     }
     // Selected, not added, so that a NaN in one adapter spares the tokens of the others.
@@ -176,6 +192,7 @@ __global__ void __launch_bounds__(kExpandThreads) expand(const __grid_constant__
     }
   }
 
+  cuda::pdl_wait();  // A block with no adapter must not let the next kernel outrun the shrink.
 #pragma unroll
   for (int t = 0; t < kTile; ++t) {
     const int64_t token = first_token + t;
@@ -198,7 +215,13 @@ void launch_both(const Params& p, Stream stream) {
   constexpr int kPack = cuda::Pack<T>::kSize;
   const bool pdl = current_gpu().pdl;
   if (p.max_rank > 0) {
-    cuda::launch(p.columns % kPack == 0 ? shrink<T, kShrinkTile, kPack> : shrink<T, kShrinkTile, 1>,
+    const auto kernel_for = [&]<class Norm>() {
+      return p.columns % kPack == 0 ? shrink<T, Norm, kShrinkTile, kPack>
+                                    : shrink<T, Norm, kShrinkTile, 1>;
+    };
+    cuda::launch(p.norm_weight == nullptr ? kernel_for.template operator()<void>()
+                 : p.has_float32_norm     ? kernel_for.template operator()<float>()
+                                          : kernel_for.template operator()<T>(),
                  {.action = "LoRA's shrink",
                   .stream = stream,
                   .blocks = ceil_div<int64_t>(p.tokens, kShrinkTile) * p.adapters *
@@ -213,7 +236,7 @@ void launch_both(const Params& p, Stream stream) {
                 .blocks = ceil_div<int64_t>(p.tokens, kExpandTile) *
                           ceil_div<int64_t>(p.rows, 2 * kExpandThreads),
                 .threads = kExpandThreads,
-                .pdl = pdl},
+                .pdl = pdl && p.max_rank > 0},
                p);
 }
 
@@ -221,7 +244,7 @@ void launch_both(const Params& p, Stream stream) {
 
 void run_cuda(const Params& params, Stream stream) {
   cuda::Floats::dispatch(params.dtype, [&]<class T>() {
-    if (params.tokens <= kFewTokens) return launch_both<T, 1, 1, 32>(params, stream);
+    if (params.tokens <= kFewTokens) return launch_both<T, 1, 1, 64>(params, stream);
     launch_both<T, 4, 8, 16>(params, stream);
   });
 }

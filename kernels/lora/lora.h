@@ -14,7 +14,7 @@ inline constexpr int kMaxAdapters = 8;
 
 struct Factors {
   const void* a;  // [rank, columns]
-  const void* b;  // [rank, rows]
+  const void* b;  // [rank, rows rounded up to even]
   int rank;
 };
 

@@ -1,4 +1,4 @@
-// Rotary embedding (RoPE), with the cache write in the same launch.
+// Rotary embedding (RoPE), with the norms of Q and K and the cache write in the same launch.
 //
 // A block takes one token, or some of its heads. Its threads first work out one angle each, while
 // their values are on the way, and share them. A thread then has kLanes pairs of one head.
@@ -22,7 +22,7 @@ struct Layout {
   bool warms_up;
 };
 
-template <class T, int kLanes, bool kIsInterleaved>
+template <class T, int kLanes, bool kIsInterleaved, bool kNormalizes>
 __device__ __forceinline__ void rotate_share(const Params& p, const Layout& layout, bool is_real) {
   using S = Compute<T>;
   using Values = cuda::Lanes<T, kLanes>;
@@ -53,6 +53,11 @@ __device__ __forceinline__ void rotate_share(const Params& p, const Layout& layo
   for (int i = 0; i < 2; ++i) {
     if (exists && is_real) loaded[i] = Values::load(reinterpret_cast<const T*>(from) + places[i]);
   }
+  Values weights[2] = {};
+  if (kNormalizes && value < 0) {
+    const T* norm = static_cast<const T*>(key < 0 ? p.q_norm : p.k_norm);
+    weights[0] = Values::load(norm + places[0]), weights[1] = Values::load(norm + places[1]);
+  }
   for (int i = threadIdx.x; i < p.pairs; i += kThreads) {
     if constexpr (std::is_same_v<S, double>) {
       sincospi(p.half_turns(position, i), sines + i, cosines + i);
@@ -67,6 +72,21 @@ __device__ __forceinline__ void rotate_share(const Params& p, const Layout& layo
 #pragma unroll
   for (int i = 0; i < 2 * kLanes; ++i)
     values[i / kLanes][i % kLanes] = loaded[i / kLanes][i % kLanes];
+  if constexpr (kNormalizes) {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < kLanes; ++i)
+      squares += values[0][i] * values[0][i] + values[1][i] * values[1][i];
+#pragma unroll 1
+    for (int distance = p.dim / (4 * kLanes); distance > 0; distance /= 2)
+      squares += __shfl_xor_sync(cuda::kAllLanes, squares, distance);
+    const float scale = rsqrtf(__fdividef(squares, p.dim) + p.epsilon);
+#pragma unroll
+    for (int i = 0; i < 2 * kLanes; ++i) {
+      S& own = values[i / kLanes][i % kLanes];
+      if (value < 0) own *= scale * weights[i / kLanes][i % kLanes];
+    }
+  }
   if (rotates) {
 #pragma unroll
     for (int i = 0; i < kLanes; ++i) {
@@ -88,25 +108,26 @@ __device__ __forceinline__ void rotate_share(const Params& p, const Layout& layo
   }
 }
 
-template <class T, int kLanes, bool kIsInterleaved>
+template <class T, int kLanes, bool kIsInterleaved, bool kNormalizes>
 __global__ void __launch_bounds__(kThreads)
     rotate_heads(const __grid_constant__ Params p, const __grid_constant__ Layout layout) {
   cuda::pdl_trigger();
 #pragma unroll 1
   for (bool is_real = !layout.warms_up;; is_real = true) {
-    rotate_share<T, kLanes, kIsInterleaved>(p, layout, is_real);
+    rotate_share<T, kLanes, kIsInterleaved, kNormalizes>(p, layout, is_real);
     if (is_real) return;
     __syncthreads();
   }
 }
 
-template <class T, int kLanes>
+template <class T, int kLanes, bool kNormalizes = false>
 void launch_rotation(const Params& p, Stream stream) {
   const int shares = p.dim / (2 * kLanes);
   const int blocks = ceil_div<int64_t>((p.heads + 2 * p.write.heads) * shares, kThreads);
   const Gpu gpu = current_gpu();
   const bool warms_up = gpu.pdl && p.tokens * blocks <= 2 * gpu.sms;
-  cuda::launch(p.is_interleaved ? rotate_heads<T, kLanes, true> : rotate_heads<T, kLanes, false>,
+  cuda::launch(p.is_interleaved ? rotate_heads<T, kLanes, true, kNormalizes>
+                                : rotate_heads<T, kLanes, false, kNormalizes>,
                {.action = "rope",
                 .stream = stream,
                 .blocks = p.tokens * blocks,
@@ -121,11 +142,10 @@ void launch_rotation(const Params& p, Stream stream) {
 void run_cuda(const Params& p, Stream stream) {
   cuda::Floats::dispatch_with_float64(p.dtype, [&]<class T>() {
     constexpr int kPack = cuda::Pack<T>::kSize;
-    const kv_cache::CacheWrite& write = p.write;
-    const bool has_packs = p.dim % (2 * kPack) == 0 && p.pairs % kPack == 0 && p.q.is_aligned() &&
-                           write.k.is_aligned() && write.v.is_aligned() &&
-                           write.k_cache.is_aligned() && write.v_cache.is_aligned();
-    has_packs ? launch_rotation<T, kPack>(p, stream) : launch_rotation<T, 1>(p, stream);
+    if constexpr (!std::is_same_v<T, double>) {
+      if (p.q_norm != nullptr) return launch_rotation<T, kPack, true>(p, stream);
+    }
+    p.has_packs() ? launch_rotation<T, kPack>(p, stream) : launch_rotation<T, 1>(p, stream);
   });
 }
 

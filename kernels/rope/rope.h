@@ -1,6 +1,7 @@
 // Entry points of rotary position embedding.
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
 #include <numbers>
@@ -25,6 +26,23 @@ struct Params {
   Vectors q;
   void* out;                   // dense and 16-byte aligned
   kv_cache::CacheWrite write;  // whose `heads` may be 0
+  // The weights of an RMS norm for each query and key: dense, aligned and of `dtype`. They are null
+  // unless `can_normalize`.
+  const void* q_norm;
+  const void* k_norm;
+  float epsilon;
+
+  // Whether the CUDA kernel moves 16 bytes at a time.
+  bool has_packs() const {
+    const int pack = 16 / size_of(dtype);
+    return dim % (2 * pack) == 0 && pairs % pack == 0 && q.is_aligned() && write.k.is_aligned() &&
+           write.v.is_aligned() && write.k_cache.is_aligned() && write.v_cache.is_aligned();
+  }
+  // On CUDA, where a head's threads are a group of a warp's lanes.
+  bool can_normalize() const {
+    const unsigned threads = dim * size_of(dtype) / 32;
+    return dtype != DType::kFloat64 && has_packs() && std::has_single_bit(threads) && threads <= 32;
+  }
 
   // The angle over pi, from -1 to 1. In float32, a position of 100,000 would leave it 2 digits.
   OPKILN_HOST_DEVICE double half_turns(int64_t position, int pair) const {

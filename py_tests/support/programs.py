@@ -28,8 +28,8 @@ def call_opkiln(*arguments, input=b""):
     argv = ["opkiln", *map(str, arguments), "--device=cpu"]
     with (
         mock.patch.multiple(sys, argv=argv, stdin=io.TextIOWrapper(io.BytesIO(input))),
-        redirect_stdout(io.StringIO()) as out,
-        redirect_stderr(io.StringIO()) as errors,
+        redirect_stdout(io.StringIO(newline=None)) as out,
+        redirect_stderr(io.StringIO(newline=None)) as errors,
     ):
         return subprocess.CompletedProcess(argv, cli.main(), out.getvalue(), errors.getvalue())
 

@@ -38,6 +38,7 @@ KINDS = {
     ),
     "llama-head-100": ("llama", {"head_dim": 100, "num_attention_heads": 8}),
     "qwen2-yarn": ("qwen2", {"rope_parameters": YARN}),
+    "qwen3-head-20": ("qwen3", {"head_dim": 20, "num_attention_heads": 8}),
     "qwen2": ("qwen2", {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}),
     "qwen3": ("qwen3", {"head_dim": 64, "tie_word_embeddings": True}),
 }

@@ -8,9 +8,11 @@ from py_tests.table.elementwise import assert_rounded
 from py_tests.table.row import FLOATS, Operator, assert_same
 
 
-def check_rope(result, input, positions, frequencies, interleaved=False):
+def check_rope(result, input, positions, frequencies, interleaved=False, norm=None, epsilon=1e-6):
     assert (result.shape, result.dtype) == (input.shape, input.dtype)
     x, pairs = input.detach().double(), len(frequencies)
+    if norm is not None:
+        x = x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt() * norm.double()
     members = (
         (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2))
         if interleaved
@@ -23,6 +25,9 @@ def check_rope(result, input, positions, frequencies, interleaved=False):
         exact[..., member] = part
         # Only float64 is fine enough to notice the rounding of the angle itself.
         magnitude[..., member] = turned.abs() * (1 + angles.abs() * (input.dtype == torch.float64))
+    if norm is not None:  # Its result may be rounded before the rotation, by half a unit.
+        units = torch.finfo(input.dtype).eps / torch.finfo(torch.float32).eps
+        magnitude = (magnitude + exact.abs()) * (1 + units / 8)
     assert_rounded(result, exact, magnitude)
 
 
@@ -64,25 +69,34 @@ def write_arguments(make, tokens, pages, heads=(4, 2), dim=16):
     return caches | new | {"slots": slots.to(make.device)} | rotation(make, (tokens,), dim // 2)
 
 
-def check_write(result, k_cache, v_cache, q, k, v, slots, **turn):
-    check_rope(result[2], q, **turn)
+def check_write(result, k_cache, v_cache, q, k, v, slots, q_norm=None, k_norm=None, epsilon=1e-6, **turn):
+    check_rope(result[2], q, norm=q_norm, epsilon=epsilon, **turn)
     assert_same(result[1], written(v_cache, v, slots))
     stored = (slots >= 0) & (slots < k_cache.shape[0] * k_cache.shape[1])
-    keys = opkiln.rope(k, **turn)  # It only stands in for the keys that are not stored.
+    # These only stand in for the keys that are not stored.
+    keys = opkiln.rope(k if k_norm is None else opkiln.rms_norm(k, k_norm, epsilon), **turn)
     keys[stored] = result[0].flatten(0, 1)[slots[stored].long()]
-    check_rope(keys, k, **turn)
+    check_rope(keys, k, norm=k_norm, epsilon=epsilon, **turn)
     assert_same(result[0], written(k_cache, keys, slots))
 
 
 def _write_variants(make):
     yield write_arguments(make, 5, 9, (0, 1), dim=6)
     yield write_arguments(make, 9, 5, (32, 8), dim=128) | {"interleaved": True}
+    for dim, pairs in ((16, 8), (48, 24), (256, 32), (1024, 512), (128, 64)):
+        norms = {"q_norm": make.normal(dim), "k_norm": make.normal(dim), "epsilon": 0.1}
+        normed = write_arguments(make, 9, 5, (5, 1), dim) | rotation(make, (9,), pairs) | norms
+        yield normed | {"k_norm": norms["k_norm"].float(), "interleaved": True}
+        yield normed | {"interleaved": True}
+        yield normed
 
 
 def _invalid_write(make):
     yield from _invalid_rotation(make, "q")
     yield {"q": make.normal(4, 4, 16).half()}, "q must have the dtype of k"
     yield {"q": make.normal(4, 4, 32)}, r"q must have the head size of k \(16\), but has 32"
+    yield {"q_norm": make.normal(16)}, "q_norm and k_norm must come together"
+    yield {"q_norm": make.normal(16), "k_norm": make.normal(8)}, r"k_norm must have shape \[16\]"
     yield {"v": make.normal(5, 2, 16)}, "v must have the shape of k"
     yield dict.fromkeys(("k_cache", "v_cache"), make.normal(6, 4, 2, 16)), "must not share elements"
 

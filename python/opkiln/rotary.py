@@ -24,8 +24,11 @@ def rope_kv_cache_write(
     positions: Tensor,
     frequencies: Tensor,
     interleaved: bool = False,
+    q_norm: Tensor | None = None,
+    k_norm: Tensor | None = None,
+    epsilon: float = 1e-6,
 ) -> Tensor:
     """Returns rope(q), and stores rope(k) and v as kv_cache_write does. For inference."""
     return torch.ops.opkiln.rope_kv_cache_write(
-        k_cache, v_cache, q, k, v, slots, positions, frequencies, interleaved=interleaved
+        k_cache, v_cache, q, k, v, slots, positions, frequencies, interleaved, q_norm, k_norm, epsilon
     )

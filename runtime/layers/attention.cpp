@@ -15,6 +15,10 @@ using at::Tensor;
 constexpr int64_t kHeadStep = 8;
 constexpr int64_t kMaxHeadDim = 256;
 
+std::optional<Tensor> if_defined(const Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+
 NormedLinear load_qkv(Loader& loader, const llm::Config& config, const Rope& rope, int layer) {
   if (config.head_dim % 2 != 0 || config.head_dim > kMaxHeadDim) {
     loader.settings.refuse(" has heads of size ", config.head_dim,
@@ -85,17 +89,19 @@ Tensor Attention::operator()(const Pass& pass, const Tensor& stream, const Tenso
   const Tensor all = qkv_(pass, stream);
   std::vector<Tensor> qkv = all.view_symint({all.sym_size(0), heads_ + 2 * kv_heads_, head_dim_})
                                 .split_with_sizes({heads_, kv_heads_, kv_heads_}, 1);
-  if (q_norm_.weight) {
-    qkv[0] = q_norm_(pass, qkv[0]);
-    qkv[1] = k_norm_(pass, qkv[1]);
-  }
+  Tensor q_norm = q_norm_.weight ? pass[q_norm_.weight] : Tensor();
+  Tensor k_norm = k_norm_.weight ? pass[k_norm_.weight] : Tensor();
   const int64_t padding = cache_shape().head_dim - head_dim_;
   if (padding > 0) {
+    // The zeros must not count in a norm.
+    if (q_norm.defined()) qkv = {q_norm_(pass, qkv[0]), k_norm_(pass, qkv[1]), qkv[2]};
+    q_norm = k_norm = Tensor();
     for (Tensor& part : qkv) part = at::constant_pad_nd(part, {0, padding});
   }
 
   Tensor q = rope_kv_cache_write(keys, values, qkv[0], qkv[1], qkv[2], batch.slots, batch.positions,
-                                 pass[rope_.frequencies], rope_.is_interleaved);
+                                 pass[rope_.frequencies], rope_.is_interleaved, if_defined(q_norm),
+                                 if_defined(k_norm), q_norm_.epsilon);
   std::optional<Tensor> cu_seqlens_q;
   if (batch.cu_seqlens_q.defined()) {
     cu_seqlens_q = batch.cu_seqlens_q;

@@ -43,8 +43,11 @@ def load_tokenizer(path: str | os.PathLike[str] | GgufFile) -> Any:
     for role, is_added in (("bos", add_bos), ("eos", add_eos)):
         if is_added and f"{role}_token" not in names:
             raise vocabulary.error(f"adds a token to each text, but has no {PREFIX}{role}_token_id")
-    return PreTrainedTokenizerFast(
-        tokenizer_object=_backend(vocabulary, rule),
+    backend: Any = _backend(vocabulary, rule)
+    # transformers would copy it through JSON, which takes longer than building it.
+    backend.__deepcopy__ = lambda _memo: backend
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend,
         chat_template=_chat_template(vocabulary.file, names["bos_token"] if add_bos else None),
         add_bos_token=add_bos,
         add_eos_token=add_eos,
@@ -53,6 +56,8 @@ def load_tokenizer(path: str | os.PathLike[str] | GgufFile) -> Any:
         end_token_ids=vocabulary.end_tokens,
         **names,
     )
+    del backend.__deepcopy__
+    return tokenizer
 
 
 def stop_tokens(tokenizer: Any) -> set[int]:
@@ -145,12 +150,13 @@ def _backend(vocabulary: Vocabulary, rule: Pretokenizer) -> Tokenizer:
 
 def _listed_merges(vocabulary: Vocabulary, types: list[int]) -> Iterator[tuple[str, str]]:
     ids, merges = vocabulary.ids, vocabulary.array("merges", str)
+    control = int(TokenType.CONTROL)
+    words = {token for token, type in zip(vocabulary.tokens, types, strict=True) if type != control}
     if not merges:
         raise vocabulary.error(f"has no {PREFIX}merges")
     for merge in merges:
         left, _, right = merge.partition(" ")
-        whole = ids.get(left + right)
-        if whole is not None and types[whole] != TokenType.CONTROL and left in ids and right in ids:
+        if left + right in words and left in ids and right in ids:
             yield left, right
 
 
@@ -179,6 +185,7 @@ def _added_tokens(vocabulary: Vocabulary, types: list[int]) -> list[AddedToken]:
     model = f"{file.metadata('general.name')} {file.metadata('general.architecture')}".lower()
     # Phi-3's markers swallow the white space after them, which no key records.
     is_phi3 = vocabulary.model == "llama" and ("phi3" in model or "phi-3" in model)
+    kinds = {TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED}
     return [
         AddedToken(
             token,
@@ -187,7 +194,7 @@ def _added_tokens(vocabulary: Vocabulary, types: list[int]) -> list[AddedToken]:
             rstrip=is_phi3 and token not in ("<unk>", "<s>", "<|endoftext|>"),
         )
         for token, type in zip(vocabulary.tokens, types, strict=True)
-        if type in (TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED)
+        if type in kinds
     ]
 
 
