@@ -1,4 +1,4 @@
-"""A GGUF file of Llama 3 8B's shape and Q4_K_M's mix of types, with its vocabulary and random weights."""
+"""A GGUF file with Llama 3 8B's shape and vocabulary, Q4_K_M's types and random weights."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -28,7 +28,7 @@ class Subject:
 
     @torch.no_grad()
     def check(self, requests: list[Any], replies: list[list[int]], reference: Any = None) -> None:
-        """The first and last requests' tokens must be among transformers' top k, within rounding."""
+        """The first and last requests' tokens must be in transformers' top k, within rounding."""
         if [len(reply) for reply in replies] != [request.max_tokens for request in requests]:
             raise AssertionError("a reply has the wrong length")
         is_long = len(requests[0].prompt) > _MOST_FOR_FLOAT32

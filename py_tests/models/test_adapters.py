@@ -156,5 +156,5 @@ def test_files_as_an_editor_saves_them_and_damaged_ones(path, tmp_path):
             llm.Adapter(decoder, folder)
     weights.write_bytes(whole)
     config.write_text('{\n"r": 4,\n}')
-    with pytest.raises(GgufError, match="adapter_config.json is not JSON in UTF-8, at line 3"):
+    with pytest.raises(GgufError, match=r"adapter_config\.json is not JSON in UTF-8, at line 3"):
         llm.Adapter(decoder, folder)

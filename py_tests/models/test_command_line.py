@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from opkiln import hf, llm
-from py_tests.support.programs import call_opkiln, run, tokens_after
 from opkiln.gguf_file import GgufFile
+from py_tests.support.programs import call_opkiln, run, tokens_after
 from py_tests.support.real_gguf import real_model
 from py_tests.support.real_vocabularies import header_of
 from py_tests.support.tiny_models import rewritten, tiny_model, tuned, with_tokenizer

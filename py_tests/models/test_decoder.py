@@ -115,13 +115,13 @@ def test_a_model_in_parts_as_llama_cpp_splits_it(path):
 
     with pytest.raises(GgufError, match="is part 2 of a model in 3 parts; name the first"):
         llm.Decoder(second)
-    with pytest.raises(GgufError, match="only if its name ends in -00001-of-00003.gguf"):
+    with pytest.raises(GgufError, match="only if its name ends in -00001-of-00003"):
         llm.Decoder(shutil.copy(first, path.with_name("renamed.gguf")))
     third.replace(second)
-    with pytest.raises(GgufError, match="00002-of-00003.gguf is not part 2 of 3"):
+    with pytest.raises(GgufError, match=r"00002-of-00003\.gguf is not part 2 of 3"):
         llm.Decoder(first)
     second.unlink()
-    with pytest.raises(GgufError, match="00002-of-00003.gguf is missing"):
+    with pytest.raises(GgufError, match=r"00002-of-00003\.gguf is missing"):
         llm.Decoder(first)
 
 
@@ -151,6 +151,15 @@ def test_a_cast_changes_the_activations_and_rounds_no_frequency(path, device):
     assert torch.equal(
         all_logits(cast, tokens), all_logits(llm.Decoder(path, device, torch.bfloat16), tokens)
     )
+
+
+def test_loading_in_inference_mode(decoder, path):
+    requests = [llm.Request(prompts(5)[0], 9, seed=1)]
+    with torch.inference_mode():
+        inside = llm.Decoder(path, decoder.device, torch.float32)
+        replies = llm.generate(inside, requests)
+        assert GgufFile(path).dense("output_norm.weight").equal(inside.output_norm.cpu())
+    assert llm.generate(inside, requests) == replies == llm.generate(decoder, requests)
 
 
 def test_a_copy_and_a_pickle_need_no_file(decoder, path):

@@ -69,7 +69,9 @@ def write_arguments(make, tokens, pages, heads=(4, 2), dim=16):
     return caches | new | {"slots": slots.to(make.device)} | rotation(make, (tokens,), dim // 2)
 
 
-def check_write(result, k_cache, v_cache, q, k, v, slots, q_norm=None, k_norm=None, epsilon=1e-6, **turn):
+def check_write(
+    result, k_cache, v_cache, q, k, v, slots, q_norm=None, k_norm=None, epsilon=1e-6, **turn
+):
     check_rope(result[2], q, norm=q_norm, epsilon=epsilon, **turn)
     assert_same(result[1], written(v_cache, v, slots))
     stored = (slots >= 0) & (slots < k_cache.shape[0] * k_cache.shape[1])

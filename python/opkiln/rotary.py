@@ -30,5 +30,16 @@ def rope_kv_cache_write(
 ) -> Tensor:
     """Returns rope(q), and stores rope(k) and v as kv_cache_write does. For inference."""
     return torch.ops.opkiln.rope_kv_cache_write(
-        k_cache, v_cache, q, k, v, slots, positions, frequencies, interleaved, q_norm, k_norm, epsilon
+        k_cache,
+        v_cache,
+        q,
+        k,
+        v,
+        slots,
+        positions,
+        frequencies,
+        interleaved,
+        q_norm,
+        k_norm,
+        epsilon,
     )

@@ -1,7 +1,7 @@
 """`opkiln generate --batch`: a JSON request on each line in, and a result on each line out.
 
-A result carries a digest of all that it depends on. So a rerun knows which lines are done, and never
-takes the results of another input, model or setting for its own.
+A result carries a digest of all that it depends on. So a rerun knows which lines are done, and
+never takes the results of another input, model or setting for its own.
 """
 
 import argparse
@@ -73,7 +73,7 @@ def _request_of(record: dict[str, Any], model: Model, is_raw: bool, **values: An
     values |= {name: record[name] for name in _SETTINGS if record.get(name) is not None}
     if isinstance(bias := values.get("logit_bias"), dict):  # JSON's keys are strings.
         values["logit_bias"] = {int(k) if k.isdecimal() else k: v for k, v in bias.items()}
-    prompt = record.get("prompt")
+    prompt: Any = record.get("prompt")
     if "messages" in record:
         if not isinstance(record["messages"], list) or not record["messages"]:
             raise ValueError('"messages" must be a list of at least one message')

@@ -50,7 +50,7 @@ class Architecture:
         return self
 
     def load(self, file: GgufFile, name: str, like: Tensor) -> Tensor:
-        """One of the network's weights, for activations of the dtype and on the device of `like`."""
+        """One of the network's weights, for activations of the dtype and device of `like`."""
         with reading():
             return self._network.load(file._native, self._places[name], like)
 

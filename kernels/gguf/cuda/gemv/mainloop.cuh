@@ -102,7 +102,9 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
           mma.multiply(upper, lower, products);
 #pragma unroll
           for (int n8 = 0; n8 < kN8Tiles; ++n8) {
-            if (!acc.has(n8)) continue;
+            // Only the last n8 tile can be partial. A branch for the first costs Q4_0 5% at 16
+            // rows.
+            if (n8 == kN8Tiles - 1 && !acc.has(n8)) continue;
             WarpAccumulators::Four total = acc.at(tile, warp, n8);
 #pragma unroll
             for (int i = 0; i < 4; ++i)
