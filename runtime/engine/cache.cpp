@@ -69,7 +69,7 @@ void Cache::resize(int64_t pages) {
 void Cache::release() {
   std::ranges::fill(tensors_, at::Tensor());
   pages_ = 0;
-  refused_pages_ = INT32_MAX;
+  forget_refusal();
 }
 
 }  // namespace opkiln::runtime

@@ -18,6 +18,8 @@ class Cache {
   // Grows to `pages`, or to fewer if the memory is not there after all. Addresses change.
   void grow(int64_t pages);
   void release();
+  // Memory that the allocator refused may be free by now.
+  void forget_refusal() { refused_pages_ = INT32_MAX; }
 
  private:
   void resize(int64_t pages);

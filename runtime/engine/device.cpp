@@ -98,6 +98,12 @@ SparePools& spare_pools() {
   return *spare;
 }
 
+// Later versions of torch's allocator must be told of a capture, apart from its pool.
+void mark_capture(auto* allocator, c10::DeviceIndex device, bool begins) {
+  if constexpr (requires { allocator->markCaptureBegin(device); })
+    begins ? allocator->markCaptureBegin(device) : allocator->markCaptureEnd(device);
+}
+
 }  // namespace
 
 GraphRecorder::GraphRecorder(at::Device device) {
@@ -130,8 +136,10 @@ GraphRecorder::Replay GraphRecorder::capture(const std::function<void()>& launch
   const c10::DeviceIndex device = pool_->stream.device_index();
   allocator::beginAllocateToPool(device, pool_->memory,
                                  [stream](cudaStream_t user) { return user == stream; });
+  mark_capture(allocator::get(), device, /*begins=*/true);
   cudaGraph_t graph = nullptr;
   const auto cleanup = c10::make_scope_exit([&] {
+    mark_capture(allocator::get(), device, /*begins=*/false);
     allocator::endAllocateToPool(device, pool_->memory);
     if (graph != nullptr) cudaGraphDestroy(graph);
     cudaGetLastError();

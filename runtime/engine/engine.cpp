@@ -44,6 +44,7 @@ class Engine::State {
         runtime::pages_for(std::ssize(request->prompt)) * runner_.cache().page_bytes();
     TORCH_CHECK_VALUE(bytes <= options_.memory.value_or(bytes), "the prompt needs ", grouped(bytes),
                       " bytes of cache, but memory is ", grouped(options_.memory.value_or(0)));
+    if (live_.empty()) runner_.forget_refusal();
     for (int64_t sample = 0; sample < request->n; ++sample) {
       auto& sequence = live_[{next_id_, sample}];
       sequence = std::make_shared<Sequence>(model_, request, next_id_, sample);

@@ -17,7 +17,10 @@ struct StepShape {
   bool has_adapter_ids = false;
 
   bool is_ragged() const { return tokens != sequences * max_queries; }
-  auto operator<=>(const StepShape&) const = default;
+  auto key() const {
+    return std::tie(tokens, sequences, table_width, max_queries, adapters, has_adapter_ids);
+  }
+  bool operator<(const StepShape& other) const { return key() < other.key(); }
 };
 
 class StepInputs {

@@ -33,6 +33,7 @@ class Runner {
 
   const Cache& cache() const { return cache_; }
   int64_t grow_cache(int64_t needed, int64_t wanted);
+  void forget_refusal() { cache_.forget_refusal(); }
   void release_cache();
   int64_t graphs() const;
 

@@ -31,8 +31,8 @@ Schedule Scheduler::next() {
   bool has_preempted = false;
   go_on(schedule, budget, has_preempted);
   if (!has_preempted) admit(schedule, budget);
-  std::ranges::stable_partition(schedule.works,
-                                [](const Work& work) { return work.sequence->drawn_row >= 0; });
+  std::stable_partition(schedule.works.begin(), schedule.works.end(),
+                        [](const Work& work) { return work.sequence->drawn_row >= 0; });
   return schedule;
 }
 

@@ -11,7 +11,7 @@ namespace opkiln::runtime {
 
 struct Sequence {
   // For a request that `checked` has passed.
-  Sequence(const llm::Model& model, std::shared_ptr<const llm::Request> request, int64_t id,
+  Sequence(const llm::Model& model, std::shared_ptr<const llm::Request> given, int64_t id,
            int64_t sample);
 
   int64_t prompt_length() const { return std::ssize(request->prompt); }
