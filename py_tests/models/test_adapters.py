@@ -14,11 +14,6 @@ from tools.convert import finish
 pytestmark = pytest.mark.whole_program
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.gguf"
-
-
 def logprobs_of(decoder, adapter, prompt):
     """Those of the whole vocabulary at three steps, which are the logits but for a constant."""
     request = llm.Request(prompt, 3, temperature=0, logprobs=300, adapter=adapter)

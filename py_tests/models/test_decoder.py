@@ -17,17 +17,6 @@ from tools.convert import Type
 pytestmark = pytest.mark.whole_program
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.gguf"
-
-
-@pytest.fixture
-def decoder(path, device):
-    tiny_model("qwen3", path)
-    return llm.Decoder(path, device, torch.float32)
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_logits_match_transformers(kind, path, device):
     model, tokens = tiny_model(kind, path), torch.randint(300, (2, 70))

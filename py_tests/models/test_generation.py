@@ -25,17 +25,6 @@ from tools.convert import Type
 pytestmark = pytest.mark.whole_program
 
 
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.gguf"
-
-
-@pytest.fixture
-def decoder(path, device):
-    tiny_model("qwen3", path)
-    return llm.Decoder(path, device, torch.float32)
-
-
 @pytest.mark.parametrize("chunk", [1, 7, 33, 2048])
 @pytest.mark.parametrize("kind", ["llama-3.1", "qwen2", "qwen3"])
 def test_greedy_tokens_of_a_ragged_batch_match_transformers(kind, chunk, path, device):
