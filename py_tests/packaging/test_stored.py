@@ -1,5 +1,8 @@
 """Files that earlier releases stored. stored/write.py wrote each folder; 1 is commit 6f7a2c2."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -7,6 +10,7 @@ from torch.testing import assert_close
 import opkiln
 from opkiln import hf, llm
 from py_tests.support.programs import ROOT
+from py_tests.support.tiny_models import all_logits, rewritten
 from py_tests.support.torchscript import needs_torchscript
 
 FOLDERS = sorted((ROOT / "py_tests" / "stored").glob("[0-9]*"))
@@ -49,6 +53,37 @@ def test_state_dicts_of_models(folder):
     logits = decoder(expected["tokens"], zero, zero[None], decoder.new_caches(1))
     assert_close(logits, expected["logits"])
     assert_close(packed(expected["tokens"]).logits[:, -1], expected["logits"])
+
+
+def test_the_call_that_an_exported_decoder_stores(folder):
+    """The description's form and the order of the weights are part of such a program."""
+    expected, decoder = torch.load(folder / "expected.pt"), llm.Decoder(folder / "model.gguf")
+    layer = (
+        "attn_norm qkv.products.0.weight qkv.products.0.bias qkv.products.1.weight"
+        " qkv.products.1.bias output.weight ffn_norm gate.both.weight down.weight"
+    )
+    names = ["embedding.weight", "frequencies", *(f"layers.0.{name}" for name in layer.split())]
+    weights = [decoder.get_buffer(name) for name in (*names, "output_norm", "head.weight")]
+    zero, description = (
+        torch.zeros(1, dtype=torch.long),
+        (folder.parent / "description.txt").read_text(),
+    )
+    inputs = decoder.new_caches(1), expected["tokens"], zero, zero[None]
+    assert_close(torch.ops.opkiln._decoder(description, weights, *inputs), expected["logits"])
+
+
+def test_a_tied_head_that_was_stored_beside_its_embedding(folder, tmp_path):
+    untied = llm.Decoder(folder / "model.gguf")
+    state = torch.load(folder / "states.pt")["decoder"]
+    source = Path(shutil.copy(folder / "model.gguf", tmp_path))
+    tied = emptied(llm.Decoder(rewritten(source, tensors={"output.weight": None})))
+    with pytest.raises(RuntimeError, match=r"Unexpected key.*head"):
+        tied.load_state_dict(state)
+    state["head.weight"] = state["embedding.weight"]
+    for decoder in (tied, untied):
+        decoder.load_state_dict(state)
+    tokens = torch.randint(16, (1, 5))
+    assert_close(all_logits(tied, tokens), all_logits(untied, tokens))
 
 
 def test_adapter(folder):
