@@ -67,8 +67,9 @@ TEST(GgufPlan, EveryPlanCoversItsProductAndFitsItsCard) {
   const auto up_to_power = [&](int bits) {
     return 1 + static_cast<int64_t>(random() % (uint64_t{2} << random() % bits));
   };
-  for (int trial = 0; trial < 200000; ++trial) {
+  for (int trial = 0; trial < 400000; ++trial) {
     const Layout& layout = layouts()[random() % layouts().size()];
+    if (!has_cuda_kernels(layout.id)) continue;
     const Gpu& gpu = kCards[random() % std::size(kCards)];
     const GemmParams params = params_of(layout, static_cast<DType>(random() % 4), up_to_power(12),
                                         up_to_power(22), up_to_power(10) * layout.block_values);
@@ -98,7 +99,7 @@ TEST(GgufPlan, TwoProductsShareOneWave) {
 TEST(GgufPlan, PackedBytesGoStraightToTensorCoresFor64Rows) {
   for (const Gpu& gpu : kCards) {
     for (const Layout& layout : layouts()) {
-      for (int rows = 1; rows <= 64; ++rows) {
+      for (int rows = 1; rows <= 64 && has_cuda_kernels(layout.id); ++rows) {
         EXPECT_EQ(
             cuda_route(params_of(layout, DType::kBFloat16, rows, 4096, 4096), gpu) == Route::kDense,
             layout.dtype == DType::kBFloat16);

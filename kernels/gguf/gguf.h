@@ -24,6 +24,7 @@ struct Layout {
 std::span<const Layout> layouts();
 // For the id of one of those.
 const Layout& layout_of(int64_t id);
+bool has_cuda_kernels(int64_t id);
 
 // A packed matrix. Its rows start at multiples of the layout's alignment, and have whole blocks.
 struct Weight {

@@ -12,11 +12,9 @@ namespace {
 using kernels::gguf::Layout;
 
 std::string describe_unsupported(int64_t type) {
-  static const std::map<int64_t, const char*> names{
-      {9, "Q8_1"},   {15, "Q8_K"},  {16, "IQ2_XXS"}, {17, "IQ2_XS"}, {18, "IQ3_XXS"},
-      {19, "IQ1_S"}, {21, "IQ3_S"}, {22, "IQ2_S"},   {24, "I8"},     {25, "I16"},
-      {26, "I32"},   {27, "I64"},   {28, "F64"},     {29, "IQ1_M"},  {34, "TQ1_0"},
-      {35, "TQ2_0"}, {39, "MXFP4"}, {40, "NVFP4"},   {41, "Q1_0"}};
+  static const std::map<int64_t, const char*> names{{9, "Q8_1"}, {15, "Q8_K"},   {24, "I8"},
+                                                    {25, "I16"}, {26, "I32"},    {27, "I64"},
+                                                    {28, "F64"}, {43, "F8_E4M3"}};
   const auto found = names.find(type);
   return c10::str(found == names.end() ? "unknown" : found->second, " (", type, ")");
 }
@@ -40,6 +38,8 @@ bool stores(const Layout& layout, at::ScalarType dtype) {
 
 GgufWeight::GgufWeight(Operator op, const at::Tensor& data, int64_t type)
     : data_(data), layout_(check_type(op, type)) {
+  TORCH_CHECK(!data.is_cuda() || kernels::gguf::has_cuda_kernels(type), op, "the type ",
+              layout_->name, " has kernels for the CPU only");
   // The gguf package holds F32 and F16 tensors as floats.
   if (!stores(*layout_, data.scalar_type()))
     check_dtype(op, "data", data.scalar_type(), {at::kByte});

@@ -227,11 +227,11 @@ def test_other_versions_and_byte_orders(path, tmp_path):
 
 
 def test_errors_about_a_tensor_name_it_and_the_file(tmp_path):
-    rare = (torch.zeros(2, 66, dtype=torch.uint8), Type.IQ2_XXS)
+    rare = (torch.zeros(2, 292, dtype=torch.uint8), Type.Q8_K)
     path = write(tmp_path / "m.gguf", {"norm.weight": (torch.ones(8), Type.F32), "up.weight": rare})
     file = GgufFile(path)
     assert_same(file.dense("norm.weight"), torch.ones(8))
-    with pytest.raises(GgufError, match=r"m\.gguf: tensor 'up\.weight': .* but is IQ2_XXS"):
+    with pytest.raises(GgufError, match=r"m\.gguf: tensor 'up\.weight': .* but is Q8_K"):
         file.linear("up")
     with pytest.raises(GgufError, match=r"m\.gguf: tensor 'norm\.weight': data must be \[rows"):
         file.linear("norm")
@@ -240,7 +240,7 @@ def test_errors_about_a_tensor_name_it_and_the_file(tmp_path):
 
     newer = tmp_path / "newer.gguf"
     newer.write_bytes(
-        path.read_bytes().replace(struct.pack("<QI", 2, 16), struct.pack("<QI", 2, 99))
+        path.read_bytes().replace(struct.pack("<QI", 2, 15), struct.pack("<QI", 2, 99))
     )
     with pytest.raises(GgufError, match=r"newer\.gguf .*'up\.weight' has the unknown ggml type 99"):
         GgufFile(newer)

@@ -5,11 +5,13 @@ import subprocess
 import sys
 from pydoc_data.topics import topics
 
+import gguf
 import pytest
 import torch
 import transformers
 
 from opkiln import hf, llm
+from opkiln.gguf_file import GgufFile
 from py_tests.support.programs import run
 from py_tests.support.real_gguf import cut_model, real_model
 from py_tests.support.tiny_models import all_logits, tuned
@@ -43,24 +45,30 @@ def test_logits_match_transformers_on_the_dequantized_weights(decoder, tokenizer
         torch.testing.assert_close(ours, expected, rtol=0, atol=2e-3)
 
 
-def test_perplexity_is_within_a_percent_of_llama_cpps(tmp_path):
+def llama_cpp(program, *arguments):
+    report = subprocess.run([program, *arguments], capture_output=True, text=True, check=True)
+    return report.stdout + report.stderr
+
+
+@pytest.mark.parametrize(("mix", "chunks"), [("Q4_K_M", 6), ("IQ3_M", 2), ("IQ2_M", 2)])
+def test_perplexity_is_within_a_percent_of_llama_cpps(mix, chunks, tmp_path):
     (tmp_path / "text").write_text(TEXT)
-    command = [
-        "llama-perplexity",
-        "-m",
-        real_model(),
-        "-f",
-        tmp_path / "text",
-        "-c",
-        "256",
-        "--chunks",
-        "6",
-    ]
-    report = subprocess.run(command, capture_output=True, text=True, check=True)
-    theirs = float(re.search(r"PPL = ([\d.]+)", report.stdout + report.stderr)[1])
-    options = (tmp_path / "text", "--context", "256", "--chunks", "6")
-    output = run(sys.executable, "examples/perplexity.py", real_model(), *options).stdout
-    ours = float(re.fullmatch(r"perplexity: ([\d.]+) on 762 tokens\n", output)[1])
+    path, text = real_model(), ("-f", tmp_path / "text", "-c", "256", "--chunks")
+    if mix != "Q4_K_M":
+        importance, source, path = tmp_path / "imatrix.gguf", path, tmp_path / "model.gguf"
+        llama_cpp("llama-imatrix", "-m", source, *text, "1", "-o", importance)
+        llama_cpp(
+            "llama-quantize", "--allow-requantize", "--imatrix", importance, source, path, mix
+        )
+        types = {
+            gguf.GGMLQuantizationType(GgufFile(path).packed(n).type).name for n in GgufFile(path)
+        }
+        assert {"IQ3_M": "IQ3_S", "IQ2_M": "IQ2_S"}[mix] in types
+    report = llama_cpp("llama-perplexity", "-m", path, *text, str(chunks))
+    theirs = float(re.search(r"PPL = ([\d.]+)", report)[1])
+    options = (tmp_path / "text", "--context", "256", "--chunks", str(chunks))
+    output = run(sys.executable, "examples/perplexity.py", path, *options).stdout
+    ours = float(re.fullmatch(rf"perplexity: ([\d.]+) on {127 * chunks} tokens\n", output)[1])
     print(f"perplexity: opkiln {ours:.4f}, llama.cpp {theirs}")
     assert ours == pytest.approx(theirs, rel=0.01)
 

@@ -68,6 +68,8 @@ class GgufFile:
         """The tensor's bytes as uint8 [..., bytes_per_row], and its ggml type."""
         with reading():
             data, (type, _) = self._native.packed(name), self._native.type_and_shape(name)
+        with self._blaming(name):  # Some types have kernels for the CPU only.
+            gguf_dequantize(data.new_empty(0, device=device), type, torch.float32)
         return PackedTensor(data.to(device), type)
 
     def dense(

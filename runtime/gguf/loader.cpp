@@ -15,6 +15,7 @@ Weight Loader::add(Recipe recipe) {
 Weight Loader::packed(const std::string& name, const std::vector<StoredTensor>& matrices,
                       Rows order) {
   return add({name, matrices[0].type, [=](const gguf::File& file, at::TensorOptions like) {
+                check_has_kernels(file.path(), matrices[0].name, matrices[0].type, like.device());
                 const Tensor first = file.packed(matrices[0].name);
                 if (matrices.size() == 1) return first.to(like.device());
                 int64_t rows = 0;

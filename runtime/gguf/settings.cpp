@@ -154,9 +154,10 @@ void Settings::check_all_used() const {
   }
 }
 
-void check_has_kernels(const std::string& path, std::string_view tensor, int64_t type) {
+void check_has_kernels(const std::string& path, std::string_view tensor, int64_t type,
+                       at::Device device) {
   try {
-    gguf_dequantize(at::empty({0}, at::dtype(at::kByte).device(at::kCPU)), type, at::kFloat);
+    gguf_dequantize(at::empty({0}, at::dtype(at::kByte).device(device)), type, at::kFloat);
   } catch (const c10::Error& error) {
     const std::string& cause = error.msg();
     throw gguf::Error(join(path, ": tensor ", in_quotes(tensor), cause.substr(cause.find(": "))));

@@ -61,7 +61,8 @@ class Settings {
   std::set<std::string> used_;
 };
 
-// Throws a gguf::Error for a type that the operators do not take.
-void check_has_kernels(const std::string& path, std::string_view tensor, int64_t type);
+// Throws a gguf::Error for a type that the operators do not take on that device.
+void check_has_kernels(const std::string& path, std::string_view tensor, int64_t type,
+                       at::Device device = at::kCPU);
 
 }  // namespace opkiln::runtime

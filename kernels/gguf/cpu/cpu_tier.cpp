@@ -8,7 +8,7 @@
 #include <algorithm>
 
 #include "kernels/gguf/cpu/reader.h"
-#include "kernels/gguf/formats/formats.h"
+#include "kernels/gguf/formats/cpu_formats.h"
 #include "kernels/gguf/formats/split_q4_k.h"
 #include "kernels/math/bits.h"
 
@@ -37,7 +37,7 @@ __attribute__((flatten)) void dequantize_stretch(const uint8_t* row, int64_t fir
 
 auto dequantizer_for(int type) {
   decltype(&dequantize_stretch<F32>) dequantizer = nullptr;
-  Formats::dispatch(type, [&]<class Format>() { dequantizer = dequantize_stretch<Format>; });
+  CpuFormats::dispatch(type, [&]<class Format>() { dequantizer = dequantize_stretch<Format>; });
   return dequantizer;
 }
 
@@ -180,8 +180,8 @@ void run_range<cpu::Tier::OPKILN_TIER>(const GemmParams& params, int64_t begin, 
       out[i * params.out_stride + row] = bias == nullptr ? 0 : bias[i * params.bias_stride + row];
   }
   bool is_done = false;
-  Formats::dispatch(weight.type,
-                    [&]<class Format>() { is_done = add_directly<Format>(params, begin, end); });
+  CpuFormats::dispatch(weight.type,
+                       [&]<class Format>() { is_done = add_directly<Format>(params, begin, end); });
   if (is_done) return;
 
   const auto dequantize = dequantizer_for(weight.type);

@@ -6,6 +6,7 @@
 #include <ATen/cpu/vec/vec.h>
 
 #include <array>
+#include <bit>
 #include <cstring>
 
 #include "kernels/cpu/types.h"
@@ -52,14 +53,30 @@ struct K16Reader {
   static float real(uint32_t word) { return word; }
   static float signed_real(uint32_t word) { return static_cast<int32_t>(word); }
 
-  // It may read two bytes more, which in every format belong to the block.
-  Words bits(int at) const {
+  uint32_t halfword(int at) const { return load<uint16_t>(at); }
+  static float from_half(uint32_t bits) { return c10::Half(bits, c10::Half::from_bits()); }
+  static float from_float(uint32_t bits) { return std::bit_cast<float>(bits); }
+
+  template <class Entry>
+  Words entries(Entry entry) const {
+    if constexpr (sizeof(entry(*this, 0)) == 8) {
+      using DoubleWords = uint64_t __attribute__((vector_size(kK16)));
+      return Words(DoubleWords{entry(*this, 0), entry(*this, 1)});
+    } else {
+      return Words{entry(*this, 0), entry(*this, 1), entry(*this, 2), entry(*this, 3)};
+    }
+  }
+
+  // It reads two bytes more, which must belong to the block.
+  Words bits(int at) const { return spread(word(at)); }
+
+  static Words spread(uint32_t bits) {
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
-    const __m128i spread = _mm_shuffle_epi8(_mm_set1_epi32(load<int>(at)), __m128i(kByteOfBit));
-    return Words(_mm_min_epu8(spread & __m128i(kBitOfByte), _mm_set1_epi8(1)));
+    const __m128i copies = _mm_shuffle_epi8(_mm_set1_epi32(bits), __m128i(kByteOfBit));
+    return Words(_mm_min_epu8(copies & __m128i(kBitOfByte), _mm_set1_epi8(1)));
 #else
     // The product puts a copy of each of a nibble's bits at the bottom of a byte.
-    const Words nibbles = (Words{} + uint32_t{load<uint16_t>(at)}) >> Words{0, 4, 8, 12} & 15;
+    const Words nibbles = (Words{} + bits) >> Words{0, 4, 8, 12} & 15;
     return nibbles * 0x00204081u & 0x01010101u;
 #endif
   }

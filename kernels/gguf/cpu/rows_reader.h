@@ -94,18 +94,26 @@ struct RowsReader {
     return real(RowWords(RowInts(word(at & ~3) << (24 - at % 4 * 8)) >> 24));
   }
 
-  // A block may end with a half, so nothing after one is read unless it comes first.
-  RowFloats half(int at) const {
-    return Rowwise::from_halves(at == 0 ? word(0) : word(at - 2) >> 16);
+  // A block may end with 16 bits, so nothing after them is read unless they come first.
+  RowWords halfword(int at) const { return at == 0 ? word(0) & 0xffff : word(at - 2) >> 16; }
+  RowFloats half(int at) const { return from_half(at == 0 ? word(0) : halfword(at)); }
+  static RowFloats from_half(RowWords bits) { return Rowwise::from_halves(bits); }
+  static RowFloats from_float(RowWords bits) { return RowFloats(bits); }
+
+  template <class Entry>
+  RowWords entries(Entry entry) const {
+    return Rowwise::join([&](int i) { return row(i).entries(entry); });
   }
 
   RowWords bytes(int at) const {
     return Rowwise::join([&](int i) { return row(i).bytes(at); });
   }
 
-  RowWords bits(int at) const {
-    const RowWords spread = Rowwise::pick(word(at), Rowwise::repeat(kByteOfBit));
-    return Rowwise::at_most_one(spread & Rowwise::repeat(kBitOfByte));
+  RowWords bits(int at) const { return spread(word(at)); }
+
+  static RowWords spread(RowWords bits) {
+    const RowWords copies = Rowwise::pick(bits, Rowwise::repeat(kByteOfBit));
+    return Rowwise::at_most_one(copies & Rowwise::repeat(kBitOfByte));
   }
 
   static RowWords look_up(Table table, RowWords quants) {

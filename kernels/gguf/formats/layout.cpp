@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/gguf/formats/formats.h"
+#include "kernels/gguf/formats/cpu_formats.h"
 #include "kernels/gguf/gguf.h"
 
 namespace opkiln::kernels::gguf {
@@ -19,11 +19,13 @@ constexpr auto describe_all(FormatList<Format...>) {
   return std::array{describe<Format>()...};
 }
 
-constexpr auto kLayouts = describe_all(Formats());
+constexpr auto kLayouts = describe_all(CpuFormats());
 
 }  // namespace
 
 std::span<const Layout> layouts() { return kLayouts; }
+
+bool has_cuda_kernels(int64_t id) { return Formats::has(id); }
 
 const Layout& layout_of(int64_t id) {
   return *std::find_if(kLayouts.begin(), kLayouts.end(),

@@ -1,0 +1,34 @@
+// A scale of 2^(byte - 127), then 16 bytes of FP4 (E2M1) values, laid out as Q4_0's quants are.
+#pragma once
+
+#include "kernels/gguf/formats/block.h"
+
+namespace opkiln::kernels::gguf {
+
+// 12 plus twice each FP4 value: 0, 0.5, 1, 1.5, 2, 3, 4, 6, and their negatives.
+template <class Block, class Word>
+OPKILN_HOST_DEVICE Word fp4_levels(Block block, Word nibbles) {
+  return block.look_up({{0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608}}, nibbles);
+}
+
+struct MXFP4 {
+  static constexpr const char* kName = "MXFP4";
+  static constexpr int kId = 39, kValues = 32, kBytes = 17;
+  static constexpr int kQuantBits = 5, kZero = 12, kGroup = 32;
+  static constexpr bool kHasMin = false;
+
+  template <class Block>
+  OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
+    return fp4_levels(block, field<4>(block.bytes(1), 4 * k16));
+  }
+
+  template <class Block>
+  OPKILN_HOST_DEVICE static ScaleMinFor<Block> scale_min(Block block, unsigned /*group*/) {
+    // Half of it, as two factors, since the smallest are subnormal.
+    const auto exponent = block.byte(0);
+    return {block.from_float((exponent / 2 + 63) << 23) *
+            block.from_float(((exponent + 1) / 2 + 63) << 23)};
+  }
+};
+
+}  // namespace opkiln::kernels::gguf
