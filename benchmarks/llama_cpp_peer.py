@@ -27,24 +27,29 @@ def model(path: Path, batch: int, prompt: int, steps: int, rounds: int) -> dict[
     if not PROGRAM:
         return {}
     options = (
-        f"-c {batch * (prompt + steps + 256)} -npp {prompt} -ntg {max(steps, 1)} -ngl 999 -fa on"
+        f"-c {batch * (prompt + steps + 256)} -npp {prompt} -ntg {max(steps, 1)} -ngl 999"
         f" -npl {','.join([str(batch)] * (1 + rounds))} -t {torch.get_num_threads()}"
         " -b 2048 -ub 2048 --output-format jsonl"
     )
 
-    def seconds(environment: dict[str, str]) -> float:
+    def seconds(flash_attention: str, graph_optimizer: str) -> float:
         output = subprocess.check_output(
-            [str(PROGRAM), "-m", path, *options.split()],
+            [str(PROGRAM), "-m", path, *options.split(), "-fa", flash_attention],
             stderr=subprocess.DEVNULL,
             text=True,
-            env=os.environ | environment,
+            env=os.environ | {"GGML_CUDA_GRAPH_OPT": graph_optimizer},
         )
         runs = [json.loads(line) for line in output.splitlines() if line.startswith("{")][1:]
         return statistics.median(run["t_tg"] / steps if steps else run["t_pp"] for run in runs)
 
-    # Its graph optimizer serves one sequence on a GPU, and is not always a gain.
-    switches = "01" if batch == 1 and steps and torch.cuda.is_available() else "0"
-    best = min(seconds({"GGML_CUDA_GRAPH_OPT": switch}) for switch in switches)
+    # Neither its flash attention on the CPU nor its graph optimizer, which serves one sequence on a
+    # GPU, is always a gain.
+    settings = [("on", "0")]
+    if not torch.cuda.is_available():
+        settings.append(("off", "0"))
+    elif batch == 1 and steps:
+        settings.append(("on", "1"))
+    best = min(itertools.starmap(seconds, settings))
     return {"llama.cpp": round(best * 1e6, 1)}
 
 

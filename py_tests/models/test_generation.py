@@ -116,6 +116,7 @@ def test_the_decoder_and_transformers_follow_the_files_rules_for_tokens(path, de
         ({"seed": "1"}, "seed must be a whole number"),
         ({"stop": [1.5]}, "stop must be tokens and strings"),
         ({"stop": ["."]}, "a string in stop needs a vocabulary"),
+        ({"stop": "\ud83d"}, "a string in stop has half of a surrogate pair"),
         ({"stop": ""}, "a string in stop must be UTF-8 of 1 to"),
         ({"repetition_penalty": 0}, "repetition_penalty must be positive"),
         ({"presence_penalty": float("inf")}, "presence_penalty must be at most"),

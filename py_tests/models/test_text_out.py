@@ -1,5 +1,7 @@
 """The engine's text, on real vocabularies. A mask makes a random model write what a test wants."""
 
+import pickle
+
 import pytest
 import torch
 
@@ -76,9 +78,20 @@ def test_a_stop_string_ends_the_text_before_it(engine, stop, kept):
     assert (len(pieces) == len(tokens) + 1) == (kept == TEXT)
 
 
+def test_a_control_tokens_name_in_stop_stops_at_that_token(engine):
+    tokenizer, (word, *_) = engine.tokenizer, tokens_of(engine, "a")
+    added = tokenizer.added_tokens_decoder
+    others = {token for token in added if added[token].special} - llm.stop_tokens(tokenizer)
+    control = max(others)
+    tokens = [word, control, word, tokenizer.eos_token_id, word]
+    assert len(written(engine, tokens, stop=added[control].content)[0]) == 2
+    assert len(written(engine, tokens[2:], stop=added[control].content)[0]) == 2
+    assert len(written(engine, tokens)[0]) == 4
+
+
 @pytest.mark.xdist_group("real_model")
 def test_messages_in_and_out():
-    engine = llm.Engine(llm.Decoder(real_model()))
+    engine = llm.Engine(pickle.loads(pickle.dumps(llm.Decoder(real_model()))))
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     (first,) = engine.run([llm.Request(messages, temperature=0)])
     assert (first.text, first.finish) == ("The capital of France is Paris.", "stop")

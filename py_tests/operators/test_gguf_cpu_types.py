@@ -6,14 +6,11 @@ import pytest
 import torch
 
 import opkiln
-from py_tests.support.gguf_reference import Type, assert_product
+from py_tests.support.gguf_reference import CPU_TYPES, Q1_0, Q2_0, Type, assert_product
 from tools import codebooks
 
-Q1_0, Q2_0 = 41, 42
-NAMES = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S MXFP4 NVFP4 TQ1_0 TQ2_0"
-TYPES = {name: Type[name] for name in NAMES.split()} | {"Q1_0": Q1_0, "Q2_0": Q2_0}
 SIZES = gguf.GGML_QUANT_SIZES | {Q1_0: (128, 18), Q2_0: (64, 18)}
-each_type = pytest.mark.parametrize("type", TYPES.values(), ids=TYPES)
+each_type = pytest.mark.parametrize("type", CPU_TYPES.values(), ids=CPU_TYPES)
 
 
 def reference(blocks, type):

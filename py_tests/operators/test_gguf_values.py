@@ -7,6 +7,7 @@ import torch
 import opkiln
 from opkiln.gguf_file import GgufFile
 from py_tests.support.gguf_reference import (
+    CPU_TYPES,
     TYPES,
     Type,
     assert_product,
@@ -55,7 +56,9 @@ def test_bytes_around_a_view_never_matter(type, device):
 
 
 @pytest.mark.parametrize(
-    "type", [type for type in Type if type not in TYPES], ids=lambda type: type.name
+    "type",
+    [type for type in Type if type not in (*TYPES, *CPU_TYPES.values())],
+    ids=lambda type: type.name,
 )
 def test_other_types_are_refused_by_name(type):
     with pytest.raises(

@@ -26,6 +26,9 @@ QUANTIZED = {
 }
 UNQUANTIZED = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 TYPES = (*QUANTIZED, *UNQUANTIZED)
+Q1_0, Q2_0 = 41, 42
+_CPU_NAMES = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S MXFP4 NVFP4 TQ1_0 TQ2_0"
+CPU_TYPES = {name: Type[name] for name in _CPU_NAMES.split()} | {"Q1_0": Q1_0, "Q2_0": Q2_0}
 
 
 def block_values(type):

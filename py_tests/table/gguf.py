@@ -30,7 +30,7 @@ def _bytes(make, *shape):
 def _invalid_weight(make):
     data = _bytes(make, 4, 143)
     yield {"data": data, "type": 12}, "a row of data must be whole Q4_K blocks of 144 .* 143 bytes"
-    yield {"type": 99}, r"type must be one of Q4_0 \(2\), .*BF16 \(30\), but is unknown \(99\)"
+    yield {"type": 99}, r"type must be one of Q4_0 \(2\), .*Q2_0 \(42\), but is unknown \(99\)"
     yield {"type": 15}, r"but is Q8_K \(15\)"
     yield {"type": 2**32 + 6}, "but is unknown"
     yield {"data": data.to(torch.int8)}, "data must be uint8, but is int8"

@@ -2,6 +2,7 @@
 #include <opkiln/build.h>
 
 #include "runtime/bindings/bindings.h"
+#include "runtime/gguf/utf8.h"
 
 namespace opkiln::runtime {
 namespace {
@@ -71,7 +72,7 @@ void bind_file(torch::Library& library) {
 }
 
 // What the engine reads of a vocabulary: its pieces, joined, with their lengths; and its rules.
-using VocabularyState = std::tuple<at::Tensor, Numbers, Numbers, Numbers, bool>;
+using VocabularyState = std::tuple<at::Tensor, Numbers, Numbers, Numbers, bool, Texts, Numbers>;
 
 VocabularyState state_of(const llm::Vocabulary& vocabulary) {
   std::string joined;
@@ -80,14 +81,25 @@ VocabularyState state_of(const llm::Vocabulary& vocabulary) {
     joined += piece;
     lengths.push_back(std::ssize(piece));
   }
+  Texts names;
+  Numbers controls;
+  for (const auto& [name, token] : vocabulary.controls) {
+    names.push_back(as_utf8(name));
+    controls.push_back(token);
+  }
   at::Tensor bytes = at::empty({std::ssize(joined)}, at::dtype(at::kByte));
   std::ranges::copy(joined, bytes.mutable_data_ptr<uint8_t>());
-  return {bytes, lengths, listed(vocabulary.end_tokens), listed(vocabulary.suppressed_tokens),
-          vocabulary.has_space_prefix};
+  return {bytes,
+          lengths,
+          listed(vocabulary.end_tokens),
+          listed(vocabulary.suppressed_tokens),
+          vocabulary.has_space_prefix,
+          names,
+          controls};
 }
 
 SharedVocabulary vocabulary_from(const VocabularyState& state) {
-  const auto& [stored, lengths, ends, suppressed, has_space_prefix] = state;
+  const auto& [stored, lengths, ends, suppressed, has_space_prefix, names, controls] = state;
   const at::Tensor bytes = stored.cpu().contiguous();
   std::string_view left(static_cast<const char*>(bytes.const_data_ptr()), bytes.nbytes());
   auto vocabulary = std::make_shared<llm::Vocabulary>();
@@ -96,6 +108,7 @@ SharedVocabulary vocabulary_from(const VocabularyState& state) {
   vocabulary->end_tokens = {ends.begin(), ends.end()};
   vocabulary->suppressed_tokens = {suppressed.begin(), suppressed.end()};
   vocabulary->has_space_prefix = has_space_prefix;
+  for (size_t i = 0; i < names.size(); ++i) vocabulary->controls[names[i]] = controls.at(i);
   return vocabulary;
 }
 

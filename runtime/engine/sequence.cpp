@@ -113,6 +113,14 @@ llm::Request checked(llm::Request request, const llm::Model& model) {
                           factor.scalar_type() == model.dtype(),
                       "adapter was loaded for another model, device or dtype");
   }
+  // A control token has no text, so only its number can match.
+  const llm::Vocabulary& vocabulary = model.vocabulary();
+  for (const std::string& stop : request.stop_strings) {
+    if (const auto found = vocabulary.controls.find(stop); found != vocabulary.controls.end()) {
+      if (!request.stop_tokens) request.stop_tokens = vocabulary.end_tokens;
+      request.stop_tokens->insert(found->second);
+    }
+  }
   request.mask = mask_bits(request.mask, model.config().vocabulary);
   request.top_k = std::clamp<int64_t>(request.top_k, 0, model.config().vocabulary);
   if (!request.seed)

@@ -191,6 +191,7 @@ Vocabulary::Vocabulary(const gguf::Header& header) {
     // Qwen has an ordinary token named </s>.
     if (token == bos || token == eos || (end_tokens.contains(token) && name != "</s>"))
       types[token] = TokenType::kControl;
+    if (types[token] == TokenType::kControl) controls.emplace(name, token);
     if (!is_known) continue;
     const TokenType type = types[token];
     if (type == TokenType::kControl || type == TokenType::kUnknown || type == TokenType::kUnused) {

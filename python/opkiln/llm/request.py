@@ -138,6 +138,8 @@ def stops_of(stop: Any) -> tuple[list[int] | None, list[str]]:
         list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str | bytes) else [stop]
     )
     strings = [item for item in items if isinstance(item, str)]
+    if any("\ud800" <= letter <= "\udfff" for text in strings for letter in text):
+        raise ValueError("a string in stop has half of a surrogate pair, which is not text")
     tokens = [
         _clamped(_integer("stop", item, "tokens and strings"))
         for item in items

@@ -20,7 +20,7 @@ struct Request {
 
   // By default the model's end tokens. The one that ends the request is its last.
   std::optional<std::set<int64_t>> stop_tokens;
-  // The text ends before the first of these.
+  // The text ends before the first of these. A control token's name also stops at that token.
   std::vector<std::string> stop_strings;
 
   double repetition_penalty = 1;  // for tokens of the prompt and the reply

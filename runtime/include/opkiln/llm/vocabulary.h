@@ -3,6 +3,7 @@
 
 #include <opkiln/gguf_header.h>
 
+#include <map>
 #include <set>
 
 namespace opkiln::llm {
@@ -19,7 +20,8 @@ struct OPKILN_API Vocabulary {
   std::string_view piece(int64_t token) const;
 
   std::vector<std::string> pieces;
-  std::vector<TokenType> types;  // corrected where converters have got them wrong
+  std::vector<TokenType> types;             // corrected where converters have got them wrong
+  std::map<std::string, int64_t> controls;  // by their names
   std::optional<int64_t> bos;
   std::optional<int64_t> eos;
   std::optional<int64_t> unknown;
