@@ -58,6 +58,7 @@ add_library(opkiln_ops OBJECT
   ops/gguf/linear.cpp
   ops/gguf/gemm.cpp
   ops/gguf/weight.cpp
+  ops/linear_attention.cpp
   ops/lora.cpp
   ops/matmul.cpp
   ops/batch_norm.cpp
@@ -78,6 +79,7 @@ add_library(opkiln SHARED
   registration/attention.cpp
   registration/elementwise.cpp
   registration/gguf.cpp
+  registration/linear_attention.cpp
   registration/lora.cpp
   registration/matmul.cpp
   registration/norm.cpp

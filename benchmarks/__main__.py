@@ -16,7 +16,9 @@ from benchmarks import (
     gguf,
     growth,
     host,
+    linear_attention,
     matmul,
+    qwen35,
     report,
     sampling,
     timing,
@@ -28,13 +30,14 @@ from opkiln._info import cuda_path
 OPERATORS = {
     "sampling": sampling.cases,
     "attention": attention.cases,
+    "linear_attention": linear_attention.cases,
     "gguf": gguf.cases,
     "elementwise": elementwise.cases,
     "matmul": matmul.cases,
     "training": training.cases,
 }
 # These time themselves.
-OTHERS = {"decoder": decoder, "host": host, "cliffs": cliffs, "growth": growth}
+OTHERS = {"decoder": decoder, "qwen35": qwen35, "host": host, "cliffs": cliffs, "growth": growth}
 FAMILIES = (*OPERATORS, *OTHERS)
 
 

@@ -14,17 +14,30 @@ PAGE = DOCS / "performance.md"
 GRID = "Grid of "
 # The peer of a row that cliffs.py or growth.py made.
 PREDICTED = "predicted"
-FAMILIES = ("decoder", "sampling", "attention", "gguf", "matmul", "training", "elementwise", "host")
+FAMILIES = (
+    "decoder",
+    "qwen35",
+    "sampling",
+    "attention",
+    "linear_attention",
+    "gguf",
+    "matmul",
+    "training",
+    "elementwise",
+    "host",
+)
 PATHS = {"hopper": "Hopper", "portable": "portable", "cpu": "CPU"}
 # How the names of the tables that the page shows begin.
 HEADLINES = (
     "Llama 3",
     "The engine",
+    "Qwen 3.5",
     "Microseconds to",
     "Microseconds of processor",
     "top-p 0.9 from",
     "Decode",
     "Causal",
+    "gated_delta_rule",
     "gguf_linear, bf",
     "float32, square",
 )

@@ -1,6 +1,7 @@
-"""A GGUF file with Llama 3 8B's shape and vocabulary, Q4_K_M's types and random weights."""
+"""GGUF files with a real model's shape and types, and random weights."""
 
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from py_tests.support.gguf_reference import random_weight
 from py_tests.support.real_vocabularies import add_tokenizer, header_of, llama_3_vocabulary
+from py_tests.support.tiny_qwen35 import start_qwen35
 from tools.convert import Type, start
 
 LLAMA_3_8B = SimpleNamespace(
@@ -20,54 +22,115 @@ LLAMA_3_8B = SimpleNamespace(
     intermediate_size=14336,
     num_attention_heads=32,
     num_key_value_heads=8,
+    head_dim=128,
     rms_norm_eps=1e-5,
     vocab_size=128256,
     rope_parameters={"rope_theta": 500000.0},
 )
+QWEN_35_27B = SimpleNamespace(
+    model_type="qwen35",
+    num_hidden_layers=64,
+    layer_types=(["linear_attention"] * 3 + ["full_attention"]) * 16,
+    max_position_embeddings=131072,
+    hidden_size=5120,
+    intermediate_size=17408,
+    num_attention_heads=24,
+    num_key_value_heads=4,
+    head_dim=256,
+    linear_conv_kernel_dim=4,
+    linear_num_key_heads=16,
+    linear_num_value_heads=48,
+    linear_key_head_dim=128,
+    linear_value_head_dim=128,
+    rms_norm_eps=1e-6,
+    vocab_size=248320,
+    rope_parameters={"rope_theta": 1e7, "partial_rotary_factor": 0.25},
+)
+
+# A matrix's type, from its name, its layer and the number of layers.
+Mix = Callable[[str, int, int], Type]
 
 
-def _tensors(config: SimpleNamespace) -> Iterator[tuple[str, Type, tuple[int, ...]]]:
-    width, hidden, layers = config.hidden_size, config.intermediate_size, config.num_hidden_layers
-    keys = width // config.num_attention_heads * config.num_key_value_heads
-    yield "token_embd", Type.Q4_K, (config.vocab_size, width)
+def q4_k_m(name: str, layer: int, layers: int) -> Type:
+    """More bits go to the first and last eighth, and to every third layer between."""
+    is_finer = not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+    return Type.Q6_K if is_finer and name in ("attn_v", "attn_qkv", "ffn_down") else Type.Q4_K
+
+
+def four_types(name: str, layer: int, _layers: int) -> Type:
+    """Each matrix draws its own, and the delta net's two small ones stay float32."""
+    if name in ("ssm_alpha", "ssm_beta"):
+        return Type.F32
+    drawn = zlib.adler32(name.encode()) * (layer + 1) % 1009 % 8
+    return [*[Type.Q5_K] * 3, *[Type.IQ4_XS] * 2, *[Type.Q4_K] * 2, Type.Q6_K][drawn]
+
+
+def _layer(config: SimpleNamespace, index: int) -> dict[str, tuple[int, ...]]:
+    width, hidden, is_hybrid = (
+        config.hidden_size,
+        config.intermediate_size,
+        config.model_type == "qwen35",
+    )
+    shapes: dict[str, tuple[int, ...]] = {"attn_norm": (width,)}
+    if is_hybrid and config.layer_types[index] == "linear_attention":
+        heads, dim = config.linear_num_value_heads, config.linear_value_head_dim
+        channels = (2 * config.linear_num_key_heads + heads) * dim
+        shapes |= {"attn_qkv": (channels, width), "attn_gate": (heads * dim, width)}
+        shapes |= dict.fromkeys(("ssm_beta", "ssm_alpha"), (heads, width))
+        shapes |= dict.fromkeys(("ssm_a", "ssm_dt.bias"), (heads,))
+        shapes |= {"ssm_conv1d": (channels, 4), "ssm_norm": (dim,), "ssm_out": (width, heads * dim)}
+    else:
+        queries = config.num_attention_heads * config.head_dim
+        shapes["attn_q"] = (queries * (1 + is_hybrid), width)
+        shapes |= dict.fromkeys(
+            ("attn_k", "attn_v"), (config.num_key_value_heads * config.head_dim, width)
+        )
+        shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm") * is_hybrid, (config.head_dim,))
+        shapes["attn_output"] = (width, queries)
+    shapes["post_attention_norm" if is_hybrid else "ffn_norm"] = (width,)
+    shapes |= dict.fromkeys(("ffn_gate", "ffn_up"), (hidden, width))
+    return shapes | {"ffn_down": (width, hidden)}
+
+
+def _tensors(config: SimpleNamespace, mix: Mix) -> Iterator[tuple[str, Type, tuple[int, ...]]]:
+    table, layers = (config.vocab_size, config.hidden_size), config.num_hidden_layers
+    yield "token_embd.weight", Type.Q4_K, table
     for index in range(layers):
-        # Q4_K_M spends more bits on the first and last eighth, and on every third layer between.
-        is_outer = not layers // 8 <= index < 7 * layers // 8
-        finer = Type.Q6_K if is_outer or (index - layers // 8) % 3 == 2 else Type.Q4_K
-        for name, type, shape in (
-            ("attn_norm", Type.F32, (width,)),
-            ("attn_q", Type.Q4_K, (width, width)),
-            ("attn_k", Type.Q4_K, (keys, width)),
-            ("attn_v", finer, (keys, width)),
-            ("attn_output", Type.Q4_K, (width, width)),
-            ("ffn_norm", Type.F32, (width,)),
-            ("ffn_gate", Type.Q4_K, (hidden, width)),
-            ("ffn_up", Type.Q4_K, (hidden, width)),
-            ("ffn_down", finer, (width, hidden)),
-        ):
-            yield f"blk.{index}.{name}", type, shape
-    yield "output_norm", Type.F32, (width,)
-    yield "output", Type.Q6_K, (config.vocab_size, width)
+        for name, shape in _layer(config, index).items():
+            type = mix(name, index, layers) if shape[1:] and name != "ssm_conv1d" else Type.F32
+            yield (
+                f"blk.{index}.{name}" + ".weight" * (name not in ("ssm_a", "ssm_dt.bias")),
+                type,
+                shape,
+            )
+    yield "output_norm.weight", Type.F32, table[1:]
+    yield "output.weight", Type.Q6_K, table
 
 
-def _values(type: Type, shape: tuple[int, ...], device: str) -> Tensor:
+def _values(name: str, type: Type, shape: tuple[int, ...], norm: float, device: str) -> Tensor:
     if len(shape) == 1:
-        # With larger norms the layers amplify rounding, until no check can tell it from a fault.
-        return torch.full(shape, 0.125)
+        return torch.full(shape, -norm if name.endswith("ssm_a") else norm)
     return random_weight(type, *shape, device).cpu()
 
 
-def write_model(path: Path, device: str, config: SimpleNamespace = LLAMA_3_8B) -> None:
+def write_model(
+    path: Path, device: str, config: SimpleNamespace = LLAMA_3_8B, mix: Mix = q4_k_m
+) -> None:
     """One tensor at a time, drawn on `device`."""
-    writer = start(path, config)
-    add_tokenizer(writer, header_of(llama_3_vocabulary()))
-    for name, type, shape in _tensors(config):
+    # With larger norms the layers amplify rounding, until no check can tell it from a fault.
+    if config.model_type == "qwen35":
+        writer, norm = start_qwen35(path, config), 0.12  # As in its real files, they need float32.
+        writer.add_tokenizer_model("no_vocab")
+    else:
+        writer, norm = start(path, config), 0.125
+        add_tokenizer(writer, header_of(llama_3_vocabulary()))
+    for name, type, shape in _tensors(config, mix):
         values, size = gguf.GGML_QUANT_SIZES[type]
         count = torch.Size(shape).numel() // values * size
-        writer.add_tensor_info(f"{name}.weight", shape, torch.empty(0).numpy().dtype, count, type)
+        writer.add_tensor_info(name, shape, torch.empty(0).numpy().dtype, count, type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
-    for _, type, shape in _tensors(config):
-        writer.write_tensor_data(_values(type, shape, device).numpy())
+    for name, type, shape in _tensors(config, mix):
+        writer.write_tensor_data(_values(name, type, shape, norm, device).numpy())
     writer.close()

@@ -1,5 +1,6 @@
 """A model under measurement: its requests, the check of its tokens, and the time of a step."""
 
+import gc
 import statistics
 import time
 from pathlib import Path
@@ -7,9 +8,12 @@ from typing import Any
 
 import torch
 
+from benchmarks import llama_cpp_peer
+from benchmarks.report import Row
 from opkiln import hf, llm
 
 ROUNDS = 3
+METHOD = f"median of {ROUNDS} runs of wall-clock time after one more, from token ids to token ids"
 CONTEXT, STEPS, TOP_K = 512, 128, 50
 # Past this many tokens, a reference in float32 would take longer than the benchmark.
 _MOST_FOR_FLOAT32 = 4096
@@ -64,3 +68,31 @@ class Subject:
                     times.append(time.perf_counter())
             rounds.append((times[-1] - times[0]) / (len(times) - 1) if steps else times[0] - start)
         return round(statistics.median(rounds[1:]) * 1e6, 1)
+
+    def row(self, table: str, batch: int, length: int, steps: int, stated: int = 0) -> Row:
+        """Of decoding, or with no steps of reading the prompt. `stated` is llama.cpp's rate."""
+        requests, is_on_gpu = (
+            self.requests(batch, length, 1 + steps),
+            self.decoder.device.type == "cuda",
+        )
+        self.check(requests, [result.tokens for result in llm.Engine(self.decoder).run(requests)])
+        if is_on_gpu:
+            gc.collect()
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        engine, beyond = llm.Engine(self.decoder), 0
+        times = {"opkiln": self.microseconds(engine, batch, length, steps)}
+        if is_on_gpu:
+            beyond = (
+                torch.cuda.max_memory_reserved()
+                - self.path.stat().st_size
+                - engine.stats.cache_bytes
+            )
+            engine.release_memory()
+            torch.cuda.empty_cache()
+        times |= llama_cpp_peer.model(self.path, batch, length, steps, ROUNDS)
+        label, tokens = (
+            (f"decode, batch {batch}", batch) if steps else (f"prompt of {length:,}", length)
+        )
+        peer = {llama_cpp_peer.STATED: tokens * 1e6 / stated} if stated else {}
+        return Row(table, label, beyond, 0, times, peer, tokens)

@@ -59,7 +59,8 @@ double expected(Function function, double a, double b) {
                            silu(a) * b,
                            slope(silu),
                            tanh_gelu(a) * b,
-                           silu(1.702 * std::min(a, 7.0)) / 1.702 * (std::clamp(b, -7.0, 7.0) + 1)};
+                           silu(1.702 * std::min(a, 7.0)) / 1.702 * (std::clamp(b, -7.0, 7.0) + 1),
+                           b / (1 + std::exp(-a))};
   static_assert(std::size(values) == static_cast<size_t>(Function::kCount));
   return values[static_cast<int>(function)];
 }

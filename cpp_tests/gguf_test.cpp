@@ -69,10 +69,10 @@ TEST(GgufPlan, EveryPlanCoversItsProductAndFitsItsCard) {
   };
   for (int trial = 0; trial < 400000; ++trial) {
     const Layout& layout = layouts()[random() % layouts().size()];
-    if (!has_cuda_kernels(layout.id)) continue;
     const Gpu& gpu = kCards[random() % std::size(kCards)];
-    const GemmParams params = params_of(layout, static_cast<DType>(random() % 4), up_to_power(12),
-                                        up_to_power(22), up_to_power(10) * layout.block_values);
+    const GemmParams params =
+        params_of(layout, static_cast<DType>(random() % 4), up_to_power(12), up_to_power(22),
+                  up_to_power(10) * max(layout.block_values, 8));
     const Route route = cuda_route(params, gpu);
     ASSERT_TRUE(params.dtype != DType::kFloat64 || route == Route::kDense);
     if (route == Route::kGemv) expect_sound(plan_gemv(params, gpu), params, gpu);
@@ -82,29 +82,42 @@ TEST(GgufPlan, EveryPlanCoversItsProductAndFitsItsCard) {
   }
 }
 
-TEST(GgufPlan, TwoProductsShareOneWave) {
-  for (const Gpu& gpu : kCards) {
-    for (const int rows : {1, 8, 16}) {
-      const DualGemmParams dual{params_of(layout_of(12), DType::kBFloat16, rows, 160, 4096),
-                                params_of(layout_of(14), DType::kBFloat16, rows, 32, 4096)};
-      const auto [first, second] = plan_dual_gemv(dual, gpu);
-      expect_sound(first, dual.first, gpu);
-      expect_sound(second, dual.second, gpu);
-      EXPECT_EQ(first.splits, second.splits);
-      EXPECT_LE((first.blocks + second.blocks) * first.splits, gpu.sms);
+TEST(GgufPlan, AnyMixOfTypesSharesOneLaunch) {
+  std::mt19937_64 random(0);
+  for (int trial = 0; trial < 50000; ++trial) {
+    const Gpu& gpu = kCards[random() % std::size(kCards)];
+    const int64_t rows = 1 + random() % 16;
+    const int64_t columns = kTileK * (1 + random() % 40);
+    std::vector<GemmParams> parts(2 + random() % 3);
+    for (GemmParams& part : parts) {
+      part = params_of(layouts()[random() % layouts().size()], DType::kBFloat16, rows,
+                       1 + random() % (32 << random() % 10), columns);
     }
+    if (!shares_launch({parts}, gpu)) {
+      ASSERT_TRUE(rows > 6 || gpu.sms < 8);
+      continue;
+    }
+    const MultiGemvPlan plans = plan_multi_gemv({parts}, gpu);
+    int blocks = 0;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      expect_sound(plans[i], parts[i], gpu);
+      ASSERT_EQ(plans[i].splits, plans[0].splits);
+      blocks += plans[i].blocks * plans[i].splits;
+    }
+    ASSERT_FALSE(HasFatalFailure());
+    ASSERT_TRUE(blocks <= gpu.sms || rows > 2 || !holds_wide_phases(gpu));
   }
 }
 
 TEST(GgufPlan, PackedBytesGoStraightToTensorCoresFor64Rows) {
   for (const Gpu& gpu : kCards) {
     for (const Layout& layout : layouts()) {
-      for (int rows = 1; rows <= 64 && has_cuda_kernels(layout.id); ++rows) {
+      for (int rows = 1; rows <= 64; ++rows) {
         EXPECT_EQ(
             cuda_route(params_of(layout, DType::kBFloat16, rows, 4096, 4096), gpu) == Route::kDense,
             layout.dtype == DType::kBFloat16);
         EXPECT_EQ(cuda_route(params_of(layout, DType::kFloat32, rows, 4096, 4096), gpu),
-                  layout.dtype ? Route::kDense : Route::kGemv);
+                  layout.is_quantized() ? Route::kGemv : Route::kDense);
       }
     }
   }

@@ -10,6 +10,7 @@ set(cpu_sources
   gguf/plan/gemv.cpp
   gguf/plan/route.cpp
   kv_cache/cpu.cpp
+  linear_attention/cpu/run.cpp
   matmul/plan.cpp
   norm/cpu.cpp
   optim/cpu.cpp
@@ -23,6 +24,7 @@ set(tier_sources
   attention/cpu/cpu_tier.cpp
   elementwise/cpu_tier.cpp
   gguf/cpu/cpu_tier.cpp
+  linear_attention/cpu/cpu_tier.cpp
   norm/batch_cpu_tier.cpp
   norm/rms_cpu_tier.cpp
   optim/cpu_tier.cpp
@@ -40,9 +42,14 @@ set(cuda_sources
   gguf/cuda/run.cpp
   gguf/cuda/dequantize.cu
   gguf/cuda/dequantize_split.cu
-  gguf/cuda/gemv/dual.cu
   gguf/cuda/gemm/split_k_reduce.cu
   kv_cache/write.cu
+  linear_attention/cuda/run.cpp
+  linear_attention/cuda/chunked.cu
+  linear_attention/cuda/conv.cu
+  linear_attention/cuda/fill.cu
+  linear_attention/cuda/prepare.cu
+  linear_attention/cuda/step.cu
   lora/lora.cu
   matmul/cuda.cpp
   matmul/plain.cu
@@ -119,8 +126,9 @@ if(NOT formats)
   string(REGEX MATCH "using Formats = FormatList<([^>]*)>" header "${header}")
   string(REGEX MATCHALL "[A-Z0-9_]+" formats "${CMAKE_MATCH_1}")
 endif()
-list(JOIN formats "," names)
-set_source_files_properties(gguf/cuda/run.cpp PROPERTIES COMPILE_DEFINITIONS OPKILN_GGUF_FORMATS=${names})
+list(JOIN formats ", " names)
+configure_file(gguf/cuda/built_formats.h.in gguf/cuda/built_formats.h @ONLY)
+instantiate(cuda_sources gguf/cuda/gemv/multi.cu.in 2 8 16)
 instantiate(cuda_sources gguf/cuda/format.cu.in ${formats})
 instantiate(wgmma_sources gguf/cuda/format_sm90.cu.in ${formats})
 instantiate(cuda_sources sampling/block.cu.in Float32 Float16 BFloat16)
@@ -134,6 +142,7 @@ function(add_cuda_group name architectures)
 endfunction()
 
 add_cuda_group(opkiln_cuda "${OPKILN_PORTABLE_CODE}" ${cuda_sources})
+target_include_directories(opkiln_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/..)
 if(OPKILN_WITH_CLUSTERS)
   add_cuda_group(opkiln_clusters "${OPKILN_CLUSTER_CODE}" ${cluster_sources})
 endif()

@@ -6,6 +6,7 @@
 
 #include "kernels/attention/attention.h"
 #include "ops/backend.h"
+#include "ops/elementwise.h"
 #include "ops/kv_cache.h"
 
 namespace opkiln::ops {
@@ -43,12 +44,6 @@ void check_indices(const char* name, const Tensor& tensor, const Tensor& q, int6
                   ", which begins with ", length, " here, but has shape ", tensor.sym_sizes());
 }
 
-void check_count(const char* what, const c10::SymInt& count) {
-  // A guard on a symbolic size would narrow the range of an exported program.
-  const int64_t known = count.maybe_as_int().value_or(0);
-  TORCH_CHECK(known <= kMaxCount, kOp, what, " must be at most 2^30, but is ", known);
-}
-
 bool is_float32(double value) { return std::isfinite(static_cast<float>(value)); }
 
 }  // namespace
@@ -57,7 +52,7 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
     const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const Tensor& page_table,
     const Tensor& seq_lens, const std::optional<Tensor>& cu_seqlens_q, std::optional<double> scale,
     bool causal, std::optional<int64_t> window, double softcap, bool batch_invariant,
-    std::optional<c10::SymInt> max_queries, int64_t lookahead) {
+    std::optional<c10::SymInt> max_queries, int64_t lookahead, const std::optional<Tensor>& gate) {
   const Tensor offsets = cu_seqlens_q.value_or(Tensor());
   const bool is_ragged = offsets.defined();
   check_float(kOp, "q", q);
@@ -85,10 +80,12 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
     TORCH_SYM_CHECK(max_queries->sym_ge(0), kOp, "max_queries must not be negative, but is ",
                     *max_queries);
   }
-  check_count("the number of tokens times heads", q.sym_numel() / q.sym_size(-1));
-  check_count("the batch size", batch);
-  check_count("the number of pages", k_cache.sym_size(0));
-  check_count("the page size", k_cache.sym_size(1));
+  const bool is_gated = gate.has_value() && gate->defined();
+  if (is_gated) check_alike(kOp, {"gate", *gate}, {"q", q});
+  check_count(kOp, "the number of tokens times heads", q.sym_numel() / q.sym_size(-1));
+  check_count(kOp, "the batch size", batch);
+  check_count(kOp, "the number of pages", k_cache.sym_size(0));
+  check_count(kOp, "the page size", k_cache.sym_size(1));
 
   Tensor out = at::empty_symint(q.sym_sizes(), q.options());
   Tensor lse = at::empty_symint(q.sym_sizes().slice(0, q.dim() - 1), q.options().dtype(at::kFloat));
@@ -130,7 +127,7 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
              .batch_invariant = batch_invariant,
              .out = out.mutable_data_ptr(),
              .lse = lse.mutable_data_ptr<float>()});
-  return {out, lse};
+  return {is_gated ? sigmoid_mul(*gate, out) : out, lse};
 }
 
 }  // namespace opkiln::ops

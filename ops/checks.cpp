@@ -45,6 +45,12 @@ void check_not_negative(Operator op, const char* argument, double value) {
               " must be finite and at least 0, but is ", value);
 }
 
+void check_count(Operator op, const char* what, const c10::SymInt& count) {
+  // A guard on a symbolic size would narrow the range of an exported program.
+  const int64_t known = count.maybe_as_int().value_or(0);
+  TORCH_CHECK(known <= 1 << 30, op, what, " must be at most 2^30, but is ", known);
+}
+
 void check_rank(Operator op, Label argument, const at::Tensor& tensor, int64_t rank,
                 const char* layout) {
   TORCH_CHECK(tensor.dim() == rank, op, argument, " must be ", layout, ", but has shape ",

@@ -35,6 +35,8 @@ void check_float(Operator op, Label argument, const at::Tensor& tensor);
 void check_float_or_double(Operator op, Label argument, at::ScalarType dtype);
 void check_index(Operator op, Label argument, const at::Tensor& tensor);
 void check_not_negative(Operator op, const char* argument, double value);
+// At most 2^30, for a kernel that counts in an int.
+void check_count(Operator op, const char* what, const c10::SymInt& count);
 
 void check_rank(Operator op, Label argument, const at::Tensor& tensor, int64_t rank,
                 const char* layout);

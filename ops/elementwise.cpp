@@ -159,4 +159,9 @@ Tensor apply_gate(const Tensor& gate, const Tensor& up, kernels::math::Activatio
   return map(function, gate, up, shape, memory_order(shape, gate, up), gate.options());
 }
 
+Tensor sigmoid_mul(const Tensor& gate, const Tensor& x) {
+  const c10::SymIntArrayRef shape = x.sym_sizes();
+  return map(Function::kSigmoidMultiply, gate, x, shape, memory_order(shape, x, x), x.options());
+}
+
 }  // namespace opkiln::ops

@@ -29,5 +29,6 @@ at::Tensor silu_backward(const at::Tensor& grad_output, const at::Tensor& input)
 // For tensors that are alike.
 at::Tensor apply_gate(const at::Tensor& gate, const at::Tensor& up,
                       kernels::math::Activation activation);
+at::Tensor sigmoid_mul(const at::Tensor& gate, const at::Tensor& x);
 
 }  // namespace opkiln::ops

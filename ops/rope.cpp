@@ -110,8 +110,7 @@ Tensor rope_kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const T
                     write.params);
   std::array<Tensor, 2> weights;
   if (q_weight.defined()) {
-    if (!q.is_cuda() || q_weight.dtype() != q.dtype() || k_weight.dtype() != q.dtype() ||
-        !rotation.params.can_normalize()) {
+    if (!q.is_cuda() || q_weight.dtype() != k_weight.dtype() || !rotation.params.can_normalize()) {
       return ops::rope_kv_cache_write(k_cache, v_cache, ops::rms_norm(q, q_weight, epsilon),
                                       ops::rms_norm(k, k_weight, epsilon), v, slots, positions,
                                       frequencies, interleaved, {}, {}, epsilon);
@@ -119,6 +118,7 @@ Tensor rope_kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const T
     weights = {aligned_dense(q_weight), aligned_dense(k_weight)};
     rotation.params.q_norm = weights[0].const_data_ptr();
     rotation.params.k_norm = weights[1].const_data_ptr();
+    rotation.params.has_float32_norms = q_weight.scalar_type() == at::kFloat;
     rotation.params.epsilon = static_cast<float>(epsilon);
   }
   run_on(out.device(), rotation.params);

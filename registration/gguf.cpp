@@ -22,24 +22,29 @@ Tensor gguf_dequantize(const Tensor& data, int64_t type, at::ScalarType dtype) {
 }
 
 Tensor gguf_linear(const Tensor& x, const Tensor& data, int64_t type,
-                   const std::optional<Tensor>& bias) {
-  return call<ops::gguf_linear>("opkiln::gguf_linear", x, data, type, bias);
+                   const std::optional<Tensor>& bias, const std::optional<Tensor>& scale) {
+  return call<ops::gguf_linear>("opkiln::gguf_linear", x, data, type, bias, scale);
 }
 
 Tensor gguf_gated_linear(const Tensor& x, const Tensor& data, int64_t type,
-                         const std::optional<Tensor>& bias, std::string_view activation) {
-  return call<ops::gguf_gated_linear>("opkiln::gguf_gated_linear", x, data, type, bias, activation);
+                         const std::optional<Tensor>& bias, std::string_view activation,
+                         const std::optional<Tensor>& scale) {
+  return call<ops::gguf_gated_linear>("opkiln::gguf_gated_linear", x, data, type, bias, activation,
+                                      scale);
 }
 
 Tensor gguf_normed_linear(const Tensor& x, const Tensor& norm_weight, double epsilon,
                           at::TensorList data, at::IntArrayRef types, at::TensorList biases,
-                          bool gated, std::string_view activation) {
+                          bool gated, std::string_view activation, at::TensorList scales) {
   return call<ops::gguf_normed_linear>("opkiln::gguf_normed_linear", x, norm_weight, epsilon, data,
-                                       types, std::optional(biases), gated, activation);
+                                       types, std::optional(biases), gated, activation,
+                                       std::optional(scales));
 }
 
-Tensor gguf_linear_backward(const Tensor& grad_output, const Tensor& data, int64_t type) {
-  return call<ops::gguf_linear_backward>("opkiln::gguf_linear_backward", grad_output, data, type);
+Tensor gguf_linear_backward(const Tensor& grad_output, const Tensor& data, int64_t type,
+                            const std::optional<Tensor>& scale) {
+  return call<ops::gguf_linear_backward>("opkiln::gguf_linear_backward", grad_output, data, type,
+                                         scale);
 }
 
 Tensor gguf_embedding(const Tensor& ids, const Tensor& data, int64_t type, at::ScalarType dtype) {
@@ -61,28 +66,32 @@ namespace {
 
 // Only the packed bytes are kept for backward, and only if `dense` needs them.
 void save_weight(AutogradContext* context, const char* name, const Tensor& dense,
-                 const Tensor& data, int64_t type) {
-  TORCH_CHECK(!data.requires_grad(), "opkiln::", name,
-              ": data has no gradient, so it must not require one");
-  context->save_for_backward({dense.requires_grad() ? data : Tensor()});
+                 const Tensor& data, int64_t type, const std::optional<Tensor>& scale) {
+  const Tensor factors = scale.value_or(Tensor());
+  TORCH_CHECK(!data.requires_grad() && !factors.requires_grad(), "opkiln::", name, ": ",
+              data.requires_grad() ? "data" : "scale",
+              " has no gradient, so it must not require one");
+  context->save_for_backward(dense.requires_grad() ? variable_list{data, factors}
+                                                   : variable_list(2));
   context->saved_data["type"] = type;
 }
 
 struct GgufLinear : Derivative<GgufLinear, gguf_linear> {
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& data, int64_t type,
-                        const std::optional<Tensor>& bias) {
-    save_weight(context, "gguf_linear", x, data, type);
+                        const std::optional<Tensor>& bias, const std::optional<Tensor>& scale) {
+    save_weight(context, "gguf_linear", x, data, type, scale);
     context->saved_data["has_bias"] = bias.has_value() && bias->defined();
     context->saved_data["is_bias_a_row"] = bias.has_value() && bias->defined() && bias->dim() == 1;
-    return compute(x, data, type, bias);
+    return compute(x, data, type, bias, scale);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const Tensor& grad = grads[0];
-    variable_list gradients(4);
+    variable_list gradients(5);
     if (context->needs_input_grad(0)) {
-      gradients[0] = opkiln::gguf_linear_backward(grad, context->get_saved_variables()[0],
-                                                  context->saved_data["type"].toInt());
+      const variable_list saved = context->get_saved_variables();
+      gradients[0] = opkiln::gguf_linear_backward(grad, saved[0],
+                                                  context->saved_data["type"].toInt(), saved[1]);
     }
     // needs_input_grad counts tensors alone.
     if (context->saved_data["has_bias"].toBool() && context->needs_input_grad(2)) {
@@ -96,16 +105,17 @@ struct GgufLinear : Derivative<GgufLinear, gguf_linear> {
 
 struct GgufLinearBackward : Derivative<GgufLinearBackward, gguf_linear_backward> {
   static Tensor forward(AutogradContext* context, const Tensor& grad_output, const Tensor& data,
-                        int64_t type) {
-    save_weight(context, "gguf_linear_backward", grad_output, data, type);
-    return compute(grad_output, data, type);
+                        int64_t type, const std::optional<Tensor>& scale) {
+    save_weight(context, "gguf_linear_backward", grad_output, data, type, scale);
+    return compute(grad_output, data, type, scale);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
-    return {opkiln::gguf_linear(grads[0], context->get_saved_variables()[0],
-                                context->saved_data["type"].toInt()),
-            {},
-            {}};
+    const variable_list saved = context->get_saved_variables();
+    variable_list gradients(4);
+    gradients[0] =
+        opkiln::gguf_linear(grads[0], saved[0], context->saved_data["type"].toInt(), {}, saved[1]);
+    return gradients;
   }
 };
 
@@ -124,13 +134,15 @@ Tensor gate_in_steps(const Tensor& gate, const Tensor& up, kernels::math::Activa
 
 // The derivative needs both products, which the fused kernels never store.
 Tensor record_gated_linear(const Tensor& x, const Tensor& data, int64_t type,
-                           const std::optional<Tensor>& bias, std::string_view activation) {
-  if (!involves_autograd(x) && !involves_autograd(data) && !involves_autograd(bias)) {
+                           const std::optional<Tensor>& bias, std::string_view activation,
+                           const std::optional<Tensor>& scale) {
+  if (!involves_autograd(x) && !involves_autograd(data) && !involves_autograd(bias) &&
+      !involves_autograd(scale)) {
     const at::AutoDispatchBelowADInplaceOrView below_autograd;
-    return opkiln::gguf_gated_linear(x, data, type, bias, activation);
+    return opkiln::gguf_gated_linear(x, data, type, bias, activation, scale);
   }
-  const auto gate = ops::check_gated_linear(x, data, type, bias, activation);
-  const auto both = opkiln::gguf_linear(x, data, type, bias)
+  const auto gate = ops::check_gated_linear(x, data, type, bias, activation, scale);
+  const auto both = opkiln::gguf_linear(x, data, type, bias, scale)
                         .unflatten_symint(-1, {data.sym_size(0) / 2, 2})
                         .unbind(-1);
   return gate_in_steps(both[0], both[1], gate);
@@ -140,17 +152,21 @@ Tensor record_gated_linear(const Tensor& x, const Tensor& data, int64_t type,
 Tensor normed_linear_in_steps(const Tensor& x, const Tensor& norm_weight, double epsilon,
                               at::TensorList data, at::IntArrayRef types,
                               std::optional<at::TensorList> given_biases, bool gated,
-                              std::string_view activation) {
+                              std::string_view activation,
+                              std::optional<at::TensorList> given_scales) {
   const at::TensorList biases = given_biases.value_or(at::TensorList());
-  ops::check_normed_linear(x, norm_weight, epsilon, data, types, biases, gated, activation);
+  const at::TensorList scales = given_scales.value_or(at::TensorList());
+  ops::check_normed_linear(x, norm_weight, epsilon, data, types, biases, gated, activation, scales);
   const Tensor normed = opkiln::rms_norm(x, norm_weight, epsilon);
-  const auto bias_of = [&](size_t i) {
-    return biases.empty() ? std::nullopt : std::optional(biases[i]);
+  const auto nth = [](at::TensorList list, size_t i) {
+    return list.empty() ? std::nullopt : std::optional(list[i]);
   };
-  if (gated) return opkiln::gguf_gated_linear(normed, data[0], types[0], bias_of(0), activation);
+  if (gated)
+    return opkiln::gguf_gated_linear(normed, data[0], types[0], nth(biases, 0), activation,
+                                     nth(scales, 0));
   std::vector<Tensor> parts;
   for (size_t i = 0; i < data.size(); ++i) {
-    parts.push_back(opkiln::gguf_linear(normed, data[i], types[i], bias_of(i)));
+    parts.push_back(opkiln::gguf_linear(normed, data[i], types[i], nth(biases, i), nth(scales, i)));
   }
   return parts.size() == 1 ? parts[0] : at::cat(parts, -1);
 }
@@ -158,30 +174,35 @@ Tensor normed_linear_in_steps(const Tensor& x, const Tensor& norm_weight, double
 Tensor record_normed_linear(const Tensor& x, const Tensor& norm_weight, double epsilon,
                             at::TensorList data, at::IntArrayRef types,
                             std::optional<at::TensorList> given_biases, bool gated,
-                            std::string_view activation) {
+                            std::string_view activation,
+                            std::optional<at::TensorList> given_scales) {
   const at::TensorList biases = given_biases.value_or(at::TensorList());
+  const at::TensorList scales = given_scales.value_or(at::TensorList());
   if (involves_autograd(x) || involves_autograd(norm_weight) || involves_autograd(data) ||
-      involves_autograd(biases)) {
-    return normed_linear_in_steps(x, norm_weight, epsilon, data, types, biases, gated, activation);
+      involves_autograd(biases) || involves_autograd(scales)) {
+    return normed_linear_in_steps(x, norm_weight, epsilon, data, types, biases, gated, activation,
+                                  scales);
   }
   const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  return opkiln::gguf_normed_linear(x, norm_weight, epsilon, data, types, biases, gated,
-                                    activation);
+  return opkiln::gguf_normed_linear(x, norm_weight, epsilon, data, types, biases, gated, activation,
+                                    scales);
 }
 
 template <c10::DeviceType kDevice>
 Tensor gated_in_lower_precision(const Tensor& x, const Tensor& data, int64_t type,
-                                const std::optional<Tensor>& bias, std::string_view activation) {
+                                const std::optional<Tensor>& bias, std::string_view activation,
+                                const std::optional<Tensor>& scale) {
   const LowerPrecision cast(kDevice);
-  return opkiln::gguf_gated_linear(cast(x), data, type, cast(bias), activation);
+  return opkiln::gguf_gated_linear(cast(x), data, type, cast(bias), activation, scale);
 }
 
 // Unquantized data may come as floats, and must not be cast.
 template <c10::DeviceType kDevice>
 Tensor linear_in_lower_precision(const Tensor& x, const Tensor& data, int64_t type,
-                                 const std::optional<Tensor>& bias) {
+                                 const std::optional<Tensor>& bias,
+                                 const std::optional<Tensor>& scale) {
   const LowerPrecision cast(kDevice);
-  return opkiln::gguf_linear(cast(x), data, type, cast(bias));
+  return opkiln::gguf_linear(cast(x), data, type, cast(bias), scale);
 }
 
 // AOTInductor hands an operator the wrong ScalarType, so the two that take one are composites over
@@ -223,17 +244,19 @@ void register_gguf(torch::Library& library) {
                                         "Tensor mins, SymInt feat_len) -> Tensor",
                                         autogradNotImplementedFallback());
 
-  define<ops::gguf_linear>(
-      library, "gguf_linear(Tensor x, Tensor data, int type, Tensor? bias=None) -> Tensor",
-      GgufLinear::kernel());
+  define<ops::gguf_linear>(library,
+                           "gguf_linear(Tensor x, Tensor data, int type, Tensor? bias=None, "
+                           "Tensor? scale=None) -> Tensor",
+                           GgufLinear::kernel());
   library.impl("gguf_linear", torch::dispatch(c10::DispatchKey::AutocastCPU,
                                               &linear_in_lower_precision<at::kCPU>));
   library.impl("gguf_linear", torch::dispatch(c10::DispatchKey::AutocastCUDA,
                                               &linear_in_lower_precision<at::kCUDA>));
-  define<ops::gguf_gated_linear>(library,
-                                 "gguf_gated_linear(Tensor x, Tensor data, int type, Tensor? "
-                                 "bias=None, str activation=\"silu\") -> Tensor",
-                                 torch::CppFunction(TORCH_FN(record_gated_linear)));
+  define<ops::gguf_gated_linear>(
+      library,
+      "gguf_gated_linear(Tensor x, Tensor data, int type, Tensor? "
+      "bias=None, str activation=\"silu\", Tensor? scale=None) -> Tensor",
+      torch::CppFunction(TORCH_FN(record_gated_linear)));
   library.impl("gguf_gated_linear",
                torch::dispatch(c10::DispatchKey::AutocastCPU, &gated_in_lower_precision<at::kCPU>));
   library.impl("gguf_gated_linear", torch::dispatch(c10::DispatchKey::AutocastCUDA,
@@ -242,13 +265,15 @@ void register_gguf(torch::Library& library) {
   define<ops::gguf_normed_linear>(
       library,
       "gguf_normed_linear(Tensor x, Tensor norm_weight, float epsilon, Tensor[] data, int[] types, "
-      "Tensor[]? biases=None, bool gated=False, str activation=\"silu\") -> Tensor",
+      "Tensor[]? biases=None, bool gated=False, str activation=\"silu\", Tensor[]? scales=None) -> "
+      "Tensor",
       torch::CppFunction(TORCH_FN(record_normed_linear)));
   for (const auto key : {c10::DispatchKey::AutocastCPU, c10::DispatchKey::AutocastCUDA})
     library.impl("gguf_normed_linear", torch::dispatch(key, &normed_linear_in_steps));
-  define<ops::gguf_linear_backward>(
-      library, "gguf_linear_backward(Tensor grad_output, Tensor data, int type) -> Tensor",
-      GgufLinearBackward::kernel());
+  define<ops::gguf_linear_backward>(library,
+                                    "gguf_linear_backward(Tensor grad_output, Tensor data, int "
+                                    "type, Tensor? scale=None) -> Tensor",
+                                    GgufLinearBackward::kernel());
 }
 
 }  // namespace registration

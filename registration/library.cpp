@@ -48,6 +48,7 @@ TORCH_LIBRARY(opkiln, library) {
   register_attention(library);
   register_elementwise(library);
   register_gguf(library);
+  register_linear_attention(library);
   register_lora(library);
   register_matmul(library);
   register_norm(library);

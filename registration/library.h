@@ -12,6 +12,7 @@ namespace opkiln::registration {
 void register_attention(torch::Library& library);
 void register_elementwise(torch::Library& library);
 void register_gguf(torch::Library& library);
+void register_linear_attention(torch::Library& library);
 void register_lora(torch::Library& library);
 void register_matmul(torch::Library& library);
 void register_norm(torch::Library& library);

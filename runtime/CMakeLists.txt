@@ -16,16 +16,20 @@ add_runtime_part(opkiln_runtime
   engine/engine.cpp
   engine/inputs.cpp
   engine/pages.cpp
+  engine/pool.cpp
+  engine/recurrence.cpp
   engine/runner.cpp
   engine/sampler.cpp
   engine/scheduler.cpp
   engine/sequence.cpp
+  engine/states.cpp
   engine/text.cpp
   gguf/file.cpp
   gguf/loader.cpp
   gguf/mapping.cpp
   gguf/settings.cpp
   layers/attention.cpp
+  layers/delta_net.cpp
   layers/linear.cpp
   layers/mlp.cpp
   layers/rope.cpp
@@ -33,7 +37,8 @@ add_runtime_part(opkiln_runtime
   models/llama.cpp
   models/network.cpp
   models/qwen2.cpp
-  models/qwen3.cpp)
+  models/qwen3.cpp
+  models/qwen35.cpp)
 target_link_libraries(opkiln_runtime PRIVATE opkiln::torch $<TARGET_NAME_IF_EXISTS:opkiln::cudart>)
 target_precompile_headers(opkiln_runtime REUSE_FROM opkiln_ops)
 

@@ -22,9 +22,9 @@ def finish(writer: gguf.GGUFWriter) -> None:
     writer.close()
 
 
-def start(path: Path, config: Any) -> gguf.GGUFWriter:
+def start(path: Path, config: Any, architecture: str | None = None) -> gguf.GGUFWriter:
     """A writer that has the header for a configuration of transformers."""
-    writer = gguf.GGUFWriter(path, config.model_type)
+    writer = gguf.GGUFWriter(path, architecture or config.model_type)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -37,7 +37,8 @@ def start(path: Path, config: Any) -> gguf.GGUFWriter:
     if head_dim := getattr(config, "head_dim", None):
         writer.add_key_length(head_dim)
         writer.add_value_length(head_dim)
-        writer.add_rope_dimension_count(head_dim)
+        rotated = config.rope_parameters.get("partial_rotary_factor", 1)
+        writer.add_rope_dimension_count(int(head_dim * rotated))
     return writer
 
 

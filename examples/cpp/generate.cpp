@@ -55,13 +55,21 @@ void generate(const std::vector<std::string>& words) {
   if (length >= fact("context")) throw std::runtime_error("the prompt fills the model's context");
   const int64_t count = number(words[1], 1, fact("context") - length);
 
-  // The inputs are the tokens, how many come before them, the page table, and each layer's K and V.
+  // The inputs are the tokens, how many come before them, the page table, each attention layer's K
+  // and V, and any recurrent states, whose shapes are listed as "3x10240 48x128x128".
   const c10::InferenceMode for_inference;
   const int64_t pages = (length + count) / fact("page_size") + 1;
   std::vector<at::Tensor> inputs{{}, at::zeros(1, longs), at::arange(pages, longs).unsqueeze(0)};
   for (int64_t i = 0; i < 2 * fact("layers"); ++i) {
     inputs.push_back(at::empty({pages, fact("page_size"), fact("kv_heads"), fact("head_dim")},
                                longs.dtype(dtypes.at(facts.at("dtype")))));
+  }
+  std::istringstream states(facts.count("states") > 0 ? facts.at("states") : "");
+  for (std::string text; states >> text;) {
+    std::istringstream sizes(text);
+    std::vector<int64_t> shape{1};
+    for (int64_t size = 0; sizes >> size; sizes.ignore()) shape.push_back(size);
+    inputs.push_back(at::empty(shape, longs.dtype(at::kFloat)));
   }
   const auto next_token = [&](const at::Tensor& tokens) {
     inputs[0] = tokens.unsqueeze(0).clone();  // Compiled code expects aligned inputs.

@@ -4,40 +4,12 @@
 #include <cstdint>
 
 #include "kernels/attention/attention.h"
+#include "kernels/core/ragged.h"
 
 namespace opkiln::kernels::attention {
 
-struct Range {
-  int begin;
-  int end;
-
-  OPKILN_HOST_DEVICE int size() const { return end - begin; }
-  OPKILN_HOST_DEVICE bool has(int value) const { return begin <= value && value < end; }
-};
-
-// The tokens that exist between a sequence's two offsets.
-struct QueryRange {
-  Range tokens;
-  bool is_valid;  // the offsets do not decrease, leave the range or lie too far apart
-};
-
-OPKILN_HOST_DEVICE QueryRange query_range_of(const Params& p, int sequence) {
-  if (!p.is_ragged()) return {{sequence * p.queries, (sequence + 1) * p.queries}, true};
-  const int64_t first = p.offsets[sequence];
-  const int64_t last = p.offsets[sequence + 1];
-  const auto clamped = [&](int64_t offset) {
-    return static_cast<int>(max<int64_t>(0, min<int64_t>(offset, p.tokens)));
-  };
-  return {{clamped(min(first, last)), clamped(max(first, last))},
-          0 <= first && first <= last && last <= p.tokens && last - first <= p.queries};
-}
-
-enum class TokenStatus : uint8_t { kComputed, kPadding, kUndefined };
-
-// Two valid query ranges overlap only if an invalid one comes between them.
-OPKILN_HOST_DEVICE TokenStatus status_of_token(int valid_ranges, int invalid_ranges) {
-  if (valid_ranges == 1) return TokenStatus::kComputed;
-  return valid_ranges + invalid_ranges == 0 ? TokenStatus::kPadding : TokenStatus::kUndefined;
+OPKILN_HOST_DEVICE RaggedBatch queries_of(const Params& p) {
+  return {p.batch, p.tokens, p.offsets, p.queries};
 }
 
 struct Sequence {
@@ -59,7 +31,7 @@ struct Sequence {
 
 OPKILN_HOST_DEVICE Sequence sequence_at(const Params& p, int index) {
   const int64_t keys = p.lengths[index];
-  const QueryRange range = query_range_of(p, index);
+  const TokenRange range = queries_of(p).range_of(index);
   Sequence sequence{index,
                     range.tokens.begin,
                     range.is_valid ? range.tokens.size() : 0,

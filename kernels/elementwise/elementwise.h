@@ -27,6 +27,7 @@ enum class Function : uint8_t {
   kSiluBackward,
   kTanhGeluMultiply,
   kClampedSwiglu,
+  kSigmoidMultiply,
   kCount,
 };
 

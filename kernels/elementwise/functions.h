@@ -39,6 +39,7 @@ OPKILN_HOST_DEVICE V evaluate(V a, [[maybe_unused]] V b) {
   if constexpr (kFunction == kSiluMultiply) return F::silu(a) * b;
   if constexpr (kFunction == kSiluBackward) return a * F::silu_slope(b);
   if constexpr (kFunction == kTanhGeluMultiply) return F::tanh_gelu(a) * b;
+  if constexpr (kFunction == kSigmoidMultiply) return F::sigmoid(a) * b;
   if constexpr (kFunction == kClampedSwiglu) {
     constexpr auto kGate = math::Gate<Scalar>::of(math::Activation::kClampedSwiglu);
     return F::gated(a, b, kGate);

@@ -16,15 +16,17 @@ struct Layout {
   const char* name;
   int block_values;
   int block_bytes;
-  int alignment;               // that the kernels need of each row
-  std::optional<DType> dtype;  // of an unquantized type
+  int alignment;  // that the kernels need of each row
+  int codebook_bytes;
+  std::optional<DType> dtype;  // of an unquantized type that x could have too
+
+  bool is_quantized() const { return block_values > 1; }
 };
 
 // The ggml types that have kernels here.
 std::span<const Layout> layouts();
 // For the id of one of those.
 const Layout& layout_of(int64_t id);
-bool has_cuda_kernels(int64_t id);
 
 // A packed matrix. Its rows start at multiples of the layout's alignment, and have whole blocks.
 struct Weight {
@@ -89,10 +91,12 @@ struct GemmParams {
   void* out;
   int64_t out_stride;
   int64_t bias_stride = 0;  // if each row of x has a bias of its own, as a residual; never if gated
+  const float* scale = nullptr;  // a factor for each row of the weight
   math::Gate<float> gate;
-  // Where fuses_norm: x first goes through an RMS norm with this weight, which has x's dtype, is
-  // dense and starts at a multiple of 16.
+  // Where fuses_norm: x first goes through an RMS norm with this weight, which is dense and starts
+  // at a multiple of 16.
   const void* norm_weight = nullptr;
+  bool has_float32_norm = false;  // and otherwise of x's dtype
   float epsilon = 0;
   void* workspace = nullptr;
 };
@@ -101,12 +105,13 @@ void run_cpu(const GemmParams& params);
 int64_t cuda_workspace_bytes(const GemmParams& params);
 void run_cuda(const GemmParams& params, Stream stream);
 
-// Two GEMVs of one x in one launch, where shares_launch.
-struct DualGemmParams {
-  GemmParams first;
-  GemmParams second;
+// Several GEMVs in one launch, where shares_launch. They differ in weight, bias, scale and out.
+struct MultiGemvParams {
+  static constexpr int kMaxParts = 4;
+
+  std::span<const GemmParams> parts;
 };
 
-void run_cuda(const DualGemmParams& dual, Stream stream);
+void run_cuda(const MultiGemvParams& params, Stream stream);
 
 }  // namespace opkiln::kernels::gguf

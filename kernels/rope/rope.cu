@@ -53,10 +53,19 @@ __device__ __forceinline__ void rotate_share(const Params& p, const Layout& layo
   for (int i = 0; i < 2; ++i) {
     if (exists && is_real) loaded[i] = Values::load(reinterpret_cast<const T*>(from) + places[i]);
   }
+  using Floats = cuda::Lanes<float, kNormalizes ? kLanes : 1>;
   Values weights[2] = {};
+  Floats wide_weights[2] = {};
   if (kNormalizes && value < 0) {
-    const T* norm = static_cast<const T*>(key < 0 ? p.q_norm : p.k_norm);
-    weights[0] = Values::load(norm + places[0]), weights[1] = Values::load(norm + places[1]);
+    const void* norm = key < 0 ? p.q_norm : p.k_norm;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (p.has_float32_norms) {
+        wide_weights[i] = Floats::load(static_cast<const float*>(norm) + places[i]);
+      } else {
+        weights[i] = Values::load(static_cast<const T*>(norm) + places[i]);
+      }
+    }
   }
   for (int i = threadIdx.x; i < p.pairs; i += kThreads) {
     if constexpr (std::is_same_v<S, double>) {
@@ -84,7 +93,8 @@ __device__ __forceinline__ void rotate_share(const Params& p, const Layout& layo
 #pragma unroll
     for (int i = 0; i < 2 * kLanes; ++i) {
       S& own = values[i / kLanes][i % kLanes];
-      if (value < 0) own *= scale * weights[i / kLanes][i % kLanes];
+      const float weight = weights[i / kLanes][i % kLanes] + wide_weights[i / kLanes][i % kLanes];
+      if (value < 0) own *= scale * weight;
     }
   }
   if (rotates) {

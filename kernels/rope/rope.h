@@ -26,10 +26,11 @@ struct Params {
   Vectors q;
   void* out;                   // dense and 16-byte aligned
   kv_cache::CacheWrite write;  // whose `heads` may be 0
-  // The weights of an RMS norm for each query and key: dense, aligned and of `dtype`. They are null
-  // unless `can_normalize`.
+  // The weights of an RMS norm for each query and key: dense and aligned. They are null unless
+  // `can_normalize`.
   const void* q_norm;
   const void* k_norm;
+  bool has_float32_norms;  // and otherwise of `dtype`
   float epsilon;
 
   // Whether the CUDA kernel moves 16 bytes at a time.

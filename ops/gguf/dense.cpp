@@ -42,8 +42,10 @@ void for_each_dense_part(const GgufWeight& weight, const Tensor& x, Body body) {
                          x.options().dtype(x.element_size() == 8 ? at::kFloat : x.scalar_type()));
     }
     const Tensor dense = buffer.slice(0, 0, rows - first);
-    weight.rows(first, step).dequantize_into(dense);
-    body(first, dense.to(x.scalar_type()));
+    const GgufWeight part = weight.rows(first, step);
+    part.dequantize_into(dense);
+    const Tensor values = dense.to(x.scalar_type());
+    body(first, part.scale().defined() ? values.mul_(part.scale().unsqueeze(1)) : values);
   }
 }
 

@@ -38,8 +38,15 @@ Tensor with_aligned_rows(const Tensor& x) {
 
 Tensor dense_or_undefined(const Tensor& bias) { return bias.defined() ? bias.contiguous() : bias; }
 
+const float* scale_of(const GgufWeight& weight) {
+  return weight.scale().defined() ? weight.scale().const_data_ptr<float>() : nullptr;
+}
+
 Route route_for(const Tensor& x, const GgufWeight& weight) {
-  const GemmParams outline{.weight = weight.for_kernels(), .dtype = dtype_of(x), .rows = x.size(0)};
+  const GemmParams outline{.weight = weight.for_kernels(),
+                           .dtype = dtype_of(x),
+                           .rows = x.size(0),
+                           .scale = scale_of(weight)};
 #if OPKILN_WITH_CUDA
   if (x.is_cuda()) {
     const c10::cuda::CUDAGuard guard(x.device());
@@ -62,7 +69,8 @@ GemmParams describe(Route route, const Tensor& out, int64_t first, const Tensor&
       .rows = x.size(0),
       .x_stride = x.size(0) > 1 ? x.stride(0) : x.size(1),
       .out = static_cast<std::byte*>(out.mutable_data_ptr()) + first * x.element_size(),
-      .out_stride = out.stride(0)};
+      .out_stride = out.stride(0),
+      .scale = scale_of(weight)};
   if (gate) params.gate = kernels::math::Gate<float>::of(*gate);
   if (bias.defined()) {
     params.bias =
@@ -92,37 +100,39 @@ bool try_fused_norm([[maybe_unused]] const Tensor& out, [[maybe_unused]] const T
                     [[maybe_unused]] const std::vector<WeightPart>& parts,
                     [[maybe_unused]] MaybeGate gate) {
 #if OPKILN_WITH_CUDA
-  if (!x.is_cuda() || norm_weight.scalar_type() != x.scalar_type()) return false;
+  using kernels::gguf::MultiGemvParams;
+  constexpr int kMaxParts = MultiGemvParams::kMaxParts;
+  if (!x.is_cuda()) return false;
   const c10::cuda::CUDAGuard guard(x.device());
-  const auto can_fuse = [&](const WeightPart& part) {
-    return part.weight.is_readable() &&
-           kernels::gguf::fuses_norm({.dtype = dtype_of(x), .route = route_for(x, part.weight)});
-  };
-  if (!std::all_of(parts.begin(), parts.end(), can_fuse)) return false;
+  const kernels::Gpu gpu = kernels::current_gpu();
+  c10::SmallVector<GemmParams, kMaxParts> gemvs;
+  for (const WeightPart& part : parts) {
+    if (!part.weight.is_readable()) return false;
+    gemvs.push_back({.weight = part.weight.for_kernels(), .dtype = dtype_of(x), .rows = x.size(0)});
+  }
+  const bool is_one_launch = shares_launch(MultiGemvParams{gemvs}, gpu);
+  if (!is_one_launch &&
+      !std::ranges::all_of(gemvs, [&](const GemmParams& gemv) { return fuses_norm(gemv, gpu); }))
+    return false;
 
   const Tensor rows = with_aligned_rows(x);
   const Tensor norm = aligned_dense(norm_weight);
-  c10::SmallVector<Tensor, 3> biases;
-  c10::SmallVector<GemmParams, 3> gemvs;
+  c10::SmallVector<Tensor, kMaxParts> biases;
+  gemvs.clear();
   int64_t first = 0;
   for (const WeightPart& part : parts) {
     biases.push_back(dense_or_undefined(part.bias));
     GemmParams& params = gemvs.emplace_back(
         describe(Route::kGemv, out, first, rows, part.weight, biases.back(), 0, gate));
     params.norm_weight = norm.const_data_ptr();
+    params.has_float32_norm = norm.scalar_type() == at::kFloat;
     params.epsilon = static_cast<float>(epsilon);
     first += rows_of(part.weight);
   }
-  for (size_t i = 0; i < gemvs.size(); ++i) {
-    if (i + 1 < gemvs.size()) {
-      if (const kernels::gguf::DualGemmParams dual{gemvs[i], gemvs[i + 1]};
-          shares_launch(dual, kernels::current_gpu())) {
-        run_on_current_gpu(dual);
-        ++i;
-        continue;
-      }
-    }
-    run_on_current_gpu(gemvs[i]);
+  if (is_one_launch) {
+    run_on_current_gpu(MultiGemvParams{gemvs});
+  } else {
+    std::ranges::for_each(gemvs, run_on_current_gpu<GemmParams>);
   }
   return true;
 #else

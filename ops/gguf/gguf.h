@@ -19,21 +19,24 @@ at::Tensor dequant_gguf_q4k_batched(const at::Tensor& packed, const at::Tensor& 
 
 // In linear.cpp.
 at::Tensor gguf_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
-                       const std::optional<at::Tensor>& bias);
+                       const std::optional<at::Tensor>& bias,
+                       const std::optional<at::Tensor>& scale);
 at::Tensor gguf_gated_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
-                             const std::optional<at::Tensor>& bias, std::string_view activation);
+                             const std::optional<at::Tensor>& bias, std::string_view activation,
+                             const std::optional<at::Tensor>& scale);
 at::Tensor gguf_normed_linear(const at::Tensor& x, const at::Tensor& norm_weight, double epsilon,
                               at::TensorList data, at::IntArrayRef types,
                               std::optional<at::TensorList> biases, bool gated,
-                              std::string_view activation);
+                              std::string_view activation, std::optional<at::TensorList> scales);
 // The checks of those two alone.
 kernels::math::Activation check_gated_linear(const at::Tensor& x, const at::Tensor& data,
                                              int64_t type, const std::optional<at::Tensor>& bias,
-                                             std::string_view activation);
+                                             std::string_view activation,
+                                             const std::optional<at::Tensor>& scale);
 void check_normed_linear(const at::Tensor& x, const at::Tensor& norm_weight, double epsilon,
                          at::TensorList data, at::IntArrayRef types, at::TensorList biases,
-                         bool gated, std::string_view activation);
-at::Tensor gguf_linear_backward(const at::Tensor& grad_output, const at::Tensor& data,
-                                int64_t type);
+                         bool gated, std::string_view activation, at::TensorList scales);
+at::Tensor gguf_linear_backward(const at::Tensor& grad_output, const at::Tensor& data, int64_t type,
+                                const std::optional<at::Tensor>& scale);
 
 }  // namespace opkiln::ops

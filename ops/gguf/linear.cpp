@@ -19,16 +19,18 @@ Tensor as_rows(const Tensor& tensor) {
   return tensor.dim() == 2 ? tensor : tensor.reshape({-1, tensor.size(-1)});
 }
 
-GgufWeight check_operands(Operator op, Named dense, const Tensor& data, int64_t type) {
+GgufWeight check_operands(Operator op, Named dense, const Tensor& data, int64_t type,
+                          const std::optional<Tensor>& scale) {
   check_float_or_double(op, dense.name, dense.tensor.scalar_type());
   TORCH_CHECK(dense.tensor.dim() > 0, op, dense.name, " must be [..., features], but has shape []");
   check_rank(op, "data", data, 2, "[rows, bytes_per_row]");
   check_same_device(op, {"data", data}, dense);
-  return {op, data, type};
+  return GgufWeight(op, data, type).scaled(op, scale);
 }
 
-GgufWeight check_linear(Operator op, const Tensor& x, const Tensor& data, int64_t type) {
-  GgufWeight weight = check_operands(op, {"x", x}, data, type);
+GgufWeight check_linear(Operator op, const Tensor& x, const Tensor& data, int64_t type,
+                        const std::optional<Tensor>& scale) {
+  GgufWeight weight = check_operands(op, {"x", x}, data, type, scale);
   TORCH_SYM_CHECK(x.sym_size(-1).sym_eq(weight.columns()), op, "x must end in the ",
                   weight.columns(), " values of a ", weight.layout().name,
                   " row of data, but has shape ", x.sym_sizes());
@@ -77,8 +79,8 @@ Activation activation_named(Operator op, std::string_view name) {
 }
 
 WeightPart check_gated(Operator op, const Tensor& x, const Tensor& data, int64_t type,
-                       const std::optional<Tensor>& bias) {
-  WeightPart part{check_linear(op, x, data, type), bias.value_or(Tensor())};
+                       const std::optional<Tensor>& bias, const std::optional<Tensor>& scale) {
+  WeightPart part{check_linear(op, x, data, type, scale), bias.value_or(Tensor())};
   check_pairs(op, data);
   if (part.bias.defined()) check_bias(op, {"bias", part.bias}, x, data, /*may_be_whole=*/false);
   return part;
@@ -102,7 +104,7 @@ Tensor from_bias_alone(const Tensor& x, const c10::SymInt& width, const Tensor& 
 
 std::vector<WeightPart> check_parts(const Tensor& x, const Tensor& norm_weight, double epsilon,
                                     at::TensorList data, at::IntArrayRef types,
-                                    at::TensorList biases, bool gated) {
+                                    at::TensorList biases, bool gated, at::TensorList scales) {
   const Operator op{"gguf_normed_linear"};
   TORCH_CHECK(
       !data.empty() && types.size() == data.size() &&
@@ -110,10 +112,13 @@ std::vector<WeightPart> check_parts(const Tensor& x, const Tensor& norm_weight, 
       op,
       "data needs at least one part, and types and any biases one for each, but their lengths are ",
       data.size(), ", ", types.size(), " and ", biases.size());
+  TORCH_CHECK(scales.empty() || scales.size() == data.size(), op,
+              "any scales need one for each of the ", data.size(), " parts of data, but there are ",
+              scales.size());
   std::vector<WeightPart> parts;
   for (size_t i = 0; i < data.size(); ++i) {
     // The dispatcher, which would undo a lazy negation, does not look into an optional list.
-    parts.push_back({check_linear(op, x, data[i], types[i]),
+    parts.push_back({check_linear(op, x, data[i], types[i], scales.empty() ? Tensor() : scales[i]),
                      biases.empty() ? Tensor() : biases[i].resolve_neg()});
     if (!biases.empty()) check_bias(op, {"bias", biases[i]}, x, data[i], /*may_be_whole=*/false);
   }
@@ -129,9 +134,9 @@ std::vector<WeightPart> check_parts(const Tensor& x, const Tensor& norm_weight, 
 }  // namespace
 
 Tensor gguf_linear(const Tensor& x, const Tensor& data, int64_t type,
-                   const std::optional<Tensor>& bias) {
+                   const std::optional<Tensor>& bias, const std::optional<Tensor>& scale) {
   const Operator op{"gguf_linear"};
-  const GgufWeight weight = check_linear(op, x, data, type);
+  const GgufWeight weight = check_linear(op, x, data, type, scale);
   const Tensor added = bias.value_or(Tensor());
   if (added.defined()) check_bias(op, {"bias", added}, x, data, /*may_be_whole=*/true);
 
@@ -144,16 +149,18 @@ Tensor gguf_linear(const Tensor& x, const Tensor& data, int64_t type,
 }
 
 Activation check_gated_linear(const Tensor& x, const Tensor& data, int64_t type,
-                              const std::optional<Tensor>& bias, std::string_view activation) {
+                              const std::optional<Tensor>& bias, std::string_view activation,
+                              const std::optional<Tensor>& scale) {
   const Operator op{"gguf_gated_linear"};
-  check_gated(op, x, data, type, bias);
+  check_gated(op, x, data, type, bias, scale);
   return activation_named(op, activation);
 }
 
 Tensor gguf_gated_linear(const Tensor& x, const Tensor& data, int64_t type,
-                         const std::optional<Tensor>& bias, std::string_view activation) {
+                         const std::optional<Tensor>& bias, std::string_view activation,
+                         const std::optional<Tensor>& scale) {
   const Operator op{"gguf_gated_linear"};
-  const WeightPart part = check_gated(op, x, data, type, bias);
+  const WeightPart part = check_gated(op, x, data, type, bias, scale);
   const Activation gate = activation_named(op, activation);
   if (x.is_meta()) return empty_with_width(x, data.sym_size(0) / 2);
   if (x.numel() == 0 || data.numel() == 0)
@@ -163,17 +170,18 @@ Tensor gguf_gated_linear(const Tensor& x, const Tensor& data, int64_t type,
 
 void check_normed_linear(const Tensor& x, const Tensor& norm_weight, double epsilon,
                          at::TensorList data, at::IntArrayRef types, at::TensorList biases,
-                         bool gated, std::string_view activation) {
-  check_parts(x, norm_weight, epsilon, data, types, biases, gated);
+                         bool gated, std::string_view activation, at::TensorList scales) {
+  check_parts(x, norm_weight, epsilon, data, types, biases, gated, scales);
   check_normed_gate(gated, activation);
 }
 
 Tensor gguf_normed_linear(const Tensor& x, const Tensor& norm_weight, double epsilon,
                           at::TensorList data, at::IntArrayRef types,
                           std::optional<at::TensorList> given_biases, bool gated,
-                          std::string_view activation) {
+                          std::string_view activation, std::optional<at::TensorList> scales) {
   const at::TensorList biases = given_biases.value_or(at::TensorList());
-  std::vector<WeightPart> parts = check_parts(x, norm_weight, epsilon, data, types, biases, gated);
+  std::vector<WeightPart> parts = check_parts(x, norm_weight, epsilon, data, types, biases, gated,
+                                              scales.value_or(at::TensorList()));
   const MaybeGate gate = check_normed_gate(gated, activation);
   c10::SymInt width = 0;
   for (const Tensor& part : data) width += part.sym_size(0);
@@ -185,9 +193,10 @@ Tensor gguf_normed_linear(const Tensor& x, const Tensor& norm_weight, double eps
   return shaped_like(x, multiply_normed(as_rows(x), norm_weight, epsilon, parts, gate));
 }
 
-Tensor gguf_linear_backward(const Tensor& grad_output, const Tensor& data, int64_t type) {
+Tensor gguf_linear_backward(const Tensor& grad_output, const Tensor& data, int64_t type,
+                            const std::optional<Tensor>& scale) {
   const Operator op{"gguf_linear_backward"};
-  const GgufWeight weight = check_operands(op, {"grad_output", grad_output}, data, type);
+  const GgufWeight weight = check_operands(op, {"grad_output", grad_output}, data, type, scale);
   TORCH_SYM_CHECK(grad_output.sym_size(-1).sym_eq(data.sym_size(0)), op,
                   "grad_output must end in the ", data.sym_size(0), " rows of data, but has shape ",
                   grad_output.sym_sizes());

@@ -12,9 +12,8 @@ namespace {
 using kernels::gguf::Layout;
 
 std::string describe_unsupported(int64_t type) {
-  static const std::map<int64_t, const char*> names{{9, "Q8_1"}, {15, "Q8_K"},   {24, "I8"},
-                                                    {25, "I16"}, {26, "I32"},    {27, "I64"},
-                                                    {28, "F64"}, {43, "F8_E4M3"}};
+  static const std::map<int64_t, const char*> names{
+      {9, "Q8_1"}, {15, "Q8_K"}, {24, "I8"}, {25, "I16"}, {26, "I32"}, {27, "I64"}, {28, "F64"}};
   const auto found = names.find(type);
   return c10::str(found == names.end() ? "unknown" : found->second, " (", type, ")");
 }
@@ -38,8 +37,6 @@ bool stores(const Layout& layout, at::ScalarType dtype) {
 
 GgufWeight::GgufWeight(Operator op, const at::Tensor& data, int64_t type)
     : data_(data), layout_(check_type(op, type)) {
-  TORCH_CHECK(!data.is_cuda() || kernels::gguf::has_cuda_kernels(type), op, "the type ",
-              layout_->name, " has kernels for the CPU only");
   // The gguf package holds F32 and F16 tensors as floats.
   if (!stores(*layout_, data.scalar_type()))
     check_dtype(op, "data", data.scalar_type(), {at::kByte});
@@ -54,10 +51,23 @@ c10::SymInt GgufWeight::columns() const {
   return data_.sym_size(-1) * data_.element_size() / layout_->block_bytes * layout_->block_values;
 }
 
+GgufWeight GgufWeight::scaled(Operator op, const std::optional<at::Tensor>& scale) const {
+  if (!scale || !scale->defined()) return *this;
+  check_dtype(op, "scale", scale->scalar_type(), {at::kFloat});
+  check_same_device(op, {"scale", *scale}, {"data", data_});
+  TORCH_CHECK(have_same_sizes(scale->sym_sizes(), data_.sym_sizes().slice(0, 1)), op,
+              "scale must have one value for each of the ", data_.sym_size(0),
+              " rows of data, but has shape ", scale->sym_sizes());
+  // The dispatcher, which would undo a lazy negation, does not look into an optional list.
+  return {data_, layout_, scale->is_meta() ? *scale : scale->resolve_neg().contiguous()};
+}
+
 GgufWeight GgufWeight::as_matrix() const { return {data_.reshape({-1, data_.size(-1)}), layout_}; }
 
 GgufWeight GgufWeight::rows(int64_t first, int64_t count) const {
-  return {count >= data_.size(0) ? data_ : data_.slice(0, first, first + count), layout_};
+  if (count >= data_.size(0)) return *this;
+  return {data_.slice(0, first, first + count), layout_,
+          scale_.defined() ? scale_.slice(0, first, first + count) : scale_};
 }
 
 bool GgufWeight::is_readable() const {
@@ -67,7 +77,8 @@ bool GgufWeight::is_readable() const {
 }
 
 GgufWeight GgufWeight::readable() const {
-  return is_readable() ? *this : GgufWeight(data_.clone(at::MemoryFormat::Contiguous), layout_);
+  return is_readable() ? *this
+                       : GgufWeight(data_.clone(at::MemoryFormat::Contiguous), layout_, scale_);
 }
 
 kernels::gguf::Weight GgufWeight::for_kernels() const {
@@ -80,6 +91,7 @@ kernels::gguf::Weight GgufWeight::for_kernels() const {
 }
 
 std::optional<at::Tensor> GgufWeight::viewed_as(at::ScalarType dtype) const {
+  if (scale_.defined()) return std::nullopt;
   if (data_.scalar_type() == dtype) return data_;
   if (!stores(*layout_, dtype) || !is_readable()) return std::nullopt;
   const bool can_view = (data_.storage_offset() | data_.stride(0)) % layout_->block_bytes == 0;

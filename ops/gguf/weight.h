@@ -12,6 +12,10 @@ class GgufWeight {
  public:
   GgufWeight(Operator op, const at::Tensor& data, int64_t type);
 
+  // With a float32 factor for each row of a matrix, if one is given. Only products apply it.
+  GgufWeight scaled(Operator op, const std::optional<at::Tensor>& scale) const;
+
+  const at::Tensor& scale() const { return scale_; }
   const at::Tensor& data() const { return data_; }
   const kernels::gguf::Layout& layout() const { return *layout_; }
   // The values in a row.
@@ -32,11 +36,12 @@ class GgufWeight {
   void dequantize_into(const at::Tensor& out, const at::Tensor& ids = {}) const;
 
  private:
-  GgufWeight(at::Tensor data, const kernels::gguf::Layout* layout)
-      : data_(std::move(data)), layout_(layout) {}
+  GgufWeight(at::Tensor data, const kernels::gguf::Layout* layout, at::Tensor scale = {})
+      : data_(std::move(data)), layout_(layout), scale_(std::move(scale)) {}
 
   at::Tensor data_;
   const kernels::gguf::Layout* layout_;
+  at::Tensor scale_;
 };
 
 }  // namespace opkiln::ops

@@ -205,3 +205,25 @@ def test_a_model_that_cannot_run_is_refused_by_name(load, changes, message, path
     tiny_model("llama", path)
     with pytest.raises(GgufError, match=f"changed.gguf.* {message}"):
         load(rewritten(path, **changes))
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2"])
+def test_scales_beside_the_weights(kind, path, device):
+    """As NVFP4 and F8_E4M3 files have them, here on some of the matrices that are joined."""
+    model, tensors = tiny_model(kind, path, tie_word_embeddings=False), {}
+    for place, (stored, name) in enumerate(
+        {
+            "blk.0.attn_k": "model.layers.0.self_attn.k_proj",
+            "blk.0.attn_output": "model.layers.0.self_attn.o_proj",
+            "blk.0.ffn_up": "model.layers.0.mlp.up_proj",
+            "blk.1.ffn_gate": "model.layers.1.mlp.gate_proj",
+            "output": "lm_head",
+        }.items()
+    ):
+        scale = torch.tensor([0.5 + place / 5])
+        model.get_submodule(name).weight *= scale
+        tensors |= {f"{stored}.scale": scale, f"{stored}.input_scale": torch.ones(1) * 9}
+    scaled = rewritten(path, tensors=tensors)
+    assert_logits(scaled, model, device)
+    layer = GgufFile(scaled).linear("output").half()
+    assert torch.equal(layer.scale, scale.expand(300))

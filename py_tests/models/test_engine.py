@@ -13,12 +13,15 @@ from opkiln import llm
 from py_tests.support.memory import no_memory_left
 from py_tests.support.programs import ROOT
 from py_tests.support.tiny_models import prompts, tiny_model, tuned
+from py_tests.support.tiny_qwen35 import tiny_qwen35
 
 pytestmark = pytest.mark.whole_program
 
 
 @pytest.fixture
-def model(tmp_path):
+def model(request, tmp_path):
+    if getattr(request, "param", None) == "qwen35":
+        return tiny_qwen35(tmp_path / "model.gguf")
     return tiny_model("llama", tmp_path / "model.gguf", max_position_embeddings=2000)
 
 
@@ -28,7 +31,7 @@ def decoder(model, tmp_path, device):
 
 
 def pages(decoder, count):
-    return sum(cache.nbytes for cache in decoder.new_caches(count))
+    return sum(cache.nbytes for cache in decoder.new_caches(count, count // 2))
 
 
 def random_request(draw, starts, adapters):
@@ -51,6 +54,7 @@ def random_request(draw, starts, adapters):
     return llm.Request(prompt, draw.randint(1, 60), seed=seed, adapter=adapter, **extras)
 
 
+@pytest.mark.parametrize("model", ["llama", "qwen35"], indirect=True)
 @pytest.mark.parametrize(
     ("budget", "chunk", "max_batch"), [(None, 2048, 512), (14, 24, 512), (25, 1, 5), (40, 50, 512)]
 )

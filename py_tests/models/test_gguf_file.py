@@ -15,7 +15,14 @@ import torch
 import opkiln
 from opkiln.gguf_file import GgufError, GgufFile
 from opkiln.nn import GgufEmbedding, GgufLinear
-from py_tests.support.gguf_reference import TYPES, Type, assert_product, random_weight, values_of
+from py_tests.support.gguf_reference import (
+    TYPES,
+    NewerType,
+    Type,
+    assert_product,
+    random_weight,
+    values_of,
+)
 from py_tests.support.real_vocabularies import llama_3_vocabulary
 from py_tests.support.torchscript import SCRIPTED
 from py_tests.table.row import assert_same
@@ -98,7 +105,11 @@ def write(path, tensors, **options):
     writer = gguf.GGUFWriter(path, "llama", **options)
     writer.add_array("words", ["ein", "zwölf"])
     for name, (data, type) in tensors.items():
-        writer.add_tensor(name, data.numpy(), raw_dtype=type)
+        if isinstance(type, NewerType):  # Only for bytes does the package look up a block's size.
+            shape = values_of(data, type).shape
+            writer.add_tensor(name, data.view(torch.int8).numpy(), shape, type)
+        else:
+            writer.add_tensor(name, data.numpy(), raw_dtype=type)
     finish(writer)
     return path
 

@@ -221,3 +221,14 @@ def test_scratch_memory_is_small(queries):
 def test_lookahead(lookahead, window, dtype, device):
     check(paged_batch(*MIXED, device, dtype), window=window, lookahead=lookahead)
     check(paged_batch(3, [2, 900], device, dtype), window=window, lookahead=lookahead)
+
+
+@pytest.mark.parametrize("queries", [1, [1, 70]])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_output_gate(queries, dtype, device):
+    arguments = paged_batch(queries, [300, 90], device, dtype, dim=256)
+    q = arguments["q"]
+    gate = (5 * torch.randn(*q.shape[:-1], 2, 256)).to(q)[..., 1, :]  # As it lies beside Q.
+    out, lse = flash_attention_paged(**arguments)
+    expected = (out.double() * gate.double().sigmoid()).to(dtype), lse
+    torch.testing.assert_close(flash_attention_paged(**arguments, gate=gate), expected)

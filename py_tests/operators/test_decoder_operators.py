@@ -121,7 +121,8 @@ def test_normed_product_of_every_type(type, device):
     for rows, gated in itertools.product((1, 2, 3, 8, 11, 16, 17), (False, True)):
         # Rows of very different sizes show a scale that went to the wrong row.
         x = make.normal(rows, 768) * 7 ** torch.arange(rows, device=device)[:, None].to(make.dtype)
-        arguments = (x, make.normal(768), 1e-5, [data], [type], [], gated)
+        weight = (Make(device) if gated else make).normal(768)
+        arguments = (x, weight, 1e-5, [data], [type], [], gated)
         check_normed(opkiln.gguf_normed_linear(*arguments), *arguments)
 
 
@@ -157,22 +158,24 @@ def test_a_bias_for_each_row_on_each_route(rows, outputs, columns, dtype, device
     check_linear(opkiln.gguf_linear(*arguments), *arguments)
 
 
-K_QUANTS = (Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K)
-
-
 def _check_parts(types, outputs, columns, device, counts=(1, 5, 16, 17, 300)):
     make = Make(device, torch.bfloat16)
     data = [random_weight(*part, columns, device) for part in zip(types, outputs, strict=True)]
     for rows in counts:
-        norm = (make.normal(rows, columns), make.normal(columns), 1e-5)
+        norm = (
+            make.normal(rows, columns),
+            Make(device).normal(columns) if rows % 2 else make.normal(columns),
+            1e-5,
+        )
         arguments = (*norm, data, types, [make.normal(count) for count in outputs])
         check_normed(opkiln.gguf_normed_linear(*arguments), *arguments)
 
 
-@pytest.mark.parametrize("first", K_QUANTS, ids=lambda type: type.name)
-def test_each_pair_of_types_side_by_side(first, device):
-    for second in K_QUANTS:
-        _check_parts([first, second], [131, 50], 1536, device)
+@pytest.mark.parametrize("first", TYPES, ids=lambda type: type.name)
+def test_any_types_side_by_side(first, device):
+    """Each type comes in each of the four places."""
+    types = [TYPES[(TYPES.index(first) + step) % len(TYPES)] for step in (0, 9, 13, 25)]
+    _check_parts(types, [131, 50, 7, 40], 3328, device, counts=(1, 2, 5, 8, 15, 16, 17))
 
 
 @pytest.mark.cuda
@@ -182,10 +185,11 @@ def test_each_pair_of_types_side_by_side(first, device):
 )
 def test_parts_share_the_card(outputs, columns):
     _check_parts([Type.Q4_K, Type.Q6_K, Type.Q5_K], outputs, columns, "cuda")
+    _check_parts([Type.IQ3_S, Type.MXFP4, Type.F32], outputs, columns, "cuda", counts=(1, 5, 16))
 
 
 @pytest.mark.cuda
 @pytest.mark.sanitize
 @pytest.mark.racecheck
-def test_two_parts_in_one_launch():
-    _check_parts([Type.Q4_K, Type.Q6_K], [70, 24], 3328, "cuda", counts=(2, 3, 9))
+def test_parts_in_one_launch():
+    _check_parts([Type.Q4_K, Type.IQ1_M, Type.F16], [70, 24, 9], 3328, "cuda", counts=(2, 3, 9))

@@ -12,6 +12,7 @@ import opkiln
 from py_tests.support.gguf_reference import (
     QUANTIZED,
     TYPES,
+    NewerType,
     Type,
     assert_product,
     block_values,
@@ -20,7 +21,8 @@ from py_tests.support.gguf_reference import (
     values_of,
 )
 from py_tests.support.layouts import inside_poison
-from py_tests.table.row import FLOATS, assert_same
+from py_tests.table.gguf import check_gated, check_linear
+from py_tests.table.row import FLOATS, Make, assert_same
 
 each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 
@@ -53,7 +55,9 @@ def test_each_side_of_each_switch_in_rows(type, dtype, device):
 @pytest.mark.cuda
 @each_dtype
 @pytest.mark.parametrize(
-    "type", [Type.Q4_K, Type.Q6_K, Type.Q8_0, Type.Q2_K], ids=lambda type: type.name
+    "type",
+    [Type.Q4_K, Type.Q6_K, Type.Q8_0, Type.Q2_K, Type.IQ1_S, Type.F32],
+    ids=lambda type: type.name,
 )
 @pytest.mark.parametrize(
     ("outputs", "columns"),
@@ -87,15 +91,55 @@ def test_any_shape(device, choices):
     type = choices.draw(st.sampled_from(TYPES))
     blocks = choices.draw(st.integers(1, 6000 // block_values(type)))
     data = random_weight(type, choices.draw(st.integers(1, 300)), blocks * block_values(type))
-    offset, gap = (choices.draw(st.sampled_from([0, 0, 2, 4, 8, 16])) for _ in range(2))
+    offset, gap = (choices.draw(st.sampled_from([0, 0, 1, 2, 4, 8, 16])) for _ in range(2))
     view = inside_poison(data.to(device), offset, gap)
     check(type, view, choices.draw(st.integers(1, 70)), choices.draw(st.sampled_from(FLOATS)))
+
+
+@each_dtype
+def test_long_rows_that_start_at_any_byte(dtype, device):
+    """MXFP4's blocks have 17 bytes. These rows have whole K tiles, and 89 blocks."""
+    for columns, offset, gap in ((4096, 0, 0), (4096, 15, 1), (4096, 3, 7), (2848, 0, 0)):
+        data = random_weight(Type.MXFP4, 2210, columns, device)
+        for rows in (1, 5, 16, 70):
+            check(Type.MXFP4, inside_poison(data, offset, gap), rows, dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize(
+    "type", [Type.NVFP4, NewerType.F8_E4M3, Type.BF16], ids=lambda type: type.name
+)
+def test_a_scale_on_each_route(type, dtype, device):
+    for rows, outputs, columns in (
+        (1, 38, 256),
+        (13, 4302, 512),
+        (40, 258, 8192),
+        (70, 17002, 256),
+        (3100, 66, 256),
+    ):
+        make = Make(device, dtype)
+        arguments = {
+            "x": make.normal(rows, columns),
+            "data": random_weight(type, outputs, columns, device),
+            "type": type,
+            "bias": make.normal(outputs),
+            "scale": Make(device).normal(outputs),
+        }
+        check_linear(opkiln.gguf_linear(**arguments), **arguments)
+        check_gated(opkiln.gguf_gated_linear(**arguments), **arguments)
+
+
+@pytest.mark.parametrize("rows", [1, 40, 3100])
+def test_a_scale_comes_before_float16_overflows(rows, device):
+    data = torch.full((8, 36), 0x77, dtype=torch.uint8, device=device)  # 240 * 6 everywhere
+    x, scale = torch.ones(rows, 64, device=device).half(), torch.full((8,), 2.0**-14, device=device)
+    assert (opkiln.gguf_linear(x, data, Type.NVFP4, scale=scale) == 5.625).all()
 
 
 @pytest.mark.cuda
 @pytest.mark.sanitize
 @pytest.mark.racecheck
-@pytest.mark.parametrize("type", [Type.Q4_K, Type.Q6_K], ids=lambda type: type.name)
+@pytest.mark.parametrize("type", [Type.Q4_K, Type.Q6_K, Type.IQ2_XS], ids=lambda type: type.name)
 def test_rings_wrap_around(type):
     data = random_weight(type, 24, 17 * 1024, "cuda")
     for rows in (2, 3, 40):

@@ -7,7 +7,7 @@ import torch
 import opkiln
 from opkiln.gguf_file import GgufFile
 from py_tests.support.gguf_reference import (
-    CPU_TYPES,
+    SIZES,
     TYPES,
     Type,
     assert_product,
@@ -20,13 +20,14 @@ from py_tests.support.gguf_reference import (
 from py_tests.support.layouts import inside_poison
 from py_tests.support.real_gguf import real_model, real_slices
 from py_tests.table.row import FLOATS
+from tools import codebooks
 
 
 @pytest.mark.sanitize
 @each_type
 def test_any_bytes_give_the_packages_bits(type, device):
     """Scales here are also denormal, zero, infinite and NaN."""
-    values, size = gguf.GGML_QUANT_SIZES[type]
+    values, size = SIZES[type]
     data = torch.randint(256, (61, (4400 // values) * size), dtype=torch.uint8)
     data[::5] &= torch.randint(2, data[::5].shape, dtype=torch.uint8) * 127 + 128
     data = data.to(device)
@@ -57,7 +58,7 @@ def test_bytes_around_a_view_never_matter(type, device):
 
 @pytest.mark.parametrize(
     "type",
-    [type for type in Type if type not in (*TYPES, *CPU_TYPES.values())],
+    [type for type in Type if type not in TYPES],
     ids=lambda type: type.name,
 )
 def test_other_types_are_refused_by_name(type):
@@ -66,6 +67,10 @@ def test_other_types_are_refused_by_name(type):
     ) as info:
         opkiln.gguf_dequantize(torch.zeros(1, 0, dtype=torch.uint8), type, torch.float32)
     assert type.name in str(info.value) or type > Type.Q1_0
+
+
+def test_the_codebooks_are_the_gguf_packages():
+    assert codebooks.HEADER.read_text().split() == codebooks.text().split()
 
 
 @pytest.mark.whole_program

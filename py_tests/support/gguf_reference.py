@@ -1,5 +1,6 @@
 """Random GGUF blocks, and their values according to the gguf package."""
 
+import enum
 import functools
 
 import gguf
@@ -9,6 +10,16 @@ import torch
 
 Type = gguf.GGMLQuantizationType
 
+
+class NewerType(enum.IntEnum):
+    """Those that the gguf package cannot dequantize."""
+
+    Q1_0 = 41
+    Q2_0 = 42
+    F8_E4M3 = 43
+
+
+SIZES = gguf.GGML_QUANT_SIZES | {41: (128, 18), 42: (64, 18), 43: (1, 1)}
 # Where a block has float16 fields, and the largest integer by which its scale is multiplied.
 QUANTIZED = {
     Type.Q4_0: ((0,), 8),
@@ -21,18 +32,33 @@ QUANTIZED = {
     Type.Q4_K: ((0, 2), 945),
     Type.Q5_K: ((0, 2), 1953),
     Type.Q6_K: ((208,), 4096),
+    Type.IQ1_S: ((0,), 17),
+    Type.IQ1_M: ((), 17),
+    Type.IQ2_XXS: ((0,), 167),
+    Type.IQ2_XS: ((0,), 167),
+    Type.IQ2_S: ((0,), 167),
+    Type.IQ3_XXS: ((0,), 481),
+    Type.IQ3_S: ((0,), 465),
     Type.IQ4_NL: ((0,), 127),
     Type.IQ4_XS: ((0,), 4064),
+    Type.MXFP4: ((), 6),
+    Type.NVFP4: ((), 6),
+    Type.TQ1_0: ((52,), 1),
+    Type.TQ2_0: ((64,), 2),
+    NewerType.Q1_0: ((0,), 1),
+    NewerType.Q2_0: ((0,), 2),
 }
-UNQUANTIZED = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
+UNQUANTIZED = {
+    Type.F32: torch.float32,
+    Type.F16: torch.float16,
+    Type.BF16: torch.bfloat16,
+    NewerType.F8_E4M3: torch.float8_e4m3fn,
+}
 TYPES = (*QUANTIZED, *UNQUANTIZED)
-Q1_0, Q2_0 = 41, 42
-_CPU_NAMES = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S MXFP4 NVFP4 TQ1_0 TQ2_0"
-CPU_TYPES = {name: Type[name] for name in _CPU_NAMES.split()} | {"Q1_0": Q1_0, "Q2_0": Q2_0}
 
 
 def block_values(type):
-    return gguf.GGML_QUANT_SIZES[type][0]
+    return SIZES[type][0]
 
 
 def random_weight(type, rows, columns, device="cpu"):
@@ -40,30 +66,52 @@ def random_weight(type, rows, columns, device="cpu"):
     if type in UNQUANTIZED:
         values = 0.05 * torch.randn(rows, columns, device=device)
         return values.to(UNQUANTIZED[type]).view(torch.uint8)
-    values, size = gguf.GGML_QUANT_SIZES[type]
+    values, size = SIZES[type]
     blocks = torch.randint(256, (rows, columns // values, size), dtype=torch.uint8, device=device)
     fields, largest = QUANTIZED[type]
+
+    def scales():
+        drawn = torch.randn(rows, columns // values, 1, device=device) * 0.2 / largest
+        return drawn.half().view(torch.uint8)
+
     for at in fields:
-        scales = torch.randn(rows, columns // values, 1, device=device) * 0.2 / largest
-        blocks[..., at : at + 2] = scales.half().view(torch.uint8)
-    return blocks.flatten(
-        1
-    ).clone()  # As a view it would bring its base's sizes into compiled code.
+        blocks[..., at : at + 2] = scales()
+    if type == Type.IQ1_M:  # Its scale is the top nibbles of four bytes.
+        nibbles = torch.stack([(scale := scales()) << 4, scale & 0xF0], -1).flatten(-2)
+        blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles
+    elif type == Type.MXFP4:
+        blocks[..., 0] = 119 + blocks[..., 0] % 4
+    elif type == Type.NVFP4:
+        blocks[..., :4] %= 24
+    # As a view it would bring its base's sizes into compiled code.
+    return blocks.flatten(1).clone()
+
+
+def _newer_values(raw, type):
+    if type == NewerType.F8_E4M3:
+        return raw.view(torch.float8_e4m3fn).float()
+    blocks = raw.unflatten(-1, (-1, 18))
+    bits = 1 if type == NewerType.Q1_0 else 2
+    quants = (blocks[..., 2:, None] >> torch.arange(0, 8, bits) & 2**bits - 1).flatten(-2)
+    scales = blocks[..., :2].clone(memory_format=torch.contiguous_format).view(torch.float16)
+    return (scales.float() * (quants * (2 // bits) - 1)).flatten(-2)
 
 
 @functools.lru_cache(maxsize=1)
 def _values(data, version, type):
-    values, size = gguf.GGML_QUANT_SIZES[type]
+    values, size = SIZES[type]
     raw = data.cpu().contiguous().view(torch.uint8)
     shape = (*raw.shape[:-1], raw.shape[-1] // size * values)
     if raw.numel() == 0:
         return torch.empty(shape, device=data.device)
+    if type in list(NewerType):
+        return _newer_values(raw, type).to(data.device)
     with np.errstate(all="ignore"):
-        return torch.from_numpy(gguf.quants.dequantize(raw.numpy(), type)).to(data.device)
+        return torch.from_numpy(gguf.quants.dequantize(raw.numpy(), Type(type))).to(data.device)
 
 
 def values_of(data, type):
-    return _values(data, data._version, Type(type))
+    return _values(data, data._version, int(type))
 
 
 def assert_same_bits(actual, expected):

@@ -68,6 +68,7 @@ def _invalid_attention(make):
     yield ragged | {"cu_seqlens_q": make.integers(4)}, r"\[batch \+ 1\], which begins with 5"
     yield ragged | {"max_queries": -1}, "max_queries must not be negative"
     yield {"max_queries": 2}, "max_queries needs cu_seqlens_q"
+    yield {"gate": make.normal(4, 2, 4)}, "gate must have the shape of q"
     yield {"window": 0}, "window must be positive, but is 0"
     yield {"window": 3, "causal": False}, "window needs causal=True"
     yield {"lookahead": -1}, "lookahead must not be negative, but is -1"

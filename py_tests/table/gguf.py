@@ -19,6 +19,22 @@ def _weight(make, rows, columns, type=Type.Q5_0):
     return {"data": random_weight(type, rows, _whole(columns)).to(make.device), "type": int(type)}
 
 
+def _scaled(data, type, scale=None):
+    return (
+        values_of(data, type) if scale is None else values_of(data, type).double() * scale[:, None]
+    )
+
+
+def _scale(make, rows):
+    """Powers of two, so that a weight is still rounded only once."""
+    return {"scale": 2.0 ** make.integers(rows, low=-3, high=3).float()}
+
+
+def _invalid_scale(make):
+    yield {"scale": make.normal(3)}, r"scale must have one value for each of the \d+ rows of data"
+    yield {"scale": make.normal(11).half()}, "scale must be float32, but is float16"
+
+
 def _whole(columns):
     return -(-columns // 32) * 32
 
@@ -30,7 +46,7 @@ def _bytes(make, *shape):
 def _invalid_weight(make):
     data = _bytes(make, 4, 143)
     yield {"data": data, "type": 12}, "a row of data must be whole Q4_K blocks of 144 .* 143 bytes"
-    yield {"type": 99}, r"type must be one of Q4_0 \(2\), .*Q2_0 \(42\), but is unknown \(99\)"
+    yield {"type": 99}, r"type must be one of Q4_0 \(2\), .*F8_E4M3 \(43\), but is unknown \(99\)"
     yield {"type": 15}, r"but is Q8_K \(15\)"
     yield {"type": 2**32 + 6}, "but is unknown"
     yield {"data": data.to(torch.int8)}, "data must be uint8, but is int8"
@@ -80,11 +96,12 @@ def _linear(make, rows, columns):
     return {"x": x, **_weight(make, 11, columns), "bias": make.normal(11)}
 
 
-def check_linear(result, x, data, type, bias=None):
-    assert_product(result, x, values_of(data, type), bias)
+def check_linear(result, x, data, type, bias=None, scale=None):
+    assert_product(result, x, _scaled(data, type, scale), bias)
 
 
 def _invalid_linear(make):
+    yield from _invalid_scale(make)
     yield from _invalid_weight(make)
     yield {"x": make.normal(4, 33)}, r"x must end in the 32 values of a Q5_0 row .*\[4, 33\]"
     yield {"x": make.normal()}, r"x must be \[..., features\]"
@@ -94,6 +111,7 @@ def _invalid_linear(make):
 
 
 def _linear_variants(make):
+    yield _linear(make, 3, 64) | _scale(make, 11)
     yield {"x": make.normal(3, 64), **_weight(make, 0, 64)}
     yield {"x": make.normal(256), **_weight(make, 5, 256, Type.Q6_K), "bias": make.normal(5)}
     yield {
@@ -117,10 +135,10 @@ GATES = {
 }
 
 
-def check_gated(result, x, data, type, bias=None, activation="silu"):
+def check_gated(result, x, data, type, bias=None, activation="silu", scale=None):
     assert (result.dtype, result.shape) == (x.dtype, (*x.shape[:-1], len(data) // 2))
     if result.numel() > 0:
-        _assert_gated(result, *product_and_bound(x, values_of(data, type), bias), activation)
+        _assert_gated(result, *product_and_bound(x, _scaled(data, type, scale), bias), activation)
 
 
 def _assert_gated(result, products, errors, activation):
@@ -134,6 +152,7 @@ def _assert_gated(result, products, errors, activation):
 
 
 def _invalid_gated(make):
+    yield from _invalid_scale(make)
     yield from _invalid_weight(make)
     yield {"x": make.normal(4, 33)}, "x must end in the 32 values of a Q5_0 row"
     yield _weight(make, 11, 32), "data must have the rows of gate and up in turn, but has 11 rows"
@@ -163,9 +182,18 @@ def _normed(make, rows, columns):
 
 
 def check_normed(
-    result, x, norm_weight, epsilon, data, types, biases=None, gated=False, activation="silu"
+    result,
+    x,
+    norm_weight,
+    epsilon,
+    data,
+    types,
+    biases=None,
+    gated=False,
+    activation="silu",
+    scales=None,
 ):
-    weight = torch.cat(list(map(values_of, data, types)))
+    weight = torch.cat(list(map(_scaled, data, types, scales or [None] * len(data))))
     assert (result.dtype, result.shape) == (x.dtype, (*x.shape[:-1], len(weight) // (1 + gated)))
     if result.numel() == 0:
         return
@@ -181,6 +209,7 @@ def check_normed(
 
 def _invalid_normed(make):
     yield {"x": make.normal(4, 33)}, "x must end in the 32 values of a Q5_0 row"
+    yield {"scales": [make.normal(11)]}, "any scales need one for each of the 2 parts"
     yield {"types": [6, 99]}, "type must be one of"
     yield {"types": [6]}, "one for each, but their lengths are 2, 1 and 2"
     yield {"data": [], "types": [], "biases": []}, "data needs at least one part"
@@ -202,6 +231,7 @@ def _normed_variants(make):
     yield _normed(make, 3, 64) | {"norm_weight": wide.normal(64), "biases": None}
     yield _normed(make, 3, 64) | {"biases_0": torch._neg_view(make.normal(11))}
     yield _normed(make, 3, 64) | {"data_0": _weight(make, 0, 64)["data"], "biases": []}
+    yield _normed(make, 3, 64) | {"scales": [_scale(make, rows)["scale"] for rows in (11, 4)]}
     for gated in _gated_variants(make):
         x, data, type, *options = gated.values()
         part = {"data": [data], "types": [type], "biases": options[:1], "gated": True}
@@ -210,11 +240,13 @@ def _normed_variants(make):
 
 
 def _invalid_backward(make):
+    yield from _invalid_scale(make)
     yield from _invalid_weight(make)
     yield {"grad_output": make.normal(4, 5)}, r"grad_output must end in the 11 rows .*\[4, 5\]"
 
 
 def _backward_variants(make):
+    yield {"grad_output": make.normal(3, 11), **_weight(make, 11, 64), **_scale(make, 11)}
     yield {"grad_output": make.normal(3, 0), **_weight(make, 0, 64)}
     yield {"grad_output": make.normal(2, 5, 130), **_weight(make, 130, 512, Type.Q4_K)}
 
@@ -275,7 +307,10 @@ ROWS = [
         },
         check_gated,
         _invalid_gated,
-        _gated_variants,
+        lambda make: [
+            *_gated_variants(make),
+            {"x": make.normal(3, 64), **_weight(make, 12, 64), **_scale(make, 12)},
+        ],
         **PRODUCTS | {"derivatives": 1},
     ),
     Operator(
@@ -293,8 +328,8 @@ ROWS = [
             "grad_output": make.normal(rows, 11),
             **_weight(make, 11, columns),
         },
-        lambda result, grad_output, data, type: assert_product(
-            result, grad_output, values_of(data, type).T
+        lambda result, grad_output, **weight: assert_product(
+            result, grad_output, _scaled(**weight).T
         ),
         _invalid_backward,
         _backward_variants,

@@ -90,6 +90,9 @@ def _write_variants(make):
         normed = write_arguments(make, 9, 5, (5, 1), dim) | rotation(make, (9,), pairs) | norms
         yield normed | {"k_norm": norms["k_norm"].float(), "interleaved": True}
         yield normed | {"interleaved": True}
+        yield normed | {
+            name: make.as_dtype(torch.float32).normal(dim) for name in ("q_norm", "k_norm")
+        }
         yield normed
 
 

@@ -39,6 +39,7 @@ from opkiln.gguf import (
     gguf_normed_linear,
     split_q4k,
 )
+from opkiln.linear_attention import causal_conv1d, gated_delta_rule
 from opkiln.lora import lora_add
 from opkiln.norm import (
     batch_norm_backward,
@@ -75,11 +76,13 @@ __all__ = [
     "batch_norm_train",
     "batch_norm_train_backward",
     "batched_matmul",
+    "causal_conv1d",
     "compat",
     "dequant_gguf_q4k",
     "dequant_gguf_q4k_batched",
     "filter_logits",
     "flash_attention_paged",
+    "gated_delta_rule",
     "gelu_backward",
     "gelu_double_backward",
     "gelu_forward",

@@ -18,11 +18,12 @@ def flash_attention_paged(
     batch_invariant: bool = False,
     max_queries: int | None = None,
     lookahead: int = 0,
+    gate: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the result and its log-sum-exp.
 
     `q` is [batch, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`. `seq_lens`
-    counts each sequence's keys, the new ones included.
+    counts each sequence's keys, the new ones included. The result is multiplied by sigmoid(gate).
     """
     return torch.ops.opkiln.flash_attention_paged(
         q,
@@ -38,6 +39,7 @@ def flash_attention_paged(
         batch_invariant=batch_invariant,
         max_queries=max_queries,
         lookahead=lookahead,
+        gate=gate,
     )
 
 

@@ -1,6 +1,7 @@
 """Operators on the blocks of a GGUF file.
 
 `data` is uint8 [..., rows, bytes_per_row], exactly as the file has it, and `type` is ggml's id.
+A `scale` is a frozen float32 factor for each row of the weight.
 """
 
 import torch
@@ -14,22 +15,29 @@ def gguf_dequantize(data: Tensor, type: int, dtype: torch.dtype) -> Tensor:
     return torch.ops.opkiln.gguf_dequantize(data, type, dtype)
 
 
-def gguf_linear(x: Tensor, data: Tensor, type: int, bias: Tensor | None = None) -> Tensor:
+def gguf_linear(
+    x: Tensor, data: Tensor, type: int, bias: Tensor | None = None, scale: Tensor | None = None
+) -> Tensor:
     """x @ W.T + bias, where the bias is a row or has the result's shape.
 
     It is differentiable in x and bias, and casts them under autocast.
     """
-    return torch.ops.opkiln.gguf_linear(x, data, type, bias)
+    return torch.ops.opkiln.gguf_linear(x, data, type, bias, scale)
 
 
 def gguf_gated_linear(
-    x: Tensor, data: Tensor, type: int, bias: Tensor | None = None, activation: str = "silu"
+    x: Tensor,
+    data: Tensor,
+    type: int,
+    bias: Tensor | None = None,
+    activation: str = "silu",
+    scale: Tensor | None = None,
 ) -> Tensor:
     """activation(x @ gate.T) * (x @ up.T), where `data` and `bias` have gate and up in turn.
 
     The activation is "silu", "gelu_tanh" or "clamped_swiglu".
     """
-    return torch.ops.opkiln.gguf_gated_linear(x, data, type, bias, activation)
+    return torch.ops.opkiln.gguf_gated_linear(x, data, type, bias, activation, scale)
 
 
 def gguf_normed_linear(
@@ -41,19 +49,22 @@ def gguf_normed_linear(
     biases: list[Tensor] | None = None,
     gated: bool = False,
     activation: str = "silu",
+    scales: list[Tensor] | None = None,
 ) -> Tensor:
     """`gguf_linear` of `rms_norm(x, norm_weight, epsilon)` with each part of `data`, side by side.
 
     With `gated` it is `gguf_gated_linear`, and there is one part.
     """
     return torch.ops.opkiln.gguf_normed_linear(
-        x, norm_weight, epsilon, data, types, biases, gated, activation
+        x, norm_weight, epsilon, data, types, biases, gated, activation, scales
     )
 
 
-def gguf_linear_backward(grad_output: Tensor, data: Tensor, type: int) -> Tensor:
+def gguf_linear_backward(
+    grad_output: Tensor, data: Tensor, type: int, scale: Tensor | None = None
+) -> Tensor:
     """grad_output @ W."""
-    return torch.ops.opkiln.gguf_linear_backward(grad_output, data, type)
+    return torch.ops.opkiln.gguf_linear_backward(grad_output, data, type, scale)
 
 
 def gguf_embedding(ids: Tensor, data: Tensor, type: int, dtype: torch.dtype) -> Tensor:

@@ -68,8 +68,6 @@ class GgufFile:
         """The tensor's bytes as uint8 [..., bytes_per_row], and its ggml type."""
         with reading():
             data, (type, _) = self._native.packed(name), self._native.type_and_shape(name)
-        with self._blaming(name):  # Some types have kernels for the CPU only.
-            gguf_dequantize(data.new_empty(0, device=device), type, torch.float32)
         return PackedTensor(data.to(device), type)
 
     def dense(
@@ -79,16 +77,21 @@ class GgufFile:
         return gguf_dequantize(*self.packed(name, device), dtype)
 
     def linear(self, name: str, device: Device = "cpu") -> GgufLinear:
-        """The layer with the tensors `name`.weight and, if the file has it, `name`.bias."""
+        """The layer with the tensors `name`.weight and, if the file has them, .bias and .scale."""
         weight = self.packed(f"{name}.weight", device)
-        bias = self.dense(f"{name}.bias", device=device) if f"{name}.bias" in self else None
+        bias, scale = (
+            self.dense(f"{name}.{part}", device=device) if f"{name}.{part}" in self else None
+            for part in ("bias", "scale")
+        )
         with self._blaming(f"{name}.weight"):
-            return GgufLinear(*weight, bias)
+            return GgufLinear(*weight, bias, scale)
 
     def embedding(
         self, name: str, dtype: torch.dtype | None = None, device: Device = "cpu"
     ) -> GgufEmbedding:
         """The table with the tensor `name`.weight."""
+        if f"{name}.scale" in self:
+            raise GgufError(f"{self.path} has {name}.scale, which an embedding does not apply")
         weight = self.packed(f"{name}.weight", device)
         with self._blaming(f"{name}.weight"):
             return GgufEmbedding(*weight, dtype)

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 from tqdm import tqdm
 
+from opkiln import _hf_qwen35
 from opkiln.gguf_file import Device, GgufFile
 from opkiln.llm import Architecture
 from opkiln.llm.decoder import default_dtype
@@ -31,6 +32,7 @@ _NORMS = {
     "attn_q_norm": "self_attn.q_norm",
     "attn_k_norm": "self_attn.k_norm",
     "ffn_norm": "post_attention_layernorm",
+    "post_attention_norm": "post_attention_layernorm",
 }
 
 
@@ -50,14 +52,27 @@ class _TiedHead(PackedLinear):
         return super()._apply(fn, recurse)
 
 
-def _empty_model(shape: Architecture) -> Any:
+class _ReorderedLinear(PackedLinear):
+    """For a weight whose columns, which cannot move, lie in another order than its input's."""
+
+    columns: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.index_select(-1, self.columns))
+
+
+def _empty_model(file: GgufFile, shape: Architecture) -> Any:
     tokens = {
         f"{name}_token_id": shape.special_tokens[role]
         for name, role in (("bos", "bos"), ("eos", "eos"), ("pad", "padding"))
     }
-    window = {"sliding_window": shape.window} if shape.window else {}
+    kind, options = shape.name, dict[str, Any]()
+    if shape.window:
+        kind, options = "mistral", {"sliding_window": shape.window}
+    elif shape.name == "qwen35":
+        kind, options = "qwen3_5_text", _hf_qwen35.config_options(file, shape)
     config = transformers.AutoConfig.for_model(
-        "mistral" if window else shape.name,
+        kind,
         vocab_size=shape.vocabulary,
         hidden_size=shape.width,
         intermediate_size=shape.hidden,
@@ -70,7 +85,7 @@ def _empty_model(shape: Architecture) -> Any:
         rope_parameters={"rope_type": "default", "rope_theta": shape.rope_base},
         tie_word_embeddings=False,  # The bytes are shared here, where transformers does not look.
         **tokens,
-        **window,
+        **options,
     )
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
@@ -87,48 +102,60 @@ def from_gguf(
     dtype: torch.dtype | None = None,
     shows_progress: bool = False,
 ) -> Any:
-    """A Llama, Qwen2 or Qwen3 model of transformers, frozen, with the file's weights left packed.
+    """A model of transformers, frozen, with the file's weights left packed.
 
     Activations are bfloat16 on a GPU and float32 on the CPU, unless `dtype` says otherwise.
     """
     file = GgufFile(path)
     shape = Architecture(file)
     dtype = dtype or default_dtype(device)
-    model = _empty_model(shape)
+    model = _empty_model(file, shape)
 
-    def stored_linear(name: str) -> GgufLinear:
-        prefix, _, letter = name.rpartition("attn_")
-        if letter not in ("q", "k", "v") or f"{prefix}attn_qkv.weight" not in file:
-            return file.linear(name, device)
-        merged = file.linear(f"{prefix}attn_qkv")
-        sizes = [count * shape.head_dim for count in (shape.heads, shape.kv_heads, shape.kv_heads)]
-        rows = torch.arange(sum(sizes)).split(sizes)["qkv".index(letter)]
-        bias = None if merged.bias is None else merged.bias[rows]
-        return GgufLinear(merged.weight[rows], merged.ggml_type, bias).to(device)
+    like = torch.empty(0, dtype=dtype, device=device)
+    is_qwen35 = shape.name == "qwen35"
 
-    def linear(name: str) -> PackedLinear:
-        layer = stored_linear(name).to(dtype)
-        weight, bias = layer.weight, layer.bias
-        if shape.is_interleaved and name.endswith(("attn_q", "attn_k")):
-            # Back to transformers' order. Whole rows move, so no block is unpacked.
-            rows = (
-                torch.arange(len(weight), device=device)
-                .view(-1, shape.head_dim // 2, 2)
-                .mT.flatten()
-            )
-            return PackedLinear(weight[rows], layer.ggml_type, None if bias is None else bias[rows])
-        return PackedLinear(weight, layer.ggml_type, bias)
+    def linear(
+        name: str, rows: Tensor | None = None, columns: Tensor | None = None
+    ) -> PackedLinear:
+        layer = file.linear(name, device).to(dtype)
+        parts: list[Any] = [layer.weight, layer.bias, layer.scale]
+        if rows is not None:  # Whole rows move, so no block is unpacked.
+            parts = [None if part is None else part[rows.to(device)] for part in parts]
+        kind = PackedLinear if columns is None else _ReorderedLinear
+        packed = kind(parts[0], layer.ggml_type, *parts[1:])
+        if columns is not None:
+            packed.register_buffer("columns", columns.to(device), persistent=False)
+        return packed
+
+    def block_linear(block: str, name: str) -> PackedLinear:
+        if name not in ("attn_q", "attn_k", "attn_v"):
+            return linear(f"{block}.{name}")
+        heads = [shape.heads * (1 + is_qwen35), shape.kv_heads, shape.kv_heads]
+        place = "qkv".index(name[-1])
+        rows = torch.arange(heads[place] * shape.head_dim)
+        is_permuted = shape.is_interleaved and name != "attn_v"
+        if is_permuted:
+            rows = rows.view(
+                -1, shape.head_dim // 2, 2
+            ).mT.flatten()  # Back to transformers' order.
+        if f"{block}.attn_qkv.weight" in file:
+            return linear(f"{block}.attn_qkv", sum(heads[:place]) * shape.head_dim + rows)
+        return linear(f"{block}.{name}", rows if is_permuted else None)
 
     def fill_norm(module: torch.nn.Module, name: str) -> None:
-        module.weight = torch.nn.Parameter(file.dense(f"{name}.weight", dtype, device))
+        # Qwen 3.5 adds 1 to these, and its files hold the sum.
+        module.weight = torch.nn.Parameter((file.dense(f"{name}.weight") - int(is_qwen35)).to(like))
 
     body = model.model
     with tqdm(
         body.layers, "Loading", unit="layer", leave=False, disable=not shows_progress
     ) as layers:
         for index, layer in enumerate(layers):
+            if hasattr(layer, "linear_attn"):
+                _hf_qwen35.fill_delta_net(layer.linear_attn, file, f"blk.{index}", linear, like)
             for stored, name in _LINEARS.items():
-                layer.set_submodule(name, linear(f"blk.{index}.{stored}"))
+                if hasattr(layer, name.partition(".")[0]):
+                    layer.set_submodule(name, block_linear(f"blk.{index}", stored))
             for stored, name in _NORMS.items():
                 if f"blk.{index}.{stored}.weight" in file:
                     fill_norm(layer.get_submodule(name), f"blk.{index}.{stored}")
@@ -139,7 +166,6 @@ def from_gguf(
     else:
         bias = file.dense("output.bias", dtype, device) if "output.bias" in file else None
         model.lm_head = _TiedHead(table, bias)
-    like = torch.empty(0, dtype=dtype, device=device)
     for name, _ in list(body.rotary_emb.named_buffers()):
         setattr(body.rotary_emb, name, shape.load(file, "frequencies", like).float())
     body.rotary_emb.attention_scaling = shape.rope_scale

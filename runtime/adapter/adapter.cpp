@@ -5,6 +5,7 @@
 #include "runtime/adapter/adapter.h"
 
 #include <ATen/core/grad_mode.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
 
 #include <atomic>
@@ -73,6 +74,13 @@ const LoraTarget& target_of(const Network& network, const std::string& name,
   return target;
 }
 
+// Along the first dimension, from transformers' order to the file's.
+Tensor reordered(const Tensor& factor, const HeadOrder& order) {
+  const Tensor heads =
+      factor.slice(0, order.first).unflatten(0, {-1, order.outer, order.inner, order.size});
+  return at::cat({factor.slice(0, 0, order.first), heads.transpose(1, 2).flatten(0, 3)});
+}
+
 llm::Adapter assemble(const llm::Model& model, const LoraUpdates& updates, RowOrder order,
                       const std::string& source) {
   if (updates.empty()) throw gguf::Error(source + " has no LoRA factors");
@@ -99,9 +107,12 @@ llm::Adapter assemble(const llm::Model& model, const LoraUpdates& updates, RowOr
     const int64_t rank = update.a.size(0);
     const int64_t first = ranks[target.site] -= rank;
     Tensor b = update.b.to(at::kFloat).mul(update.scale);
-    if (order == RowOrder::kOfTransformers && target.permuted_head > 0)
-      b = b.unflatten(0, {-1, 2, target.permuted_head / 2}).transpose(1, 2).flatten(0, 2);
-    sites[target.site].a.narrow(0, first, rank).copy_(update.a);
+    Tensor a = update.a;
+    if (order == RowOrder::kOfTransformers && rank > 0) {
+      a = reordered(a.t(), target.column_order).t();
+      b = reordered(b, target.row_order);
+    }
+    sites[target.site].a.narrow(0, first, rank).copy_(a);
     sites[target.site]
         .b
         .slice(0, target.first_row, target.first_row + target.rows * target.row_step,

@@ -44,7 +44,7 @@ void check_inputs(const Tensor& tokens, const Tensor& starts, const Tensor& page
 
 // A row that starts below 0 or ends past its table stores nothing, and attention makes it NaN.
 Batch batch_of(const Tensor& starts, const c10::SymInt& length, const Tensor& page_table,
-               const c10::SymInt& page_size) {
+               const c10::SymInt& page_size, bool has_states) {
   const Tensor is_bad =
       starts.lt(0).logical_or(starts.gt(page_table.sym_size(1) * page_size - length));
   const Tensor positions =
@@ -52,10 +52,16 @@ Batch batch_of(const Tensor& starts, const c10::SymInt& length, const Tensor& pa
   const Tensor columns = positions.div(page_size, "floor").masked_fill(is_bad.unsqueeze(1), 0);
   const Tensor pages = page_table.gather(1, columns).to(at::kLong).clamp(-1, INT32_MAX);
   const Tensor slots = pages.mul(page_size).add(positions.remainder(page_size));
-  return {.positions = positions.flatten(),
-          .slots = slots.masked_fill(is_bad.unsqueeze(1), -1).flatten(),
-          .page_table = page_table,
-          .lengths = starts.add(length).masked_fill(is_bad, -1)};
+  Batch batch{.positions = positions.flatten(),
+              .slots = slots.masked_fill(is_bad.unsqueeze(1), -1).flatten(),
+              .page_table = page_table,
+              .lengths = starts.add(length).masked_fill(is_bad, -1)};
+  if (has_states) {
+    const Tensor rows = at::arange(starts.sym_size(0), starts.options());
+    batch.state_slots = rows.masked_fill(is_bad, -1);
+    batch.initial_slots = rows.masked_fill(starts.eq(0), -1);
+  }
+  return batch;
 }
 
 Tensor decoder(std::string_view description, at::TensorList weights, at::TensorList caches,
@@ -63,12 +69,20 @@ Tensor decoder(std::string_view description, at::TensorList weights, at::TensorL
   const SharedNetwork network = described_network(description);
   TORCH_CHECK(weights.size() == network->recipes.size(), kDecoder, "weights must be ",
               network->recipes.size(), " tensors, but are ", weights.size());
-  TORCH_CHECK(caches.size() == 2 * network->caches.size() && caches[0].dim() == 4, kDecoder,
-              "caches must be the ", 2 * network->caches.size(), " tensors of new_caches");
+  const size_t paged = 2 * network->caches.size();
+  const size_t recurrent = network->state_shapes.size();
+  TORCH_CHECK(caches.size() == paged + recurrent && caches[0].dim() == 4, kDecoder,
+              "caches must be the ", paged + recurrent, " tensors of new_caches");
   check_inputs(tokens, starts, page_table);
+  if (recurrent > 0) {
+    TORCH_SYM_CHECK(tokens.sym_size(0).sym_le(caches.back().sym_size(0)), kDecoder,
+                    "caches have the state of ", caches.back().sym_size(0),
+                    " sequences, but tokens has ", tokens.sym_size(0), " rows");
+  }
   const c10::SymInt length = tokens.sym_size(1);
-  const Pass pass{weights, caches[0].scalar_type(), caches,
-                  batch_of(starts.to(at::kLong), length, page_table, caches[0].sym_size(1))};
+  const Pass pass{
+      weights, caches[0].scalar_type(), caches.slice(0, paged), caches.slice(paged),
+      batch_of(starts.to(at::kLong), length, page_table, caches[0].sym_size(1), recurrent > 0)};
   const Tensor states = network->states(pass, tokens.flatten());
   return network->logits(
       pass, states.view_symint({tokens.sym_size(0), length, states.sym_size(1)}).select(1, -1));

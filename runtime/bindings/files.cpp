@@ -181,6 +181,7 @@ void bind_network(torch::Library& library) {
                shapes.push_back({llm::kPageSize, heads, dim});
              return shapes;
            })
+      .def("state_shapes", [](Self self) { return self->value->state_shapes; })
       .def("names_and_types",
            [](Self self) {
              std::vector<std::tuple<std::string, int64_t>> weights;

@@ -1,35 +1,54 @@
-// The keys and values of every layer. It starts empty, and grows within a budget.
+// What every layer keeps: pages of keys and values, and slots of recurrent state. Both start empty,
+// and grow within one budget.
 #pragma once
 
+#include "runtime/engine/pool.h"
 #include "runtime/models/network.h"
 
 namespace opkiln::runtime {
+
+struct CacheSize {
+  int64_t pages = 0;
+  int64_t states = 0;
+
+  bool operator==(const CacheSize&) const = default;
+};
+
+struct CacheDemand {
+  CacheSize needed;
+  CacheSize wanted;
+  int64_t snapshots = 0;  // further states that would be of use
+};
 
 class Cache {
  public:
   Cache(llm::Model model, std::optional<int64_t> budget);
 
-  int64_t pages() const { return pages_; }
-  int64_t page_bytes() const { return page_bytes_; }
-  at::TensorList tensors() const { return tensors_; }
+  CacheSize size() const { return {pages_.size(), states_.size()}; }
+  int64_t bytes_of(CacheSize size) const {
+    return size.pages * pages_.unit_bytes() + size.states * states_.unit_bytes();
+  }
+  // What its first growth takes at least, if there is room.
+  int64_t least_pages() const;
+  bool has_states() const { return states_.unit_bytes() > 0; }
+  at::TensorList keys_and_values() const { return pages_.tensors(); }
+  at::TensorList states() const { return states_.tensors(); }
 
   // The size to grow to. It is the present one if the budget allows no gain that is worth a copy.
-  int64_t next_size(int64_t needed, int64_t wanted) const;
-  // Grows to `pages`, or to fewer if the memory is not there after all. Addresses change.
-  void grow(int64_t pages);
+  CacheSize next_size(const CacheDemand& demand) const;
+  // Grows to `size`, or to less if the memory is not there after all. Addresses change.
+  void grow(CacheSize size);
   void release();
   // Memory that the allocator refused may be free by now.
-  void forget_refusal() { refused_pages_ = INT32_MAX; }
+  void forget_refusal();
 
  private:
-  void resize(int64_t pages);
+  int64_t room() const;
 
   llm::Model model_;
   std::optional<int64_t> budget_;
-  int64_t page_bytes_ = 0;
-  int64_t pages_ = 0;
-  int64_t refused_pages_ = INT32_MAX;  // the allocator has refused this many
-  std::vector<at::Tensor> tensors_;
+  Pool pages_;
+  Pool states_;
 };
 
 }  // namespace opkiln::runtime

@@ -26,22 +26,22 @@ class Engine::State {
       : model_(std::move(model)),
         options_(std::move(options)),
         runner_(model_, options_),
-        scheduler_(options_, [this](int64_t needed, int64_t wanted) {
-          return runner_.grow_cache(needed, wanted);
-        }) {
+        scheduler_(options_, runner_.cache(),
+                   [this](const runtime::CacheDemand& demand) { runner_.grow_cache(demand); }) {
     TORCH_CHECK_VALUE(options_.chunk >= 1, "chunk must be at least 1, but is ", options_.chunk);
     TORCH_CHECK_VALUE(options_.max_batch >= 1, "max_batch must be at least 1, but is ",
                       options_.max_batch);
-    const int64_t page = runner_.cache().page_bytes();
+    const int64_t page = bytes_for(1);
     TORCH_CHECK_VALUE(options_.memory.value_or(page) >= page, "memory must be at least the ",
-                      grouped(page), " bytes of one page, but is ", options_.memory.value_or(0));
+                      grouped(page), " bytes of one page",
+                      runner_.cache().has_states() ? " and one state" : "", ", but is ",
+                      options_.memory.value_or(0));
   }
 
   int64_t add(Request given) {
     const auto request =
         std::make_shared<const Request>(runtime::checked(std::move(given), model_));
-    const int64_t bytes =
-        runtime::pages_for(std::ssize(request->prompt)) * runner_.cache().page_bytes();
+    const int64_t bytes = bytes_for(std::ssize(request->prompt));
     TORCH_CHECK_VALUE(bytes <= options_.memory.value_or(bytes), "the prompt needs ", grouped(bytes),
                       " bytes of cache, but memory is ", grouped(options_.memory.value_or(0)));
     if (live_.empty()) runner_.forget_refusal();
@@ -101,7 +101,7 @@ class Engine::State {
 
   EngineStats stats() const {
     EngineStats stats = scheduler_.stats();
-    stats.cache_bytes = stats.pages * runner_.cache().page_bytes();
+    stats.cache_bytes = runner_.cache().bytes_of(runner_.cache().size());
     stats.graphs = runner_.graphs();
     return stats;
   }
@@ -109,7 +109,14 @@ class Engine::State {
   std::mutex mutex;
 
  private:
+  // Of one sequence.
+  int64_t bytes_for(int64_t tokens) const {
+    return runner_.cache().bytes_of({runtime::pages_for(tokens), 1});
+  }
+
   void advance() {
+    // Neither part of the cache can shrink, so both start again.
+    if (std::exchange(is_lopsided_, false)) release_memory();
     if (!ahead_) ahead_ = launch(at::Tensor());
     if (!ahead_) return;
     const runtime::Step step = *std::exchange(ahead_, std::nullopt);
@@ -123,10 +130,12 @@ class Engine::State {
   std::optional<runtime::Step> launch(const at::Tensor& drawn) {
     if (scheduler_.has_waiting()) notice_new_weights();
     runtime::Schedule schedule = scheduler_.next();
+    is_lopsided_ |= schedule.is_lopsided;
     for (const std::shared_ptr<Sequence>& sequence : schedule.too_long) {
-      outputs_.push_back(sequence->fail(runtime::join(
-          "the request has reached ", grouped(sequence->length()),
-          " tokens, and the cache has memory for ", grouped(runner_.cache().pages() * kPageSize))));
+      outputs_.push_back(
+          sequence->fail(runtime::join("the request has reached ", grouped(sequence->length()),
+                                       " tokens, and the cache has memory for ",
+                                       grouped(runner_.cache().size().pages * kPageSize))));
       end(*sequence);
     }
     if (schedule.works.empty()) return std::nullopt;
@@ -160,6 +169,7 @@ class Engine::State {
   std::vector<Output> outputs_;
   int64_t next_id_ = 0;
   int64_t weight_writes_ = 0;
+  bool is_lopsided_ = false;
 };
 
 Engine::Engine(Model model, EngineOptions options)

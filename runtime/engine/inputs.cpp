@@ -24,6 +24,7 @@ int64_t width_class(int64_t pages) { return std::bit_ceil<uint64_t>(std::max<int
 
 StepInputs::StepInputs(const std::vector<Work>& works, bool pads_decode) {
   measure(works, pads_decode);
+  if (works[0].slot != kNoSlot) write_states(works);
   write_network(works);
   write_sampler(works);
 }
@@ -55,6 +56,18 @@ StepInputs::Span StepInputs::reserve(int64_t size, int64_t fill) {
   const Span span{words(), size};
   words_.resize(words() + size, fill);
   return span;
+}
+
+void StepInputs::write_states(const std::vector<Work>& works) {
+  state_slots_ = reserve(shape.sequences, kNoSlot);
+  initial_slots_ = reserve(shape.sequences, kNoSlot);
+  checkpoints_ = reserve(2 * shape.sequences, kNoSlot);
+  for (int64_t row = 0; row < std::ssize(works); ++row) {
+    words_[state_slots_.start + row] = works[row].slot;
+    words_[initial_slots_.start + row] = works[row].initial_slot;
+    words_[checkpoints_.start + 2 * row] = works[row].checkpoint_slot;
+    words_[checkpoints_.start + 2 * row + 1] = works[row].checkpoint;
+  }
 }
 
 void StepInputs::write_network(const std::vector<Work>& works) {
@@ -133,6 +146,11 @@ Batch StepInputs::batch() const {
   if (shape.is_ragged()) {
     batch.cu_seqlens_q = view(cu_seqlens_);
     batch.max_queries = shape.max_queries;
+  }
+  if (state_slots_.size > 0) {
+    batch.state_slots = view(state_slots_);
+    batch.initial_slots = view(initial_slots_);
+    batch.checkpoints = view(checkpoints_).view({shape.sequences, 2});
   }
   return batch;
 }

@@ -59,6 +59,7 @@ class StepInputs {
 
   void measure(const std::vector<Work>& works, bool pads_decode);
   void write_network(const std::vector<Work>& works);
+  void write_states(const std::vector<Work>& works);
   void write_sampler(const std::vector<Work>& works);
   Span reserve(int64_t size, int64_t fill = 0);
   at::Tensor view(Span span) const { return buffer_.narrow(0, span.start, span.size); }
@@ -67,6 +68,7 @@ class StepInputs {
   std::vector<int64_t> words_;
   at::Tensor buffer_;
   Span tokens_, positions_, slots_, adapter_ids_, lengths_, cu_seqlens_, table_, drawn_rows_;
+  Span state_slots_, initial_slots_, checkpoints_;
   Span last_tokens_, seeds_, offsets_, top_k_, temperature_, top_p_, min_p_;
 };
 

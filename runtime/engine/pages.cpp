@@ -10,8 +10,8 @@ size_t PageManager::Hash::operator()(const Key& key) const {
 }
 
 PageManager::Key PageManager::next_key(const PageList& list, std::span<const int64_t> tokens) {
-  Key key{list.parent, list.adapter, {}};
-  std::copy_n(tokens.begin() + list.published * kPageSize, kPageSize, key.tokens.begin());
+  Key key{list.serials.empty() ? list.root : list.serials.back(), list.adapter, {}};
+  std::copy_n(tokens.begin() + list.published() * kPageSize, kPageSize, key.tokens.begin());
   return key;
 }
 
@@ -21,14 +21,14 @@ void PageManager::grow(int64_t capacity) {
 }
 
 PageList PageManager::match(std::span<const int64_t> tokens, uint64_t adapter) {
-  PageList list{.parent = root_, .adapter = adapter};
-  for (; list.published < std::ssize(tokens) / kPageSize; ++list.published) {
+  PageList list{.root = root_, .adapter = adapter};
+  while (list.published() < std::ssize(tokens) / kPageSize) {
     const auto found = index_.find(next_key(list, tokens));
     if (found == index_.end()) break;
     Page& page = pages_[found->second];
     if (page.users++ == 0) idle_.erase(page.place);
     list.pages.push_back(found->second);
-    list.parent = page.serial;
+    list.serials.push_back(page.serial);
   }
   return list;
 }
@@ -47,22 +47,23 @@ void PageManager::extend(PageList& list, int64_t count) {
 }
 
 void PageManager::publish(PageList& list, std::span<const int64_t> tokens) {
-  for (; list.published < std::ssize(tokens) / kPageSize; ++list.published) {
+  while (list.published() < std::ssize(tokens) / kPageSize) {
     // If another page holds the same already, this one stays private and its successor follows
     // that.
-    const auto [entry, is_new] = index_.emplace(next_key(list, tokens), list.pages[list.published]);
+    const auto [entry, is_new] =
+        index_.emplace(next_key(list, tokens), list.pages[list.published()]);
     Page& page = pages_[entry->second];
     if (is_new) {
       page.key = entry->first;
       page.serial = ++last_serial_;
     }
-    list.parent = page.serial;
+    list.serials.push_back(page.serial);
   }
 }
 
-void PageManager::release(PageList& list) {
+void PageManager::shorten(PageList& list, int64_t count) {
   // From the end, since a page is of no use without those before it.
-  for (; !list.pages.empty(); list.pages.pop_back()) {
+  for (; std::ssize(list.pages) > count; list.pages.pop_back()) {
     const int number = list.pages.back();
     Page& page = pages_[number];
     if (--page.users > 0) continue;
@@ -72,7 +73,7 @@ void PageManager::release(PageList& list) {
       page.place = idle_.insert(idle_.end(), number);
     }
   }
-  list = {};
+  list.serials.resize(std::min(count, list.published()));
 }
 
 void PageManager::forget() {

@@ -21,9 +21,11 @@ inline int64_t pages_for(int64_t tokens) { return (tokens + kPageSize - 1) / kPa
 // A sequence's pages, in order.
 struct PageList {
   std::vector<int> pages;
-  int64_t published = 0;  // how many of them are in the index
-  uint64_t parent = 0;    // the serial number of the last of those
+  std::vector<uint64_t> serials;  // of those that are in the index
+  uint64_t root = 0;
   uint64_t adapter = 0;
+
+  int64_t published() const { return std::ssize(serials); }
 };
 
 class PageManager {
@@ -39,7 +41,8 @@ class PageManager {
   void extend(PageList& list, int64_t count);
   // `tokens` are those that the pages hold, or will hold before any later launch reads them.
   void publish(PageList& list, std::span<const int64_t> tokens);
-  void release(PageList& list);
+  void shorten(PageList& list, int64_t count);
+  void release(PageList& list) { shorten(list, 0); }
   // Nothing that pages hold now is found again.
   void forget();
 

@@ -63,8 +63,8 @@ Step Runner::launch(std::vector<Work> works, const at::Tensor& drawn) {
 }
 
 at::Tensor Runner::run(const StepInputs& inputs) const {
-  const Pass pass{model_.parts().weights, model_.dtype(), cache_.tensors(), inputs.batch(),
-                  inputs.lora(std::identity())};
+  const Pass pass{model_.parts().weights, model_.dtype(), cache_.keys_and_values(),
+                  cache_.states(),        inputs.batch(), inputs.lora(std::identity())};
   return model_.parts().network->states(pass, inputs.tokens());
 }
 
@@ -106,13 +106,12 @@ void Runner::drop_graphs() {
   graphs_.clear();
 }
 
-int64_t Runner::grow_cache(int64_t needed, int64_t wanted) {
-  if (const int64_t pages = cache_.next_size(needed, wanted); pages > cache_.pages()) {
-    mark_stream();
-    drop_graphs();
-    cache_.grow(pages);
-  }
-  return cache_.pages();
+void Runner::grow_cache(const CacheDemand& demand) {
+  const CacheSize size = cache_.next_size(demand);
+  if (size == cache_.size()) return;
+  mark_stream();
+  drop_graphs();
+  cache_.grow(size);
 }
 
 void Runner::release_cache() {

@@ -32,7 +32,7 @@ class Runner {
   Step launch(std::vector<Work> works, const at::Tensor& drawn);
 
   const Cache& cache() const { return cache_; }
-  int64_t grow_cache(int64_t needed, int64_t wanted);
+  void grow_cache(const CacheDemand& demand);
   void forget_refusal() { cache_.forget_refusal(); }
   void release_cache();
   int64_t graphs() const;

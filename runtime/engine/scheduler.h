@@ -4,39 +4,32 @@
 
 #include <deque>
 
-#include "runtime/engine/sequence.h"
+#include "runtime/engine/cache.h"
+#include "runtime/engine/recurrence.h"
 
 namespace opkiln::runtime {
-
-// Some neighbouring tokens of one sequence.
-struct Work {
-  std::shared_ptr<Sequence> sequence;
-  int64_t start;
-  int64_t count;
-  bool draws;  // whether they are its last, so that a token follows
-};
 
 struct Schedule {
   // Those whose token is still on the device come first.
   std::vector<Work> works;
   // Sequences that the cache cannot hold even alone.
   std::vector<std::shared_ptr<Sequence>> too_long;
+  // Pages or states are short, and the other kind has memory that it does not need.
+  bool is_lopsided = false;
 };
 
 class Scheduler {
  public:
-  // Given the pages that are needed and those that are wanted, it returns how many the cache has.
-  using Grow = std::function<int64_t(int64_t needed, int64_t wanted)>;
-
-  Scheduler(const llm::EngineOptions& options, Grow grow)
-      : options_(options), grow_(std::move(grow)) {}
+  Scheduler(const llm::EngineOptions& options, const Cache& cache,
+            std::function<void(const CacheDemand&)> grow)
+      : options_(options), cache_(cache), grow_(std::move(grow)) {}
 
   void add(std::shared_ptr<Sequence> sequence) { waiting_.push_back(std::move(sequence)); }
   void end(Sequence& sequence);
   Schedule next();
 
   bool has_waiting() const { return !waiting_.empty(); }
-  void forget_prefixes() { pages_.forget(); }
+  void forget_prefixes();
   // Every sequence goes back to waiting, and no page is trusted.
   void restart();
   // The same, for a cache that no longer has any pages.
@@ -47,15 +40,23 @@ class Scheduler {
   void go_on(Schedule& schedule, int64_t& budget, bool& has_preempted);
   void admit(Schedule& schedule, int64_t& budget);
   void assign(Schedule& schedule, const std::shared_ptr<Sequence>& sequence, int64_t& budget);
+  bool find_start(Sequence& sequence);
+  void refuse(Schedule& schedule, const std::shared_ptr<Sequence>& sequence) const;
   void preempt_youngest();
+  void release(Sequence& sequence);
   void publish(Sequence& sequence);
   bool can_take(int64_t count);
-  int64_t pages_wanted() const;
+  bool take_slot(Sequence& sequence, int64_t pages, Schedule& schedule);
+  int64_t snapshots_for(int64_t sequences) const;
+  void grow(int64_t pages, int64_t states);
+  CacheSize wanted() const;
   bool has_room_for_adapter(const Sequence& sequence) const;
 
   const llm::EngineOptions& options_;
-  Grow grow_;
+  const Cache& cache_;
+  std::function<void(const CacheDemand&)> grow_;
   PageManager pages_;
+  Recurrence recurrence_;
   // Both may still have sequences that have ended.
   std::deque<std::shared_ptr<Sequence>> waiting_;
   std::vector<std::shared_ptr<Sequence>> running_;

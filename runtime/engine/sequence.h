@@ -5,9 +5,26 @@
 
 #include "runtime/adapter/adapter.h"
 #include "runtime/engine/pages.h"
+#include "runtime/engine/states.h"
 #include "runtime/engine/text.h"
 
 namespace opkiln::runtime {
+
+// A running sequence's, for engine/recurrence.h. Places count tokens.
+struct RecurrentState {
+  int slot = kNoSlot;
+  int initial_slot = kNoSlot;  // of its next work
+  int64_t fork = 0;            // where its prompt leaves snapshots
+  int64_t prompt_end = 0;
+  int64_t admitted = 0;  // the step
+  uint64_t reply_serial = 0;
+  // A snapshot whose page is not in the index yet, since its last token is still on the device.
+  struct {
+    int slot = kNoSlot;
+    int64_t pages = 0;
+    bool is_of_reply = false;
+  } unpublished;
+};
 
 struct Sequence {
   // For a request that `checked` has passed.
@@ -41,6 +58,8 @@ struct Sequence {
   int64_t drawn_row = -1;       // where its next token is among those being drawn
   int64_t computed = 0;         // tokens whose keys are in its pages, or have been launched
   PageList pages;
+  RecurrentState state;
+  int64_t replanned_at = 0;  // its length when the cache was last divided anew for it
   bool has_ended = false;
 
   at::Tensor mask;                        // uint8, a bit for each token

@@ -15,7 +15,6 @@ Weight Loader::add(Recipe recipe) {
 Weight Loader::packed(const std::string& name, const std::vector<StoredTensor>& matrices,
                       Rows order) {
   return add({name, matrices[0].type, [=](const gguf::File& file, at::TensorOptions like) {
-                check_has_kernels(file.path(), matrices[0].name, matrices[0].type, like.device());
                 const Tensor first = file.packed(matrices[0].name);
                 if (matrices.size() == 1) return first.to(like.device());
                 int64_t rows = 0;
@@ -45,12 +44,27 @@ Weight Loader::bias(const std::string& name, const std::vector<StoredTensor>& pa
 Weight Loader::norm(const std::string& name, const std::string& stored, int64_t width) {
   settings.use(stored, {width});
   return add({name, Recipe::kDense, [=](const gguf::File& file, at::TensorOptions like) {
-                // Files hold these in float32, though most were trained in bfloat16. Only in x's
-                // own dtype can a norm go inside its product.
+                // Files hold these in float32, though most were trained in bfloat16. A product is
+                // quicker with a norm of x's own dtype.
                 const Tensor values = file.dense(stored);
                 const Tensor narrow = values.to(like.dtype());
                 return (narrow.to(at::kFloat).equal(values) ? narrow : values).to(like.device());
               }});
+}
+
+Weight Loader::floats(const std::string& name, const std::string& stored, at::IntArrayRef shape) {
+  settings.use(stored, shape);
+  return computed(name, [=](const gguf::File& file) { return file.dense(stored); });
+}
+
+CachePlace Loader::cache(CacheShape shape) {
+  caches.push_back(shape);
+  return {static_cast<int>(caches.size()) - 1};
+}
+
+StatePlace Loader::state(Shape shape) {
+  states.push_back(std::move(shape));
+  return {static_cast<int>(states.size()) - 1};
 }
 
 Weight Loader::computed(const std::string& name, std::function<Tensor(const gguf::File&)> make) {

@@ -1,5 +1,6 @@
 // A network holds no tensor. As it is built it declares its weights here, each with a name and the
 // way to make it from the file, and keeps their places in the list that it is later called with.
+// Each layer also declares what it keeps of a sequence.
 #pragma once
 
 #include <functional>
@@ -15,6 +16,22 @@ struct Weight {
   explicit operator bool() const { return index >= 0; }
 };
 
+using Shape = std::vector<int64_t>;
+
+// What a layer keeps for each token, as paged keys and values.
+struct CacheShape {
+  int64_t kv_heads;
+  int64_t head_dim;
+};
+
+// Places in the lists of those, and of what layers keep for each sequence.
+struct CachePlace {
+  int index;
+};
+struct StatePlace {
+  int index;
+};
+
 struct Recipe {
   std::string name;  // in a state dict
   int64_t type;      // ggml's, for packed bytes; otherwise kDense
@@ -26,6 +43,15 @@ struct Recipe {
 // How the rows of several matrices make one.
 enum class Rows : uint8_t { kStacked, kInterleaved };
 
+// How a converter has reordered transformers' rows or columns. From `first` on, each [outer, inner]
+// pieces of `size` have become [inner, outer].
+struct HeadOrder {
+  int64_t first = 0;
+  int64_t outer = 1;
+  int64_t inner = 1;
+  int64_t size = 1;
+};
+
 // The rows of a product's result that one of the file's matrices gives, for LoRA.
 struct LoraTarget {
   int site;  // products of one input share a site
@@ -34,8 +60,8 @@ struct LoraTarget {
   int64_t row_step;
   int64_t rows;
   int64_t columns;
-  // If not 0, the file has the rows of each head of this size in the order of interleaved RoPE.
-  int64_t permuted_head = 0;
+  HeadOrder row_order;
+  HeadOrder column_order;
 };
 
 class Loader {
@@ -47,13 +73,21 @@ class Loader {
                 Rows order = Rows::kStacked);
   Weight bias(const std::string& name, const std::vector<StoredTensor>& parts);
   Weight norm(const std::string& name, const std::string& stored, int64_t width);
+  // As float32.
+  Weight floats(const std::string& name, const std::string& stored, at::IntArrayRef shape);
   // It goes to the model's device, and keeps its dtype.
   Weight computed(const std::string& name, std::function<at::Tensor(const gguf::File&)> make);
+
+  CachePlace cache(CacheShape shape);
+  // Of float32, for one sequence.
+  StatePlace state(Shape shape);
 
   Settings settings;
   std::vector<Recipe> recipes;
   std::map<std::string, LoraTarget> lora_targets;  // by the name of the file's tensor
   int lora_sites = 0;
+  std::vector<CacheShape> caches;
+  std::vector<Shape> states;
 
  private:
   Weight add(Recipe recipe);

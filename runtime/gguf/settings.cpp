@@ -10,12 +10,22 @@
 namespace opkiln::runtime {
 namespace {
 
+// A longer array is no list with a number for each layer.
+constexpr int64_t kMaxListed = 1024;
+
 std::string text_of(const gguf::Value& value) {
   switch (value.kind()) {
     case gguf::Value::Kind::kString:
       return std::string(value.text());
-    case gguf::Value::Kind::kArray:
-      return "an array";
+    case gguf::Value::Kind::kArray: {
+      if (value.size() > kMaxListed) return "an array";
+      std::string text = "[";
+      for (const gguf::Value& element : value.elements()) {
+        if (element.kind() == gguf::Value::Kind::kArray) return "an array";
+        text += join(text.size() > 1 ? " " : "", text_of(element));
+      }
+      return text + "]";
+    }
     default:
       return join(std::setprecision(17), value.number());
   }
@@ -120,6 +130,20 @@ int64_t Settings::count(const std::string& key, std::optional<int64_t> absent) {
   return static_cast<int64_t>(value);
 }
 
+std::vector<double> Settings::numbers(const std::string& key) {
+  const std::string stated = text(key).value_or("[]");
+  std::istringstream words(stated);
+  words.imbue(std::locale::classic());
+  std::vector<double> values;
+  const bool opens = words.get() == '[';
+  for (double value = 0; words >> value;) values.push_back(value);
+  words.clear();
+  if (!opens || words.get() != ']')
+    refuse(" must have a list of numbers for ", architecture_, '.', key, ", but has ",
+           in_quotes(stated));
+  return values;
+}
+
 void Settings::expect(const std::string& key, double value, std::string_view cause) {
   if (const double stated = find_number(key).value_or(value); stated != value)
     refuse(' ', cause, ", which opkiln does not run: ", architecture_, '.', key, " is ", stated);
@@ -144,6 +168,12 @@ const StoredTensor& Settings::use(const std::string& name, at::IntArrayRef shape
   return stored;
 }
 
+void Settings::ignore_tensors(const std::string& start) {
+  for (auto next = tensors_.lower_bound(start);
+       next != tensors_.end() && next->first.starts_with(start); ++next)
+    used_.insert(next->first);
+}
+
 void Settings::check_all_used() const {
   for (const auto& [key, value] : keys_) {
     if (!used_.contains(key))
@@ -154,10 +184,9 @@ void Settings::check_all_used() const {
   }
 }
 
-void check_has_kernels(const std::string& path, std::string_view tensor, int64_t type,
-                       at::Device device) {
+void check_has_kernels(const std::string& path, std::string_view tensor, int64_t type) {
   try {
-    gguf_dequantize(at::empty({0}, at::dtype(at::kByte).device(device)), type, at::kFloat);
+    gguf_dequantize(at::empty({0}, at::kByte), type, at::kFloat);
   } catch (const c10::Error& error) {
     const std::string& cause = error.msg();
     throw gguf::Error(join(path, ": tensor ", in_quotes(tensor), cause.substr(cause.find(": "))));

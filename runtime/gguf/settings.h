@@ -40,6 +40,8 @@ class Settings {
   std::optional<std::string> text(const std::string& key);
   double number(const std::string& key, std::optional<double> absent = {});
   int64_t count(const std::string& key, std::optional<int64_t> absent = {});
+  // None if the key is missing.
+  std::vector<double> numbers(const std::string& key);
   // Refuses the file with `cause` unless the key is missing or has this value.
   void expect(const std::string& key, double value, std::string_view cause);
   void ignore(std::initializer_list<const char*> keys);
@@ -48,6 +50,8 @@ class Settings {
   const StoredTensor& tensor(const std::string& name) const;
   // Checks its shape, and counts it as used.
   const StoredTensor& use(const std::string& name, at::IntArrayRef shape);
+  // Those whose names begin so.
+  void ignore_tensors(const std::string& start);
 
   void check_all_used() const;
 
@@ -61,8 +65,7 @@ class Settings {
   std::set<std::string> used_;
 };
 
-// Throws a gguf::Error for a type that the operators do not take on that device.
-void check_has_kernels(const std::string& path, std::string_view tensor, int64_t type,
-                       at::Device device = at::kCPU);
+// Throws a gguf::Error for a type that the operators do not take.
+void check_has_kernels(const std::string& path, std::string_view tensor, int64_t type);
 
 }  // namespace opkiln::runtime

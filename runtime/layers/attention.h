@@ -9,7 +9,8 @@
 namespace opkiln::runtime {
 
 struct AttentionOptions {
-  bool has_head_norms = false;  // of Q and K
+  bool has_head_norms = false;   // of Q and K
+  bool has_output_gate = false;  // whose rows follow each head of Q
   std::optional<int64_t> window;
 };
 
@@ -18,20 +19,20 @@ class Attention {
   Attention(Loader& loader, const llm::Config& config, const Rope& rope, int layer,
             const AttentionOptions& options);
 
-  CacheShape cache_shape() const;
-  at::Tensor operator()(const Pass& pass, const at::Tensor& stream, const at::Tensor& keys,
-                        const at::Tensor& values) const;
+  at::Tensor operator()(const Pass& pass, const at::Tensor& stream) const;
 
  private:
   int64_t heads_;
   int64_t kv_heads_;
   int64_t head_dim_;
+  int64_t padding_;
   Rope rope_;
-  std::optional<int64_t> window_;
+  AttentionOptions options_;
   NormedLinear qkv_;
   Linear output_;
   RmsNorm q_norm_;
   RmsNorm k_norm_;
+  CachePlace cache_;
 };
 
 }  // namespace opkiln::runtime

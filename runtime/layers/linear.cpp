@@ -1,5 +1,8 @@
 #include "runtime/layers/linear.h"
 
+#include <ATen/ops/cat.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/stack.h>
 #include <opkiln/gguf.h>
 #include <opkiln/lora.h>
 #include <opkiln/norm.h>
@@ -18,6 +21,31 @@ Matrix::Matrix(Loader& loader, const std::string& name, int64_t rows, int64_t co
     : weight(loader.settings.use(name + ".weight", {rows, columns})) {
   if (loader.settings.has_tensor(name + ".bias"))
     bias = loader.settings.use(name + ".bias", {rows});
+  if (loader.settings.has_tensor(name + ".scale"))
+    scale = loader.settings.use(name + ".scale", {1}).name;
+  // These are for quantizing activations and the cache, which stay in 16 bits here.
+  for (const char* suffix : {".input_scale", ".k_scale", ".v_scale"})
+    loader.settings.ignore_tensors(name + suffix);
+}
+
+void share_scales(std::span<Matrix> matrices) {
+  if (std::ranges::none_of(matrices, [](const Matrix& matrix) { return matrix.scale.has_value(); }))
+    return;
+  for (Matrix& matrix : matrices) matrix.scale = matrix.scale.value_or("");
+}
+
+std::vector<Matrix> load_parts(Loader& loader, const std::string& merged_name,
+                               std::span<const MatrixPart> parts, int64_t columns) {
+  std::vector<Matrix> matrices;
+  if (loader.settings.has_tensor(merged_name + ".weight")) {
+    int64_t rows = 0;
+    for (const MatrixPart& part : parts) rows += part.rows;
+    matrices.emplace_back(loader, merged_name, rows, columns);
+  } else {
+    for (const MatrixPart& part : parts)
+      matrices.emplace_back(loader, part.name, part.rows, columns);
+  }
+  return matrices;
 }
 
 Product::Product(Loader& loader, const std::string& name, const std::vector<Matrix>& matrices,
@@ -31,6 +59,16 @@ Product::Product(Loader& loader, const std::string& name, const std::vector<Matr
   }
   weight = loader.packed(name + ".weight", weights, order);
   if (!biases.empty()) bias = loader.bias(name + ".bias", biases);
+  if (!matrices[0].scale) return;
+  scale = loader.computed(name + ".scale", [=](const gguf::File& file) {
+    std::vector<Tensor> factors;
+    for (const Matrix& matrix : matrices) {
+      const std::string stored = matrix.scale.value_or("");
+      factors.push_back((stored.empty() ? at::ones({1}, at::kFloat) : file.dense(stored))
+                            .expand({matrix.weight.shape[0]}));
+    }
+    return order == Rows::kStacked ? at::cat(factors) : at::stack(factors, 1).flatten().clone();
+  });
 }
 
 LoraSite::LoraSite(Loader& loader, const std::vector<Matrix>& matrices, Rows order)
@@ -73,7 +111,29 @@ Tensor Linear::operator()(const Pass& pass, const Tensor& x, const Tensor& resid
   std::optional<Tensor> added;
   if (product_.bias) added = pass[product_.bias].to(pass.dtype);
   if (residual.defined()) added = added ? residual.add(*added) : residual;
-  return lora_.add(pass, gguf_linear(x, pass[product_.weight], product_.type, added), x);
+  const Tensor scale = product_.scale ? pass[product_.scale] : Tensor();
+  return lora_.add(
+      pass, gguf_linear(x, pass[product_.weight], product_.type, added, if_defined(scale)), x);
+}
+
+NormedLinear::NormedLinear(Loader& loader, RmsNorm norm, const std::string& name,
+                           std::vector<Matrix> matrices, std::span<const MatrixPart> parts)
+    : norm_(norm), lora_(loader, matrices) {
+  share_scales(matrices);
+  for (auto first = matrices.begin(); first != matrices.end();) {
+    const auto end =
+        std::find_if_not(first, matrices.end(), [&](const Matrix& m) { return m.joins(*first); });
+    products_.emplace_back(loader, join(name, ".products.", products_.size()),
+                           std::vector(first, end));
+    first = end;
+  }
+  LoraTarget target = loader.lora_targets.at(matrices[0].weight.name);
+  for (const MatrixPart& part : parts) {
+    target.rows = part.rows;
+    target.row_order = part.order;
+    loader.lora_targets[part.name + ".weight"] = target;
+    target.first_row += part.rows;
+  }
 }
 
 Tensor NormedLinear::operator()(const Pass& pass, const Tensor& x, bool gated) const {
@@ -82,16 +142,18 @@ Tensor NormedLinear::operator()(const Pass& pass, const Tensor& x, bool gated) c
   c10::SmallVector<Tensor, 3> data;
   c10::SmallVector<int64_t, 3> types;
   c10::SmallVector<Tensor, 3> biases;
+  c10::SmallVector<Tensor, 3> scales;
   for (const Product& product : products_) {
     data.push_back(pass[product.weight]);
     types.push_back(product.type);
+    if (product.scale) scales.push_back(pass[product.scale]);
     if (has_bias) {
       biases.push_back(product.bias ? pass[product.bias].to(pass.dtype)
                                     : x.new_zeros_symint({data.back().sym_size(0)}));
     }
   }
   const Tensor y = gguf_normed_linear(x, pass[norm_.weight], norm_.epsilon, data, types, biases,
-                                      gated && !lora_.is_used(pass));
+                                      gated && !lora_.is_used(pass), "silu", scales);
   return lora_.add(pass, y, x, norm_, gated);
 }
 

@@ -1,6 +1,8 @@
 // Products with packed weights, and the LoRA updates beside them.
 #pragma once
 
+#include <span>
+
 #include "runtime/layers/pass.h"
 
 namespace opkiln::runtime {
@@ -26,7 +28,7 @@ inline RmsNorm load_norm(Loader& loader, int layer, const std::string& name, int
           epsilon};
 }
 
-// The file's tensors `name`.weight and, if it has one, `name`.bias.
+// The file's tensors `name`.weight and, if it has them, `name`.bias and `name`.scale.
 struct Matrix {
   Matrix(Loader& loader, const std::string& name, int64_t rows, int64_t columns);
   explicit Matrix(StoredTensor weight) : weight(std::move(weight)) {}
@@ -37,7 +39,22 @@ struct Matrix {
 
   StoredTensor weight;
   std::optional<StoredTensor> bias;
+  // A factor for the whole weight. Without a name it is 1, for a matrix beside one that has it.
+  std::optional<std::string> scale;
 };
+
+// For products that one operator takes together.
+void share_scales(std::span<Matrix> matrices);
+
+// One of several matrices of one input, which a file may hold apart or merged.
+struct MatrixPart {
+  std::string name;
+  int64_t rows;
+  HeadOrder order;
+};
+
+std::vector<Matrix> load_parts(Loader& loader, const std::string& merged_name,
+                               std::span<const MatrixPart> parts, int64_t columns);
 
 // Matrices that join, as one weight.
 struct Product {
@@ -48,6 +65,7 @@ struct Product {
   Weight weight;
   int64_t type;
   Weight bias;
+  Weight scale;
 };
 
 // A place where adapters may add to a product's result.
@@ -83,6 +101,9 @@ class NormedLinear {
  public:
   NormedLinear(RmsNorm norm, std::vector<Product> products, LoraSite lora)
       : norm_(norm), products_(std::move(products)), lora_(lora) {}
+  // Neighbours that join become one product. An adapter may name the parts, however they are held.
+  NormedLinear(Loader& loader, RmsNorm norm, const std::string& name, std::vector<Matrix> matrices,
+               std::span<const MatrixPart> parts);
 
   // With `gated`, SwiGLU of one product whose rows are interleaved.
   at::Tensor operator()(const Pass& pass, const at::Tensor& x, bool gated = false) const;

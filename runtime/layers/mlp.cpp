@@ -6,10 +6,12 @@ namespace opkiln::runtime {
 namespace {
 
 NormedLinear load_gate_and_up(Loader& loader, const llm::Config& config, int layer,
-                              bool& is_fused) {
-  const RmsNorm norm = load_norm(loader, layer, "ffn_norm", config.width, config.epsilon);
-  const Matrix gate(loader, stored_name(layer, "ffn_gate"), config.hidden, config.width);
-  const Matrix up(loader, stored_name(layer, "ffn_up"), config.hidden, config.width);
+                              const std::string& norm_name, bool& is_fused) {
+  const RmsNorm norm = load_norm(loader, layer, norm_name, config.width, config.epsilon);
+  std::array both{Matrix(loader, stored_name(layer, "ffn_gate"), config.hidden, config.width),
+                  Matrix(loader, stored_name(layer, "ffn_up"), config.hidden, config.width)};
+  share_scales(both);
+  const auto& [gate, up] = both;
   is_fused = gate.joins(up) && !gate.bias;
   std::vector<Product> products;
   if (is_fused) {
@@ -23,8 +25,8 @@ NormedLinear load_gate_and_up(Loader& loader, const llm::Config& config, int lay
 
 }  // namespace
 
-Mlp::Mlp(Loader& loader, const llm::Config& config, int layer)
-    : gate_and_up_(load_gate_and_up(loader, config, layer, is_fused_)),
+Mlp::Mlp(Loader& loader, const llm::Config& config, int layer, const std::string& norm_name)
+    : gate_and_up_(load_gate_and_up(loader, config, layer, norm_name, is_fused_)),
       down_(loader, weight_name(layer, "down"),
             {loader, stored_name(layer, "ffn_down"), config.width, config.hidden}) {}
 

@@ -9,7 +9,7 @@ namespace opkiln::runtime {
 
 class Mlp {
  public:
-  Mlp(Loader& loader, const llm::Config& config, int layer);
+  Mlp(Loader& loader, const llm::Config& config, int layer, const std::string& norm_name);
 
   at::Tensor operator()(const Pass& pass, const at::Tensor& stream) const;
 

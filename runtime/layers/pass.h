@@ -14,6 +14,11 @@ struct Batch {
   // [sequences + 1]. Without it, every sequence has equally many new tokens.
   at::Tensor cu_seqlens_q;
   std::optional<int64_t> max_queries;
+
+  // For recurrent layers, as opkiln::StateSlots has them. There may be no checkpoints.
+  at::Tensor state_slots;
+  at::Tensor initial_slots;
+  at::Tensor checkpoints;
 };
 
 // One adapter's factors for one site: the update is x * a^T * b^T.
@@ -28,18 +33,20 @@ struct LoraBatch {
   at::Tensor ids;  // each token's place in `adapters`, or -1. Without it, all have the first.
 };
 
-// The state that a layer keeps for each token: paged keys and values.
-struct CacheShape {
-  int64_t kv_heads;
-  int64_t head_dim;
-};
+inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
 
 struct Pass {
   const at::Tensor& operator[](Weight weight) const { return weights[weight.index]; }
+  const at::Tensor& operator[](StatePlace place) const { return states[place.index]; }
+  const at::Tensor& keys(CachePlace place) const { return caches[2 * size_t(place.index)]; }
+  const at::Tensor& values(CachePlace place) const { return caches[2 * size_t(place.index) + 1]; }
 
   at::TensorList weights;
   at::ScalarType dtype;
   at::TensorList caches;  // K and V for each CacheShape in turn
+  at::TensorList states;
   Batch batch;
   LoraBatch lora;
 };

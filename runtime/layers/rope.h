@@ -6,7 +6,7 @@
 namespace opkiln::runtime {
 
 struct Rope {
-  // Reads the `rope.*` keys.
+  // Reads the `rope.*` keys. `head_dim` counts the values of a head that rotate.
   Rope(Loader& loader, int64_t head_dim, int64_t context, bool is_interleaved);
 
   bool is_interleaved;  // whether the pairs that rotate are neighbours

@@ -5,6 +5,8 @@
 namespace opkiln::runtime {
 namespace {
 
+constexpr int64_t kMaxMtpBlocks = 64;
+
 llm::Config read_config(Settings& settings) {
   settings.expect("expert_count", 0, "is a mixture of experts");
   settings.expect("attention.causal", 1, "attends in both directions");
@@ -32,22 +34,34 @@ llm::Config read_config(Settings& settings) {
 Transformer::Transformer(Loader& loader, const TransformerOptions& options) {
   Settings& settings = loader.settings;
   config = read_config(settings);
+  if (options.mtp_blocks > 0 && !settings.has_tensor(stored_name(0, "attn_norm.weight")))
+    settings.refuse(" has a multi-token prediction head, and not the model that it belongs to");
+  if (options.mtp_blocks >= std::min(config.layers, kMaxMtpBlocks))
+    settings.refuse(" has ", options.mtp_blocks, " of ", config.layers,
+                    " blocks for multi-token prediction");
+  for (int64_t left = options.mtp_blocks; left > 0; --left)
+    settings.ignore_tensors(stored_name(static_cast<int>(--config.layers), ""));
   const StoredTensor& table = settings.use("token_embd.weight", {config.vocabulary, config.width});
   embedding_.emplace(loader.packed("embedding.weight", {table}), table.type);
 
-  const Rope rope(loader, config.head_dim, config.context, options.has_interleaved_rope);
+  const int64_t rotated = options.rotated_dims > 0 ? options.rotated_dims : config.head_dim;
+  if (options.rotated_dims % 2 != 0 || rotated > config.head_dim)
+    settings.refuse(" rotates ", rotated, " of a head's ", config.head_dim, " values");
+  const Rope rope(loader, rotated, config.context, options.has_interleaved_rope);
   config.rope_base = rope.base;
   config.rope_scale = rope.scale;
   config.has_interleaved_rope = rope.is_interleaved;
   config.window = options.attention.window;
   for (int layer = 0; layer < config.layers; ++layer) {
-    blocks_.push_back({{loader, config, rope, layer, options.attention}, {loader, config, layer}});
-    caches.push_back(blocks_.back().attention.cache_shape());
+    using Mixer = decltype(Block::mixer);
+    blocks_.push_back({options.is_recurrent(layer)
+                           ? Mixer(DeltaNet(loader, config, layer))
+                           : Mixer(Attention(loader, config, rope, layer, options.attention)),
+                       {loader, config, layer, options.mlp_norm}});
   }
+  if (loader.caches.empty()) settings.refuse(" has no layer of attention");
 
-  const std::string norm = settings.use("output_norm.weight", {config.width}).name;
-  norm_ = {loader.computed("output_norm", [=](const gguf::File& file) { return file.dense(norm); }),
-           config.epsilon};
+  norm_ = {loader.floats("output_norm", "output_norm.weight", {config.width}), config.epsilon};
 
   if (settings.has_tensor("output.weight")) {
     head_.emplace(loader, "head", Matrix(loader, "output", config.vocabulary, config.width));
@@ -62,9 +76,9 @@ Transformer::Transformer(Loader& loader, const TransformerOptions& options) {
 at::Tensor Transformer::states(const Pass& pass, const at::Tensor& tokens) const {
   at::Tensor stream =
       gguf_embedding(tokens, pass[embedding_->weight], embedding_->type, pass.dtype);
-  for (size_t i = 0; i < blocks_.size(); ++i) {
-    stream = blocks_[i].attention(pass, stream, pass.caches[2 * i], pass.caches[2 * i + 1]);
-    stream = blocks_[i].mlp(pass, stream);
+  for (const Block& block : blocks_) {
+    stream = std::visit([&](const auto& mixer) { return mixer(pass, stream); }, block.mixer);
+    stream = block.mlp(pass, stream);
   }
   return norm_(pass, stream);
 }

@@ -1,8 +1,11 @@
-// The usual decoder-only transformer: an embedding, blocks of attention and an MLP with a norm
-// before each, a last norm, and a head that may be the embedding.
+// The usual decoder-only transformer: an embedding, blocks of attention (or a gated delta net) and
+// an MLP with a norm before each, a last norm, and a head that may be the embedding.
 #pragma once
 
+#include <variant>
+
 #include "runtime/layers/attention.h"
+#include "runtime/layers/delta_net.h"
 #include "runtime/layers/mlp.h"
 #include "runtime/models/network.h"
 
@@ -10,7 +13,11 @@ namespace opkiln::runtime {
 
 struct TransformerOptions {
   bool has_interleaved_rope = false;
+  int64_t rotated_dims = 0;  // of each head; 0 for all
   AttentionOptions attention;
+  std::function<bool(int layer)> is_recurrent = [](int) { return false; };
+  std::string mlp_norm = "ffn_norm";
+  int64_t mtp_blocks = 0;  // the file's last blocks, which predict further tokens and are not read
 };
 
 class Transformer : public Network {
@@ -22,7 +29,7 @@ class Transformer : public Network {
 
  private:
   struct Block {
-    Attention attention;
+    std::variant<Attention, DeltaNet> mixer;
     Mlp mlp;
   };
 

@@ -6,7 +6,7 @@ namespace opkiln {
 
 std::shared_ptr<const runtime::Network> runtime::network_of(Settings settings) {
   static const std::map<std::string, std::unique_ptr<Network> (*)(Loader&)> makers{
-      {"llama", make_llama}, {"qwen2", make_qwen2}, {"qwen3", make_qwen3}};
+      {"llama", make_llama}, {"qwen2", make_qwen2}, {"qwen3", make_qwen3}, {"qwen35", make_qwen35}};
   const auto maker = makers.find(settings.architecture());
   if (maker == makers.end()) {
     std::string names;
@@ -19,6 +19,8 @@ std::shared_ptr<const runtime::Network> runtime::network_of(Settings settings) {
   loader.settings.check_all_used();
   network->description = loader.settings.to_text();
   network->recipes = std::move(loader.recipes);
+  network->caches = std::move(loader.caches);
+  network->state_shapes = std::move(loader.states);
   network->lora_targets = std::move(loader.lora_targets);
   return network;
 }

@@ -16,11 +16,12 @@ class Network {
   virtual at::Tensor logits(const Pass& pass, const at::Tensor& states) const = 0;
 
   llm::Config config;
-  std::vector<CacheShape> caches;
 
   // What it declared to its loader.
   std::string description;
   std::vector<Recipe> recipes;
+  std::vector<CacheShape> caches;
+  std::vector<Shape> state_shapes;
   std::map<std::string, LoraTarget> lora_targets;
 };
 
@@ -28,6 +29,7 @@ class Network {
 std::unique_ptr<Network> make_llama(Loader& loader);
 std::unique_ptr<Network> make_qwen2(Loader& loader);
 std::unique_ptr<Network> make_qwen3(Loader& loader);
+std::unique_ptr<Network> make_qwen35(Loader& loader);
 
 // Both read no weight, and throw a gguf::Error for a model that cannot run.
 std::shared_ptr<const Network> network_of(const gguf::File& file);

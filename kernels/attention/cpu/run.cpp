@@ -5,12 +5,12 @@
 #include <ATen/Parallel.h>
 
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <cmath>
 #include <vector>
 
 #include "kernels/attention/cpu/cpu_tier.h"
+#include "kernels/cpu/ragged.h"
 #include "kernels/cpu/types.h"
 
 namespace opkiln::kernels::attention {
@@ -98,20 +98,10 @@ void merge_parts(const Params& p, const Work& work, RowState* parts) {
 }
 
 void fill_stray_tokens(const Params& p) {
-  std::vector<std::array<int, 2>> changes(p.tokens + 1);  // in the invalid and the valid ranges
-  for (int index = 0; index < p.batch; ++index) {
-    const QueryRange range = query_range_of(p, index);
-    ++changes[range.tokens.begin][range.is_valid];
-    --changes[range.tokens.end][range.is_valid];
-  }
-  for (int token = 0, invalid = 0, valid = 0; token < p.tokens; ++token) {
-    invalid += changes[token][0];
-    valid += changes[token][1];
-    const TokenStatus status = status_of_token(valid, invalid);
-    if (status == TokenStatus::kComputed) continue;
-    const RowState state{{.row_sum = status == TokenStatus::kPadding ? 0 : NAN}, {}};
+  cpu::for_each_stray_token(queries_of(p), [&](int token, bool is_padding) {
+    const RowState state{{.row_sum = is_padding ? 0 : NAN}, {}};
     for (int head = 0; head < p.heads(); ++head) store(p, token * p.heads() + head, state);
-  }
+  });
 }
 
 }  // namespace

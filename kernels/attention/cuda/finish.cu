@@ -6,7 +6,7 @@
 #include "kernels/attention/cuda/launchers.h"
 #include "kernels/attention/cuda/merge.cuh"
 #include "kernels/cuda/launch.cuh"
-#include "kernels/cuda/types.cuh"
+#include "kernels/cuda/ragged.cuh"
 
 namespace opkiln::kernels::attention {
 namespace {
@@ -71,41 +71,20 @@ __device__ __forceinline__ void merge_rows(const Params& p, const Plan& plan, in
   }
 }
 
-__device__ TokenStatus status_among_invalid_ranges(const Params& p, int token) {
-  int valid = 0;
-  int invalid = 0;
-  for (int sequence = threadIdx.x % kWarpSize; sequence < p.batch; sequence += kWarpSize) {
-    const QueryRange range = query_range_of(p, sequence);
-    (range.is_valid ? valid : invalid) += range.tokens.has(token);
-  }
-  return status_of_token(__reduce_add_sync(cuda::kAllLanes, valid),
-                         __reduce_add_sync(cuda::kAllLanes, invalid));
-}
-
 template <class T>
 __device__ void fill_stray_tokens(const Params& p, int warp) {
   const int lane = threadIdx.x % kWarpSize;
-  bool is_valid = true;
-  for (int sequence = lane; sequence < p.batch; sequence += kWarpSize) {
-    is_valid &= query_range_of(p, sequence).is_valid;
-  }
-  is_valid = __all_sync(cuda::kAllLanes, is_valid) != 0;
-  const int64_t first = p.offsets[0];
-  const int64_t last = p.offsets[p.batch];
-  for (int token = warp; token < p.tokens; token += fillers(p)) {
-    const TokenStatus status = is_valid ? status_of_token(first <= token && token < last, 0)
-                                        : status_among_invalid_ranges(p, token);
-    if (status == TokenStatus::kComputed) continue;
+  cuda::for_each_stray_token(queries_of(p), warp, fillers(p), [&](int token, bool is_padding) {
     cuda::Pack<T> filling;
-    for (T& value : filling.values) value = T(status == TokenStatus::kPadding ? 0.f : NAN);
+    for (T& value : filling.values) value = T(is_padding ? 0.f : NAN);
     const int64_t size = int64_t{p.heads()} * p.dim;
     for (int64_t i = lane * filling.kSize; i < size; i += kWarpSize * filling.kSize) {
       cuda::store_pack(static_cast<T*>(p.out) + token * size + i, filling);
     }
     for (int head = lane; head < p.heads(); head += kWarpSize) {
-      p.lse[token * p.heads() + head] = status == TokenStatus::kPadding ? -INFINITY : NAN;
+      p.lse[token * p.heads() + head] = is_padding ? -INFINITY : NAN;
     }
-  }
+  });
 }
 
 template <class T>

@@ -1,6 +1,8 @@
 // Single instructions that CUDA C++ reaches only through slower library functions.
 #pragma once
 
+#include <cstdint>
+
 namespace opkiln::kernels::ptx {
 
 // Within 2 ulp; results below 2^-126 become 0.
@@ -26,6 +28,21 @@ __device__ __forceinline__ float max_nan(float a, float b) {
 __device__ __forceinline__ float min_nan(float a, float b) {
   float result;
   asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+// Each of the four low nibbles of `choices` picks one of the bytes of `low` and `high`. Unlike in
+// __byte_perm, its top bit asks for that byte's top bit, eight times.
+__device__ __forceinline__ uint32_t prmt(uint32_t low, uint32_t high, uint32_t choices) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(choices));
+  return result;
+}
+
+// a * b + c. Left to itself the compiler may shift and mask instead, on units that are busier.
+__device__ __forceinline__ uint32_t mad_lo(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  asm("mad.lo.u32 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;
 }
 

@@ -8,7 +8,7 @@
 #include <algorithm>
 
 #include "kernels/gguf/cpu/reader.h"
-#include "kernels/gguf/formats/cpu_formats.h"
+#include "kernels/gguf/formats/formats.h"
 #include "kernels/gguf/formats/split_q4_k.h"
 #include "kernels/math/bits.h"
 
@@ -37,7 +37,7 @@ __attribute__((flatten)) void dequantize_stretch(const uint8_t* row, int64_t fir
 
 auto dequantizer_for(int type) {
   decltype(&dequantize_stretch<F32>) dequantizer = nullptr;
-  CpuFormats::dispatch(type, [&]<class Format>() { dequantizer = dequantize_stretch<Format>; });
+  Formats::dispatch(type, [&]<class Format>() { dequantizer = dequantize_stretch<Format>; });
   return dequantizer;
 }
 
@@ -121,6 +121,32 @@ __attribute__((flatten)) void add_products(const Panel& panel, const float* x, i
   }
 }
 
+void add_product(const GemmParams& params, int64_t begin, int64_t end) {
+  const Weight& weight = params.weight;
+  const auto* x = static_cast<const float*>(params.x);
+  auto* out = static_cast<float*>(params.out);
+  bool is_done = false;
+  Formats::dispatch(weight.type,
+                    [&]<class Format>() { is_done = add_directly<Format>(params, begin, end); });
+  if (is_done) return;
+
+  const auto dequantize = dequantizer_for(weight.type);
+  alignas(64) Panel panel = {};
+  for (int64_t row = begin; row < end; row += kWeightRows) {
+    const int rows = min<int64_t>(kWeightRows, end - row);
+    for (int64_t first = 0; first < weight.columns; first += kCpuStretch) {
+      const int64_t count = min(kCpuStretch, weight.columns - first);
+      for (int j = 0; j < rows; ++j)
+        dequantize(weight.data + (row + j) * weight.row_stride, first, count, panel[j]);
+      for (int64_t i = 0; i < params.rows; i += kXRows) {
+        add_products(panel, x + i * params.x_stride + first, params.x_stride,
+                     min<int64_t>(kXRows, params.rows - i), count,
+                     out + i * params.out_stride + row, params.out_stride, rows);
+      }
+    }
+  }
+}
+
 }  // namespace
 
 template <>
@@ -171,33 +197,16 @@ void run_range<cpu::Tier::OPKILN_TIER>(const SplitDequantizeParams& params, int6
 
 template <>
 void run_range<cpu::Tier::OPKILN_TIER>(const GemmParams& params, int64_t begin, int64_t end) {
-  const Weight& weight = params.weight;
-  const auto* x = static_cast<const float*>(params.x);
   const auto* bias = static_cast<const float*>(params.bias);
   auto* out = static_cast<float*>(params.out);
-  for (int64_t i = 0; i < params.rows; ++i) {
-    for (int64_t row = begin; row < end; ++row)
-      out[i * params.out_stride + row] = bias == nullptr ? 0 : bias[i * params.bias_stride + row];
-  }
-  bool is_done = false;
-  CpuFormats::dispatch(weight.type,
-                       [&]<class Format>() { is_done = add_directly<Format>(params, begin, end); });
-  if (is_done) return;
-
-  const auto dequantize = dequantizer_for(weight.type);
-  alignas(64) Panel panel = {};
-  for (int64_t row = begin; row < end; row += kWeightRows) {
-    const int rows = min<int64_t>(kWeightRows, end - row);
-    for (int64_t first = 0; first < weight.columns; first += kCpuStretch) {
-      const int64_t count = min(kCpuStretch, weight.columns - first);
-      for (int j = 0; j < rows; ++j)
-        dequantize(weight.data + (row + j) * weight.row_stride, first, count, panel[j]);
-      for (int64_t i = 0; i < params.rows; i += kXRows) {
-        add_products(panel, x + i * params.x_stride + first, params.x_stride,
-                     min<int64_t>(kXRows, params.rows - i), count,
-                     out + i * params.out_stride + row, params.out_stride, rows);
-      }
-    }
+  for (int64_t i = 0; i < params.rows; ++i)
+    std::fill_n(out + i * params.out_stride + begin, end - begin, 0);
+  add_product(params, begin, end);
+  for (int64_t i = 0; i < params.rows; ++i, out += params.out_stride) {
+    for (int64_t row = begin; row < end && params.scale != nullptr; ++row)
+      out[row] *= params.scale[row];
+    for (int64_t row = begin; row < end && bias != nullptr; ++row)
+      out[row] += bias[i * params.bias_stride + row];
   }
 }
 

@@ -10,7 +10,8 @@
 #include <cstring>
 
 #include "kernels/cpu/types.h"
-#include "kernels/gguf/formats/block.h"
+#include "kernels/gguf/formats/floats.h"
+#include "kernels/gguf/formats/levels.h"
 
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
 #include <immintrin.h>
@@ -30,8 +31,15 @@ using Bytes = uint8_t __attribute__((vector_size(kK16)));
 [[maybe_unused]] constexpr Words kByteOfBit{0, 0, 0x01010101, 0x01010101};
 [[maybe_unused]] constexpr Words kBitOfByte{0x08040201, 0x80402010, 0x08040201, 0x80402010};
 
-inline Words entries_of(Table table) {
-  return Words{table.words[0], table.words[1], table.words[2], table.words[3]};
+inline Words words_of(Levels levels) { return std::bit_cast<Words>(levels); }
+
+// The 16 signs of a k16 from two sets of 7.
+template <class Word>
+Word with_parity(Word first, Word second) {
+  const Word both = (first & 127) | (second & 127) << 8;
+  Word parity = both ^ both >> 4;
+  parity ^= parity >> 2;
+  return both | ((parity ^ parity >> 1) & 0x0101) << 7;
 }
 
 struct K16Reader {
@@ -67,8 +75,15 @@ struct K16Reader {
     }
   }
 
-  // It reads two bytes more, which must belong to the block.
-  Words bits(int at) const { return spread(word(at)); }
+  Words bits(int at) const { return spread(halfword(at)); }
+  Words signs(int at) const { return Words(-Bytes(bits(at))); }
+
+  template <class Seven>
+  Words even_signs(Seven seven) const {
+    return Words(-Bytes(spread(with_parity(seven(*this, 0), seven(*this, 1)))));
+  }
+
+  static Words less_twice(Words a, Words b) { return a - 2 * b; }
 
   static Words spread(uint32_t bits) {
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
@@ -81,8 +96,8 @@ struct K16Reader {
 #endif
   }
 
-  static Words look_up(Table table, Words quants) {
-    const auto entries = Bytes(entries_of(table));
+  static Words look_up(Levels levels, Words quants) {
+    const auto entries = Bytes(words_of(levels));
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
     return Words(_mm_shuffle_epi8(__m128i(entries), __m128i(quants)));
 #else
@@ -136,6 +151,27 @@ K16 widen(const Stored* stored) {
   return k16;
 }
 
+// F8_E4M3's exponent and mantissa, in the place of a float16's, are 2^-8 of it.
+inline K16 widen(const uint8_t* stored) {
+  c10::Half halves[kK16];
+  for (int i = 0; i < kK16; ++i) {
+    const uint16_t magnitude = stored[i] & 127;
+    halves[i].x = (stored[i] & 128) << 8 | (magnitude + ((magnitude + 1) & 128)) << 7;
+  }
+  K16 k16 = widen(halves);
+  for (Vector& vector : k16) vector = vector * Vector(256);
+  return k16;
+}
+
+template <class Format>
+struct Element {
+  using Type = uint8_t;
+};
+template <HasDType Format>
+struct Element<Format> {
+  using Type = cpu::Floats::Type<Format::kDType>;
+};
+
 // Calls `body(column, parity, quants, scale_min)` for each group, with the quants of each of its
 // k16s. `parity` alternates within a block, and is a constant once inlined.
 template <class Format, class Body>
@@ -183,7 +219,7 @@ void for_each_k16(const uint8_t* blocks, int64_t count, Body body) {
                                     decode<Format>(quants[i], scale_min));
                            });
   } else {
-    using Stored = cpu::Floats::Type<Format::kDType>;
+    using Stored = typename Element<Format>::Type;
     const auto* stored = reinterpret_cast<const Stored*>(blocks);
     int64_t first = 0;
     for (; first + 2 * kK16 <= count; first += 2 * kK16) {

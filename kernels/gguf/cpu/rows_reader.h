@@ -13,6 +13,7 @@ namespace {
 constexpr int kRowsAtOnce = Vector::size() / 4;
 
 using RowWords = uint32_t __attribute__((vector_size(16 * kRowsAtOnce)));
+using RowBytes = uint8_t __attribute__((vector_size(16 * kRowsAtOnce)));
 using RowInts = int32_t __attribute__((vector_size(16 * kRowsAtOnce)));
 using RowFloats = float __attribute__((vector_size(16 * kRowsAtOnce)));
 
@@ -109,15 +110,20 @@ struct RowsReader {
     return Rowwise::join([&](int i) { return row(i).bytes(at); });
   }
 
-  RowWords bits(int at) const { return spread(word(at)); }
+  RowWords bits(int at) const {
+    return Rowwise::at_most_one(isolated(at % 4 == 0 ? halfword(at) : word(at)));
+  }
+  RowWords signs(int at) const { return masks(word(at)); }
 
-  static RowWords spread(RowWords bits) {
-    const RowWords copies = Rowwise::pick(bits, Rowwise::repeat(kByteOfBit));
-    return Rowwise::at_most_one(copies & Rowwise::repeat(kBitOfByte));
+  template <class Seven>
+  RowWords even_signs(Seven seven) const {
+    return masks(with_parity(seven(*this, 0), seven(*this, 1)));
   }
 
-  static RowWords look_up(Table table, RowWords quants) {
-    return Rowwise::pick(Rowwise::repeat(entries_of(table)), quants);
+  static RowWords less_twice(RowWords a, RowWords b) { return a - 2 * b; }
+
+  static RowWords look_up(Levels levels, RowWords quants) {
+    return Rowwise::pick(Rowwise::repeat(words_of(levels)), quants);
   }
 
   static RowFloats real(RowWords words) {
@@ -133,6 +139,12 @@ struct RowsReader {
 
  private:
   static constexpr uint32_t kOneByte = 0x80808000;  // as places: a word of byte 0 alone
+
+  // Each of the low 16 bits in a byte of its own, at the place that it had.
+  static RowWords isolated(RowWords bits) {
+    return Rowwise::pick(bits, Rowwise::repeat(kByteOfBit)) & Rowwise::repeat(kBitOfByte);
+  }
+  static RowWords masks(RowWords bits) { return RowWords(RowBytes(isolated(bits)) != 0); }
 
   K16Reader row(int index) const { return {start + index * stride}; }
 };

@@ -4,6 +4,7 @@
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx/store.cuh"
+#include "kernels/gguf/cuda/codebook.cuh"
 #include "kernels/gguf/cuda/reader.cuh"
 #include "kernels/gguf/cuda/row_copy.cuh"
 #include "kernels/gguf/formats/formats.h"
@@ -25,7 +26,7 @@ constexpr int kStretch = kIsQuantized<Format>&& Format::kBytes > Format::kValues
 // The values from `first` on.
 template <class Format, class T>
 __device__ __forceinline__ Pack<T> dequantize_pack(const uint8_t* blocks, unsigned first) {
-  Reader<Format, Share::kAdjacent> reader{blocks, first % kK16 / 4};
+  Reader<Format, Share::kAdjacent> reader{blocks, first % kK16 / 4, global_codebook<Format>()};
   const ScaleMin scale_min = scale_min_in<Format>(reader, first / Format::kGroup);
   float values[Pack<T>::kSize];
 #pragma unroll
@@ -73,15 +74,14 @@ __device__ __forceinline__ void dequantize_blocks(const uint8_t* source, const u
 // Rows of an unquantized format may have any length, so these go one by one.
 template <class Format, class T>
 __device__ __forceinline__ void convert(const uint8_t* source, T* out, int count, int lane) {
-  using Stored = cuda::Floats::Type<Format::kDType>;
-  const auto* stored = reinterpret_cast<const Stored*>(source);
-  Stored values[kStretch<Format> / kWarpSize];
+  const Reader<Format, Share::kAdjacent> row{source};
+  float values[kStretch<Format> / kWarpSize];
 #pragma unroll
   for (int i = 0; i < kStretch<Format> / kWarpSize; ++i)
-    values[i] = stored[min(i * kWarpSize + lane, count - 1)];
+    values[i] = row.value(min(i * kWarpSize + lane, count - 1));
 #pragma unroll
   for (int i = 0; i < kStretch<Format> / kWarpSize; ++i) {
-    if (i * kWarpSize + lane < count) out[i * kWarpSize + lane] = T(float(values[i]));
+    if (i * kWarpSize + lane < count) out[i * kWarpSize + lane] = T(values[i]);
   }
 }
 

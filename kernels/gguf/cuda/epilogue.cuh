@@ -25,6 +25,7 @@ class Epilogue {
       : p_(p),
         bias_(static_cast<const T*>(p.bias) + first_x_row * p.bias_stride + row),
         out_(static_cast<T*>(p.out) + first_x_row * p.out_stride + (row >> p.is_gated)),
+        row_(row),
         has_second_(row + 1 < int(p.weight.rows)) {}
 
   // Apart from the stores, so that a kernel can ask for it early.
@@ -36,8 +37,14 @@ class Epilogue {
     return bias;
   }
 
-  __device__ __forceinline__ static float2 values(float2 acc, Pair bias, float scale = 1) {
-    return {fmaf(acc.x, scale, float(bias.first)), fmaf(acc.y, scale, float(bias.second))};
+  // `factor` is one that the kernel has for both rows.
+  __device__ __forceinline__ float2 load_scale(float factor = 1) const {
+    if (p_.scale == nullptr) return {factor, factor};
+    return {factor * p_.scale[row_], factor * p_.scale[row_ + has_second_]};
+  }
+
+  __device__ __forceinline__ static float2 values(float2 acc, float2 scale, Pair bias) {
+    return {fmaf(acc.x, scale.x, float(bias.first)), fmaf(acc.y, scale.y, float(bias.second))};
   }
 
   __device__ __forceinline__ void store(int x_row, float2 values) const {
@@ -84,6 +91,7 @@ class Epilogue {
   const GemmParams& p_;
   const T* bias_;
   T* out_;
+  int row_;
   bool has_second_;
 };
 

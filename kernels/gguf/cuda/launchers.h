@@ -1,4 +1,4 @@
-// The CUDA kernels, for run.cpp. format.cu.in and format_sm90.cu.in instantiate the templates.
+// The CUDA kernels, for run.cpp. The .cu.in files instantiate the templates.
 #pragma once
 
 #include "kernels/gguf/plan/plan.h"
@@ -10,8 +10,11 @@ using Launcher = void(const GemmParams& params, const Plan& plan, const Gpu& gpu
 
 template <class Format>
 Launcher<GemvPlan> launch_gemv;
-void launch_dual_gemv(const DualGemmParams& dual, const DualPlan& plans, const Gpu& gpu,
-                      Stream stream);
+
+using MultiLauncher = void(const MultiGemvParams& params, const MultiGemvPlan& plans,
+                           const Gpu& gpu, Stream stream);
+template <int kXRows>
+MultiLauncher launch_multi_gemv;
 
 // With more than one split, these two leave partial sums in the workspace for the third.
 template <class Format>

@@ -20,7 +20,7 @@ OPKILN_HOST_DEVICE const uint8_t* end_of(const Weight& weight) {
 }
 
 // Fills the 16 bytes at `at` of such a row. Only `bytes` from `first` on are read, and zeros follow
-// them: a block of zeros has values of zero in every format. The copy may start up to 14 bytes
+// them: a block of zeros has values of zero in every format. The copy may start up to 15 bytes
 // before `first`, which never leaves an allocation. `end` is that of the whole tensor.
 template <int kAlignment>
 __device__ __forceinline__ void copy_piece(uint8_t* row, int at, const uint8_t* first, int bytes,

@@ -1,22 +1,16 @@
 #include <stdexcept>
 #include <string>
 
+#include "kernels/gguf/cuda/built_formats.h"
 #include "kernels/gguf/cuda/launchers.h"
-#include "kernels/gguf/formats/formats.h"
 
 namespace opkiln::kernels::gguf {
 namespace {
 
-// All of them, unless a development build has named a few.
-using BuiltFormats = FormatList<OPKILN_GGUF_FORMATS>;
-
-template <class Body>
-void dispatch_format(const Weight& weight, Body body) {
-  if (!BuiltFormats::has(weight.type)) {
-    throw std::runtime_error(std::string("opkiln: this build has no CUDA kernels for ") +
-                             layout_of(weight.type).name + ", which OPKILN_GGUF_FORMATS left out");
-  }
-  BuiltFormats::dispatch(weight.type, body);
+void check_is_built(const Weight& weight) {
+  if (BuiltFormats::has(weight.type)) return;
+  throw std::runtime_error(std::string("opkiln: this build has no CUDA kernels for ") +
+                           layout_of(weight.type).name + ", which OPKILN_GGUF_FORMATS left out");
 }
 
 template <class Body>
@@ -53,15 +47,19 @@ int64_t cuda_workspace_bytes(const GemmParams& params) {
 
 void run_cuda(const GemmParams& params, Stream stream) {
   const Gpu gpu = current_gpu();
-  dispatch_format(params.weight, [&]<class Format>() {
+  check_is_built(params.weight);
+  BuiltFormats::dispatch(params.weight.type, [&]<class Format>() {
     if (params.route == Route::kGemm) return run_gemm<Format>(params, gpu, stream);
     launch_gemv<Format>(params, plan_gemv(params, gpu), gpu, stream);
   });
 }
 
-void run_cuda(const DualGemmParams& dual, Stream stream) {
+void run_cuda(const MultiGemvParams& params, Stream stream) {
+  for (const GemmParams& part : params.parts) check_is_built(part.weight);
   const Gpu gpu = current_gpu();
-  launch_dual_gemv(dual, plan_dual_gemv(dual, gpu), gpu, stream);
+  const MultiGemvPlan plans = plan_multi_gemv(params, gpu);
+  dispatch_x_rows<2>(plans[0],
+                     [&]<int kXRows>() { launch_multi_gemv<kXRows>(params, plans, gpu, stream); });
 }
 
 }  // namespace opkiln::kernels::gguf

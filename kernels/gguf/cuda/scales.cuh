@@ -6,7 +6,7 @@
 
 namespace opkiln::kernels::gguf {
 
-template <class Format, int kColumns>
+template <class Format, int kColumns, bool = kIsQuantized<Format>>
 struct QuadScales {
   static constexpr int kOwn = kColumns / Format::kGroup / 4;
 
@@ -35,6 +35,18 @@ struct QuadScales {
   __device__ static float from_owner(float value, int group) {
     return __shfl_sync(cuda::kAllLanes, value, group / kOwn, 4);
   }
+};
+
+template <class Format, int kColumns>
+struct QuadScales<Format, kColumns, false> {
+  static constexpr int kOwn = 2;
+
+  ScaleMin own[kOwn] = {{1}, {1}};
+
+  template <class Row>
+  __device__ QuadScales(Row /*row*/, float /*bias*/) {}
+
+  __device__ float scale(int /*group*/) const { return 1; }
 };
 
 }  // namespace opkiln::kernels::gguf

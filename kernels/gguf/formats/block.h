@@ -12,11 +12,14 @@
 // a CUDA thread's takes four of its values into one word, so the same masks and shifts serve both:
 //
 //   bytes(at)                      the reader's share of the 16 bytes that start at `at`
+//   entries(entry)                 its share of the 4 words or 2 double words `entry(row, i)`
 //   bits(at)                       its share of the 16 bits there, each as the lowest bit of a byte
-//   look_up(table, quants)         replaces each byte, which is below 16, by its entry in the table
-//   byte(at), word(at)             single fields of 8 and 32 bits
-//   half(at), signed_byte(at)      single fields, as floats
-//   real(word), signed_real(word)  an integer as a float
+//   byte(at), halfword(at), word(at)   single fields of 8, 16 and 32 bits
+//   half(at), signed_byte(at)          single fields, as floats
+//   real(word), signed_real(word)      an integer as a float
+//   from_half(word), from_float(word)  the float16 or float32 that has these bits
+//
+// levels.h and codebook.h add functions for the formats whose bits pick values from a table.
 //
 // A reader of several rows at once has vectors for single fields too, so they are declared `auto`.
 //
@@ -49,18 +52,13 @@ using ScaleMin = ScaleMinOf<float>;
 template <class Block>
 using ScaleMinFor = ScaleMinOf<decltype(std::declval<Block>().half(0))>;
 
-// Sixteen bytes, the first entry in the lowest byte of the first word.
-struct Table {
-  uint32_t words[4];
-};
-
 // The same `kBits` bits of every byte, from bit `first` on.
 template <int kBits, class Word>
 OPKILN_HOST_DEVICE Word field(Word bytes, int first) {
   return (bytes >> first) & (((1u << kBits) - 1) * 0x01010101u);
 }
 
-// Unquantized formats have blocks of one value, and a kDType in place of quants and scales.
+// Unquantized formats have blocks of one value, and no quants or scales.
 template <class Format>
 inline constexpr bool kIsQuantized = Format::kValues > 1;
 

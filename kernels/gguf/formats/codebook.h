@@ -1,5 +1,10 @@
-// What the IQ1 to IQ3 formats share. Each 8 or 4 of their values are an entry of a codebook, and in
-// IQ2 and IQ3 each value has a sign besides.
+// What the IQ1 to IQ3 formats share. Each 8 or 4 of their values are an entry of the format's
+// kCodebook, and in IQ2 and IQ3 each value has a sign besides. They read signs with:
+//
+//   signs(at)          the reader's share of the 16 bits there, each as a byte of 0 or 255
+//   even_signs(seven)  the same from the low 7 bits of `seven(row, 0)` and `seven(row, 1)`; each
+//                      eighth sign makes the negative values even in number
+//   less_twice(a, b)   a - 2 * b
 #pragma once
 
 #include <array>
@@ -9,56 +14,69 @@
 
 namespace opkiln::kernels::gguf {
 
-// A codebook with a byte for each value, which is that of its level.
-template <class Entry, size_t kSize>
-constexpr std::array<Entry, kSize> expanded(const uint16_t (&levels)[kSize],
-                                            std::array<uint8_t, 8> bytes) {
-  constexpr int kBits = 16 / sizeof(Entry);
-  std::array<Entry, kSize> entries{};
-  for (size_t i = 0; i < kSize * sizeof(Entry); ++i) {
-    const size_t entry = i / sizeof(Entry);
-    const size_t value = i % sizeof(Entry);
-    entries[entry] |= Entry{bytes[levels[entry] >> kBits * value & ((1 << kBits) - 1)]}
-                      << 8 * value;
+template <class EntryType, int kSize>
+struct Codebook {
+  using Entry = EntryType;
+  using Entries = std::array<Entry, kSize>;
+
+  const uint16_t (&levels)[kSize];
+  int8_t values[8];  // of each level
+
+  // With a byte for each value.
+  constexpr Entries expanded(int zero) const {
+    constexpr int kBits = 16 / sizeof(Entry);
+    Entries entries{};
+    for (int entry = 0; entry < kSize; ++entry) {
+      for (int i = 0; i < 16 / kBits; ++i)
+        entries[entry] |= Entry(zero + values[levels[entry] >> kBits * i & ((1 << kBits) - 1)])
+                          << 8 * i;
+    }
+    return entries;
   }
-  return entries;
+};
+
+template <class Format>
+concept HasCodebook = requires {
+  Format::kCodebook;
+};
+
+template <HasCodebook Format>
+inline constexpr auto kEntries = Format::kCodebook.expanded(Format::kZero);
+
+template <class Format>
+inline constexpr int kCodebookBytes = 0;
+template <HasCodebook Format>
+inline constexpr int kCodebookBytes<Format> = sizeof(typename decltype(Format::kCodebook)::Entries);
+
+// gguf/cuda/reader.cuh has an overload that reads the kernel's own copy.
+template <class Format, class Row>
+auto entry_at(Row /*row*/, uint32_t index) {
+  return kEntries<Format>[index];
 }
 
-inline constexpr std::array<uint8_t, 8> kIq2Magnitudes{8, 25, 43};
-
-// An IQ1 value is -1, 0 or 1, plus or minus an eighth. In eighths from -9, the entry has the lower.
-inline constexpr auto kIq1Codebook = expanded<uint64_t>(kIQ1_SLevels, {0, 8, 16});
-
-inline uint64_t iq1_entry(uint32_t index, uint32_t is_lower) {
-  return kIq1Codebook[index] + (is_lower ^ 1) * 0x0202020202020202;
+// Mirrors the quants that have a sign at kZero, which is a power of two above their magnitudes.
+template <int kZero, class Block, class Word>
+OPKILN_HOST_DEVICE Word with_signs(Block block, Word quants, Word signs) {
+  return block.less_twice(quants, quants & signs & (kZero - 1) * 0x01010101u);
 }
 
-// kZero plus each magnitude, or minus it where `signs` has a 1. kZero is a power of two above them.
-template <int kZero, class Word>
-OPKILN_HOST_DEVICE Word with_signs(Word magnitudes, Word signs) {
-  return ((magnitudes | kZero * 0x01010101u) ^ signs * (2 * kZero - 1)) + signs;
+// For the half of a group whose word at `at` has four sets of 7 signs.
+template <class Block>
+OPKILN_HOST_DEVICE auto signs_in(Block block, int at, unsigned half) {
+  return block.even_signs(
+      [=](auto row, unsigned i) { return row.word(at) >> (14 * half + 7 * i); });
 }
 
-// The 16 signs of a k16 from two sets of 7. Each eighth sign makes the negative values even in
-// number.
-template <class Word>
-OPKILN_HOST_DEVICE Word with_parity(Word first, Word second) {
-  const Word both = (first & 127) | (second & 127) << 8;
-  Word parity = both ^ both >> 4;
-  parity ^= parity >> 2;
-  return both | ((parity ^ parity >> 1) & 0x0101) << 7;
-}
-
-// For the half of a group whose word has four sets of 7 signs.
-template <class Block, class Word>
-OPKILN_HOST_DEVICE auto signs_in(Block block, Word word, unsigned half) {
-  return block.spread(with_parity(word >> 14 * half, word >> (14 * half + 7)));
+// An IQ1 value is -1, 0 or 1, plus or minus an eighth. Its codebook has the higher one, in eighths.
+template <class Format, class Row>
+OPKILN_HOST_DEVICE uint64_t iq1_entry(Row row, uint32_t index, uint32_t is_lower) {
+  return entry_at<Format>(row, index) - is_lower * 0x0202020202020202;
 }
 
 // The float16 scale times 2n + 1 of `unit`.
 template <class Block, class Word>
 OPKILN_HOST_DEVICE ScaleMinFor<Block> odd_multiple(Block block, Word n, float unit) {
-  return {block.half(0) * unit * block.real(2 * n + 1)};
+  return {block.half(0) * (2 * unit) * (block.real(n) + 0.5F)};
 }
 
 }  // namespace opkiln::kernels::gguf

@@ -2,8 +2,19 @@
 #pragma once
 
 #include "kernels/gguf/formats/floats.h"
+#include "kernels/gguf/formats/iq1_m.h"
+#include "kernels/gguf/formats/iq1_s.h"
+#include "kernels/gguf/formats/iq2_s.h"
+#include "kernels/gguf/formats/iq2_xs.h"
+#include "kernels/gguf/formats/iq2_xxs.h"
+#include "kernels/gguf/formats/iq3_s.h"
+#include "kernels/gguf/formats/iq3_xxs.h"
 #include "kernels/gguf/formats/iq4_nl.h"
 #include "kernels/gguf/formats/iq4_xs.h"
+#include "kernels/gguf/formats/mxfp4.h"
+#include "kernels/gguf/formats/nvfp4.h"
+#include "kernels/gguf/formats/q1_0.h"
+#include "kernels/gguf/formats/q2_0.h"
 #include "kernels/gguf/formats/q2_k.h"
 #include "kernels/gguf/formats/q3_k.h"
 #include "kernels/gguf/formats/q4_0.h"
@@ -14,6 +25,8 @@
 #include "kernels/gguf/formats/q5_k.h"
 #include "kernels/gguf/formats/q6_k.h"
 #include "kernels/gguf/formats/q8_0.h"
+#include "kernels/gguf/formats/tq1_0.h"
+#include "kernels/gguf/formats/tq2_0.h"
 
 namespace opkiln::kernels::gguf {
 
@@ -29,11 +42,8 @@ struct FormatList {
 };
 
 // kernels/CMakeLists.txt reads this list, and makes CUDA sources for each format in it.
-using Formats = FormatList<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL,
-                           IQ4_XS, F32, F16, BF16>;
-
-// What llama.cpp's usual mixes have for Q and K, and for V beside them.
-using CoarseFormats = FormatList<Q3_K, Q4_K, Q5_K>;
-using FineFormats = FormatList<Q4_K, Q5_K, Q6_K>;
+using Formats = FormatList<Q4_0, Q4_1, Q5_0, Q5_1, Q8_0, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ1_S, IQ1_M,
+                           IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS, MXFP4, NVFP4,
+                           TQ1_0, TQ2_0, Q1_0, Q2_0, F32, F16, BF16, F8_E4M3>;
 
 }  // namespace opkiln::kernels::gguf

@@ -13,12 +13,13 @@ struct IQ1_M {
   static constexpr int kId = 29, kValues = 256, kBytes = 56;
   static constexpr int kQuantBits = 5, kZero = 9, kGroup = 16;
   static constexpr bool kHasMin = false;
+  static constexpr Codebook<uint64_t, 2048> kCodebook{kIQ1_SLevels, {-7, 1, 9}};
 
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
     return block.entries([=](auto row, unsigned i) {
-      const uint32_t upper = row.byte(32 + k16) >> 4 * i;
-      return iq1_entry(row.byte(2 * k16 + i) | (upper & 7) << 8, upper >> 3 & 1);
+      const uint32_t nibble = row.word(32 + k16 / 4 * 4) >> 4 * i >> k16 % 4 * 8;
+      return iq1_entry<IQ1_M>(row, row.byte(2 * k16 + i) + 256 * (nibble & 7), nibble >> 3 & 1);
     });
   }
 
@@ -28,7 +29,7 @@ struct IQ1_M {
     const auto scale =
         block.from_half(scale_byte(block.word(48)) | scale_byte(block.word(52)) << 8);
     const auto multiple = block.halfword(48 + group / 4 * 2) >> group % 4 * 3 & 7;
-    return {scale * 0.125F * block.real(2 * multiple + 1)};
+    return {scale * 0.25F * (block.real(multiple) + 0.5F)};
   }
 };
 

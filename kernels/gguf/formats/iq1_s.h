@@ -12,13 +12,14 @@ struct IQ1_S {
   static constexpr int kId = 19, kValues = 256, kBytes = 50;
   static constexpr int kQuantBits = 5, kZero = 9, kGroup = 32;
   static constexpr bool kHasMin = false;
+  static constexpr Codebook<uint64_t, 2048> kCodebook{kIQ1_SLevels, {-7, 1, 9}};
 
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
     return block.entries([=](auto row, unsigned i) {
-      const unsigned entry = 2 * k16 + i;
-      const uint32_t upper = row.halfword(34 + entry / 4 * 2);
-      return iq1_entry(row.byte(2 + entry) | (upper >> entry % 4 * 3 & 7) << 8, upper >> 15);
+      const uint32_t field = row.halfword(34 + k16 / 2 * 2);
+      const uint32_t upper = field >> 3 * i >> k16 % 2 * 6 & 7;
+      return iq1_entry<IQ1_S>(row, row.byte(2 + 2 * k16 + i) + 256 * upper, field >> 15);
     });
   }
 

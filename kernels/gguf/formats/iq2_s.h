@@ -12,20 +12,20 @@ struct IQ2_S {
   static constexpr int kId = 22, kValues = 256, kBytes = 82;
   static constexpr int kQuantBits = 7, kZero = 64, kGroup = 16;
   static constexpr bool kHasMin = false;
-  static constexpr auto kCodebook = expanded<uint64_t>(kIQ2_SLevels, kIq2Magnitudes);
+  static constexpr Codebook<uint64_t, 1024> kCodebook{kIQ2_SLevels, {8, 25, 43}};
 
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
-    const auto magnitudes = block.entries([=](auto row, unsigned i) {
-      const unsigned entry = 2 * k16 + i;
-      return kCodebook[row.byte(2 + entry) | (row.byte(66 + entry / 4) >> entry % 4 * 2 & 3) << 8];
+    const auto positive = block.entries([=](auto row, unsigned i) {
+      const uint32_t upper = row.halfword(66 + k16 / 4 * 2) >> 2 * i >> k16 % 4 * 4 & 3;
+      return entry_at<IQ2_S>(row, row.byte(2 + 2 * k16 + i) + 256 * upper);
     });
-    return with_signs<kZero>(magnitudes, block.bits(34 + 2 * k16));
+    return with_signs<kZero>(block, positive, block.signs(34 + 2 * k16));
   }
 
   template <class Block>
   OPKILN_HOST_DEVICE static ScaleMinFor<Block> scale_min(Block block, unsigned group) {
-    return odd_multiple(block, block.word(74 + group / 8 * 4) >> group % 8 * 4 & 15, 0.125F);
+    return odd_multiple(block, block.halfword(74 + group / 4 * 2) >> group % 4 * 4 & 15, 0.125F);
   }
 };
 

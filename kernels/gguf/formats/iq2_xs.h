@@ -11,20 +11,21 @@ struct IQ2_XS {
   static constexpr int kId = 17, kValues = 256, kBytes = 74;
   static constexpr int kQuantBits = 7, kZero = 64, kGroup = 16;
   static constexpr bool kHasMin = false;
-  static constexpr auto kCodebook = expanded<uint64_t>(kIQ2_XSLevels, kIq2Magnitudes);
+  static constexpr Codebook<uint64_t, 512> kCodebook{kIQ2_XSLevels, {8, 25, 43}};
 
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
-    const int at = 2 + 4 * k16;
-    const auto magnitudes = block.entries(
-        [=](auto row, unsigned i) { return kCodebook[row.halfword(at + 2 * i) & 511]; });
-    const auto both = block.word(at);
-    return with_signs<kZero>(magnitudes, block.spread(with_parity(both >> 9, both >> 25)));
+    const auto field = [=](auto row, unsigned i) { return row.halfword(2 + 4 * k16 + 2 * i); };
+    const auto positive = block.entries(
+        [=](auto row, unsigned i) { return entry_at<IQ2_XS>(row, field(row, i) & 511); });
+    return with_signs<kZero>(block, positive, block.even_signs([=](auto row, unsigned i) {
+      return field(row, i) >> 9;
+    }));
   }
 
   template <class Block>
   OPKILN_HOST_DEVICE static ScaleMinFor<Block> scale_min(Block block, unsigned group) {
-    return odd_multiple(block, block.word(66 + group / 8 * 4) >> group % 8 * 4 & 15, 0.125F);
+    return odd_multiple(block, block.halfword(66 + group / 4 * 2) >> group % 4 * 4 & 15, 0.125F);
   }
 };
 

@@ -11,19 +11,20 @@ struct IQ2_XXS {
   static constexpr int kId = 16, kValues = 256, kBytes = 66;
   static constexpr int kQuantBits = 7, kZero = 64, kGroup = 32;
   static constexpr bool kHasMin = false;
-  static constexpr auto kCodebook = expanded<uint64_t>(kIQ2_XXSLevels, kIq2Magnitudes);
+  static constexpr Codebook<uint64_t, 256> kCodebook{kIQ2_XXSLevels, {8, 25, 43}};
 
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
     const int at = 2 + k16 / 2 * 8;
-    const auto magnitudes = block.entries(
-        [=](auto row, unsigned i) { return kCodebook[row.byte(at + k16 % 2 * 2 + i)]; });
-    return with_signs<kZero>(magnitudes, signs_in(block, block.word(at + 4), k16 % 2));
+    const auto positive = block.entries([=](auto row, unsigned i) {
+      return entry_at<IQ2_XXS>(row, row.byte(at + k16 % 2 * 2 + i));
+    });
+    return with_signs<kZero>(block, positive, signs_in(block, at + 4, k16 % 2));
   }
 
   template <class Block>
   OPKILN_HOST_DEVICE static ScaleMinFor<Block> scale_min(Block block, unsigned group) {
-    return odd_multiple(block, block.word(6 + 8 * group) >> 28, 0.125F);
+    return odd_multiple(block, block.halfword(8 + 8 * group) >> 12, 0.125F);
   }
 };
 

@@ -12,15 +12,15 @@ struct IQ3_S {
   static constexpr int kId = 21, kValues = 256, kBytes = 110;
   static constexpr int kQuantBits = 5, kZero = 16, kGroup = 32;
   static constexpr bool kHasMin = false;
-  static constexpr auto kCodebook = expanded<uint32_t>(kIQ3_SLevels, {1, 3, 5, 7, 9, 11, 13, 15});
+  static constexpr Codebook<uint32_t, 512> kCodebook{kIQ3_SLevels, {1, 3, 5, 7, 9, 11, 13, 15}};
 
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
-    const auto magnitudes = block.entries([=](auto row, unsigned i) {
-      const unsigned entry = 4 * k16 + i;
-      return kCodebook[row.byte(2 + entry) | (row.byte(66 + entry / 8) >> entry % 8 & 1) << 8];
+    const auto positive = block.entries([=](auto row, unsigned i) {
+      const uint32_t upper = row.halfword(66 + k16 / 4 * 2) >> i >> k16 % 4 * 4 & 1;
+      return entry_at<IQ3_S>(row, row.byte(2 + 4 * k16 + i) + 256 * upper);
     });
-    return with_signs<kZero>(magnitudes, block.bits(74 + 2 * k16));
+    return with_signs<kZero>(block, positive, block.signs(74 + 2 * k16));
   }
 
   template <class Block>

@@ -11,19 +11,19 @@ struct IQ3_XXS {
   static constexpr int kId = 18, kValues = 256, kBytes = 98;
   static constexpr int kQuantBits = 7, kZero = 64, kGroup = 32;
   static constexpr bool kHasMin = false;
-  static constexpr auto kCodebook =
-      expanded<uint32_t>(kIQ3_XXSLevels, {4, 12, 20, 28, 36, 44, 52, 62});
+  static constexpr Codebook<uint32_t, 256> kCodebook{kIQ3_XXSLevels,
+                                                     {4, 12, 20, 28, 36, 44, 52, 62}};
 
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
-    const auto magnitudes =
-        block.entries([=](auto row, unsigned i) { return kCodebook[row.byte(2 + 4 * k16 + i)]; });
-    return with_signs<kZero>(magnitudes, signs_in(block, block.word(66 + k16 / 2 * 4), k16 % 2));
+    const auto positive = block.entries(
+        [=](auto row, unsigned i) { return entry_at<IQ3_XXS>(row, row.byte(2 + 4 * k16 + i)); });
+    return with_signs<kZero>(block, positive, signs_in(block, 66 + k16 / 2 * 4, k16 % 2));
   }
 
   template <class Block>
   OPKILN_HOST_DEVICE static ScaleMinFor<Block> scale_min(Block block, unsigned group) {
-    return odd_multiple(block, block.word(66 + 4 * group) >> 28, 0.25F);
+    return odd_multiple(block, block.halfword(68 + 4 * group) >> 12, 0.25F);
   }
 };
 

@@ -15,7 +15,7 @@ struct IQ4_XS {
 
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
-    return iq4_levels(block, field<4>(block.bytes(8 + k16 / 2 * kK16), k16 % 2 * 4));
+    return levels_of_16_bytes(block, iq4_levels(), 8 + k16 / 2 * kK16, k16 % 2);
   }
 
   template <class Block>

@@ -1,15 +1,12 @@
 // A scale of 2^(byte - 127), then 16 bytes of FP4 (E2M1) values, laid out as Q4_0's quants are.
 #pragma once
 
-#include "kernels/gguf/formats/block.h"
+#include "kernels/gguf/formats/levels.h"
 
 namespace opkiln::kernels::gguf {
 
 // 12 plus twice each FP4 value: 0, 0.5, 1, 1.5, 2, 3, 4, 6, and their negatives.
-template <class Block, class Word>
-OPKILN_HOST_DEVICE Word fp4_levels(Block block, Word nibbles) {
-  return block.look_up({{0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608}}, nibbles);
-}
+OPKILN_HOST_DEVICE Levels fp4_levels() { return {0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608}; }
 
 struct MXFP4 {
   static constexpr const char* kName = "MXFP4";
@@ -19,7 +16,7 @@ struct MXFP4 {
 
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
-    return fp4_levels(block, field<4>(block.bytes(1), 4 * k16));
+    return levels_of_16_bytes(block, fp4_levels(), 1, k16);
   }
 
   template <class Block>

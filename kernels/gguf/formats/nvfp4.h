@@ -11,20 +11,21 @@ struct NVFP4 {
   static constexpr int kId = 40, kValues = 64, kBytes = 36;
   static constexpr int kQuantBits = 5, kZero = 12, kGroup = 16;
   static constexpr bool kHasMin = false;
+  static constexpr bool kPairsHalves = true;  // a byte has a value from each half of a k16
 
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
-    return fp4_levels(block, block.entries([=](auto row, unsigned i) {
-      return field<4>(row.word(4 + 8 * k16 + i % 2 * 4), i / 2 * 4);
-    }));
+    return levels_of_8_bytes(block, fp4_levels(), 4 + 8 * k16);
   }
 
   template <class Block>
   OPKILN_HOST_DEVICE static ScaleMinFor<Block> scale_min(Block block, unsigned group) {
-    const auto byte = block.byte(group);
-    const auto is_number = ((byte ^ 127) + 255) >> 8;
-    // Its exponent and mantissa, in the place of a float16's, are 2^-8 of it.
-    return {block.from_half(((byte & 127) << 7) * is_number) * 128.0F};
+    // All four at once: only a byte that is not 127 gets a top bit here.
+    const auto flipped = block.word(0) ^ 0x7f7f7f7fu;
+    const auto tops = ((field<7>(flipped, 0) + 0x7f7f7f7fu) | flipped) & 0x80808080u;
+    const auto numbers = block.word(0) & (tops - (tops >> 7));
+    // The exponent and mantissa, in the place of a float16's, are 2^-8 of the scale.
+    return {block.from_half((numbers >> 8 * group & 127) << 7) * 128.0F};
   }
 };
 

@@ -13,7 +13,7 @@ struct Q1_0 {
 
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
-    return block.spread(block.halfword(2 + 2 * k16)) << 1;
+    return block.bits(2 + 2 * k16) << 1;
   }
 
   template <class Block>

@@ -15,7 +15,7 @@ struct Q2_0 {
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
     return block.entries([=](auto row, unsigned i) {
       const uint32_t four = row.byte(2 + 4 * k16 + i);
-      return (four | four << 6 | four << 12 | four << 18) & 0x03030303u;
+      return ((four & 0x33) * 0x1001 | (four & 0xcc) * 0x40040) & 0x03030303u;
     });
   }
 

@@ -68,6 +68,7 @@ GemmParams rows_of(GemmParams params, int64_t first, int64_t count) {
   params.weight.data += first * params.weight.row_stride;
   params.weight.rows = count;
   if (params.bias != nullptr) params.bias = static_cast<const char*>(params.bias) + bytes;
+  if (params.scale != nullptr) params.scale += first;
   params.out = static_cast<char*>(params.out) + (params.is_gated ? bytes / 2 : bytes);
   return params;
 }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <bit>
-#include <limits>
+#include <cstdlib>
 
 #include "kernels/gguf/plan/plan.h"
 
@@ -15,6 +15,8 @@ constexpr int kBytesInFlight = 56 * 1024;
 constexpr int kBytesInFlightForTwoN8Tiles = 48 * 1024;  // where phases may be wide
 // A TMA copy takes about 40 ns to start, however short it is.
 constexpr int kMinTmaBytes = 768;
+// Of a row in one stage. Unquantized formats would otherwise leave room for a single stage.
+constexpr int kMaxRowBytes = 2304;
 constexpr int kAccumulatorBytes = 128;  // of one warp, tile and pair of rows of x
 
 // TMA copies widen each row to multiples of 16 bytes, and cannot fill up a K tile with zeros.
@@ -34,10 +36,16 @@ int splits_for(int64_t tiles, int k_tiles, int passes, const Gpu& gpu) {
   return gpu.has_clusters() && k_tiles >= 12 && share <= 8 && !costs_a_wave ? 2 : 1;
 }
 
-// The work of one of `sms`, in bytes for each K tile.
+// The work of the busiest of `sms`, in bytes. The denser formats take the time of their unpacking.
 int64_t load_of(const Weight& weight, int sms, int splits) {
-  return ceil_div<int64_t>(tiles_of(weight), sms / splits) *
-         k_tile_bytes_of(layout_of(weight.type));
+  const int bytes = k_tile_bytes_of(layout_of(weight.type));
+  return ceil_div<int64_t>(tiles_of(weight), sms / splits) * GemvPlan::kTileRows *
+         ceil_div(k_tiles_of(weight), splits) * (bytes < 144 ? 168 : bytes);
+}
+
+int knob(const char* name, int absent) {
+  const char* text = std::getenv(name);
+  return text ? std::atoi(text) : absent;
 }
 
 // What follows from x alone.
@@ -72,13 +80,19 @@ bool plan_phases(GemvPlan& plan, const GemmParams& params, const Gpu& gpu, int64
   const bool is_brief = share > 1 && row_k_tiles > 8 && share * row_k_tiles <= 48 &&
                         (holds_wide_phases(gpu) || plan.x_pairs == 1);
   const bool is_one_phase = row_k_tiles <= max_warps && k_tile_bytes < 256;
-  const bool is_wide = plan.x_pairs == 1 ? !is_brief && (is_one_phase || k_tile_bytes < 200)
-                                         : is_one_phase && share > 8;
-  plan.k_tiles =
-      ceil_div(row_k_tiles, ceil_div(row_k_tiles, is_wide || needs_more_warps ? max_warps : 8));
-  plan.pitch = pitch_for(plan.k_tiles * k_tile_bytes, layout.alignment);
+  const bool is_wide = plan.x_pairs == 1
+                           ? !is_brief && (is_one_phase || k_tile_bytes < 200)
+                           : is_one_phase && (share > 8 || k_tile_bytes < knob("K_WIDE", 0));
+  const int widest = min(is_wide || needs_more_warps ? max_warps : 8,
+                         k_tile_bytes < 256 ? max_warps : kMaxRowBytes / k_tile_bytes);
+  plan.k_tiles = ceil_div(row_k_tiles, ceil_div(row_k_tiles, widest));
   plan.x_pitch = (plan.k_tiles * kTileK + 16) * element_bytes;  // the padding avoids bank conflicts
-  plan.uses_tma = may_use_tma && plan.pitch >= kMinTmaBytes;
+  const int copied = pitch_for(plan.k_tiles * k_tile_bytes, layout.alignment);
+  plan.uses_tma =
+      may_use_tma && copied >= (needs_more_warps ? kMinTmaBytes : knob("K_TMA", kMinTmaBytes));
+  // The stages of the densest formats are padded, or x would take too many steps.
+  const int x_rows = min(2 * plan.x_pairs, 8 / element_bytes * knob("K_X", 4) / 4);
+  plan.pitch = max(copied, pitch_for(ceil_div(x_rows * plan.x_pitch, GemvPlan::kTileRows), 16));
 
   // Half a warp stores each pair of rows of x.
   const int min_warp_groups = ceil_div(1 << plan.x_pairs_log2, 2 * plan.k_tiles);
@@ -97,14 +111,19 @@ GemvPlan plan_blocks(const GemmParams& params, const Gpu& gpu, int splits) {
   const int64_t share = ceil_div(tiles, wave);
   const bool is_brief = plan_phases(plan, params, gpu, share);
 
+  const Layout& layout = layout_of(params.weight.type);
   const int stage_bytes = GemvPlan::kTileRows * plan.pitch;
+  const int step_bytes =
+      GemvPlan::kTileRows * pitch_for(plan.k_tiles * k_tile_bytes_of(layout), layout.alignment);
+  const int fixed_bytes = GemvPlan::kFixedBytes + layout.codebook_bytes;
   const int tile_bytes = plan.warps() * plan.x_pairs * kAccumulatorBytes;
   plan.x_rows_per_step = stage_bytes / plan.x_pitch;
-  plan.steps_prefetched = share > 4 && 3 * stage_bytes <= kBytesInFlight ? 3 : 2;
+  plan.steps_prefetched = share > 4 && 3 * step_bytes <= kBytesInFlight ? 3 : 2;
   const int in_flight =
       holds_wide_phases(gpu) && plan.n8_tiles == 2 ? kBytesInFlightForTwoN8Tiles : kBytesInFlight;
   plan.steps_in_flight =
-      is_brief ? 2 : std::clamp(in_flight / stage_bytes, 2, GemvPlan::kMaxStages / 2);
+      is_brief ? 2
+               : std::clamp(knob("K_FLIGHT", in_flight) / step_bytes, 2, GemvPlan::kMaxStages / 2);
 
   // Where x comes again and again, it has stages of its own. The pipeline gives up most of its
   // stages if the accumulators of one wave then fit, and otherwise a quarter of the room.
@@ -113,7 +132,7 @@ GemvPlan plan_blocks(const GemmParams& params, const Gpu& gpu, int splits) {
   const int spare = (has_phases ? ceil_div(x_rows, plan.x_rows_per_step) + 1 : 0) +
                     (holds_wide_phases(gpu) ? 1 : 0);
   const int wanted = max(plan.steps_in_flight + spare, plan.warp_groups + 1);
-  const int room = gpu.shared_bytes - GemvPlan::kFixedBytes;
+  const int room = gpu.shared_bytes - fixed_bytes;
   const int min_stages = holds_wide_phases(gpu) || share <= 16 ? 2 : 3;
   const bool fits_one_wave = share * tile_bytes + min_stages * stage_bytes <= room;
   const int reserved = min<int64_t>(fits_one_wave ? room : room / 4, share * tile_bytes);
@@ -124,8 +143,8 @@ GemvPlan plan_blocks(const GemmParams& params, const Gpu& gpu, int splits) {
   plan.blocks = min(tiles, ceil_div(tiles, max_tiles * wave) * wave);
   plan.tiles = tiles / plan.blocks;
   plan.longer_blocks = tiles % plan.blocks;
-  plan.shared_bytes = GemvPlan::kFixedBytes + plan.stages * stage_bytes +
-                      ceil_div<int64_t>(tiles, plan.blocks) * tile_bytes;
+  plan.shared_bytes =
+      fixed_bytes + plan.stages * stage_bytes + ceil_div<int64_t>(tiles, plan.blocks) * tile_bytes;
   return plan;
 }
 
@@ -138,30 +157,33 @@ GemvPlan plan_gemv(const GemmParams& params, const Gpu& gpu) {
       splits_for(tiles_of(weight), k_tiles_of(weight), plan_passes(params).passes, gpu));
 }
 
-DualPlan plan_dual_gemv(const DualGemmParams& dual, const Gpu& gpu) {
-  const Weight& first = dual.first.weight;
-  const Weight& second = dual.second.weight;
-  const int splits = splits_for(tiles_of(first) + tiles_of(second), k_tiles_of(first), 1, gpu);
-  // The second GEMV gets the fewest SMs with which the slower one is quickest. Its
-  // blocks start last and have the least time to prefetch, so their bytes count for half as much
-  // again.
-  const auto slower = [&](int count) {
-    return max(load_of(first, gpu.sms - count, splits), load_of(second, count, splits) * 3 / 2);
+MultiGemvPlan plan_multi_gemv(const MultiGemvParams& params, const Gpu& gpu) {
+  const std::span<const GemmParams> parts = params.parts;
+  int64_t tiles = 0;
+  for (const GemmParams& part : parts) tiles += tiles_of(part.weight);
+  const int splits = splits_for(tiles, k_tiles_of(parts[0].weight), 1, gpu);
+
+  // Each SM, or cluster, goes to the slowest part that has a use for it.
+  std::array<int, MultiGemvParams::kMaxParts> sms{};
+  std::array<int64_t, MultiGemvParams::kMaxParts> loads{};
+  const auto give = [&](size_t i) {
+    sms[i] += splits;
+    const int64_t load = load_of(parts[i].weight, sms[i], splits);
+    // Later parts' blocks start last, and have the least time to prefetch.
+    const int64_t delay = i == 0 ? 0 : min<int64_t>(load / 2, knob("K_DELAY", kBytesInFlight));
+    loads[i] = sms[i] / splits < tiles_of(parts[i].weight) ? load + delay : 0;
   };
-  int best = splits;
-  int64_t least = std::numeric_limits<int64_t>::max();
-  for (int count = splits; count + splits <= gpu.sms; count += splits) {
-    const int64_t load = slower(count);
-    if (load < least) best = count;
-    least = min(least, load);
+  for (size_t i = 0; i < parts.size(); ++i) give(i);
+  for (int left = gpu.sms / splits - int(parts.size()); left > 0; --left)
+    give(std::max_element(loads.begin(), loads.end()) - loads.begin());
+
+  MultiGemvPlan plans{};
+  for (size_t i = 0; i < parts.size(); ++i) {
+    Gpu share = gpu;
+    share.sms = sms[i];
+    plans[i] = plan_blocks(parts[i], share, splits);
   }
-  const auto with = [&](int sms) {
-    Gpu part = gpu;
-    part.sms = sms;
-    return part;
-  };
-  return {plan_blocks(dual.first, with(gpu.sms - best), splits),
-          plan_blocks(dual.second, with(best), splits)};
+  return plans;
 }
 
 }  // namespace opkiln::kernels::gguf

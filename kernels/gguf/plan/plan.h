@@ -1,6 +1,7 @@
 // How the GEMV and the GEMM share out their work.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "kernels/core/gpu.h"
@@ -22,7 +23,7 @@ struct GemvPlan {
   static constexpr int kTileRows = 16;         // of the weight
   static constexpr int kCpAsyncThreads = 128;  // threads, where there are no TMA copies
   static constexpr int kMaxStages = 12;
-  // Shared memory holds these two, the stages and the accumulators.
+  // Shared memory holds these two, any codebook, the stages and the accumulators.
   static constexpr int kBarrierBytes = 16 * kMaxStages;
   static constexpr int kSquaresBytes = 1024;
   static constexpr int kFixedBytes = kBarrierBytes + kSquaresBytes;
@@ -74,10 +75,17 @@ inline int k_tile_bytes_of(const Layout& layout) {
 // Whether several stages of the GEMV fit if each has a K tile for each of 16 warps.
 inline bool holds_wide_phases(const Gpu& gpu) { return gpu.shared_bytes >= 192 * 1024; }
 
-struct DualPlan {
-  GemvPlan first;
-  GemvPlan second;
-};
+using MultiGemvPlan = std::array<GemvPlan, MultiGemvParams::kMaxParts>;
+
+// Calls `body.operator()<kXRows>()` with the rows of x that the plan's kernel takes in a pass.
+template <int kElementBytes, class Body>
+void dispatch_x_rows(const GemvPlan& plan, Body body) {
+  if constexpr (kElementBytes == 2) {
+    if (plan.x_pairs == 1) return body.template operator()<2>();
+    if (plan.n8_tiles == 2) return body.template operator()<16>();
+  }
+  body.template operator()<8>();
+}
 
 // For gemm/mainloop.cuh.
 struct GemmPlan {
@@ -93,7 +101,7 @@ struct GemmPlan {
 };
 
 GemvPlan plan_gemv(const GemmParams& params, const Gpu& gpu);
-DualPlan plan_dual_gemv(const DualGemmParams& dual, const Gpu& gpu);
+MultiGemvPlan plan_multi_gemv(const MultiGemvParams& params, const Gpu& gpu);
 GemmPlan plan_gemm(const GemmParams& params, const Gpu& gpu);
 // Where a last wave of tiles would leave most SMs idle, it is a launch of its own, which can split
 // its K. This gives the weight's rows before it, or 0.

@@ -2,7 +2,8 @@
 
 #include "kernels/gguf/plan/route.h"
 
-#include "kernels/gguf/formats/formats.h"
+#include <algorithm>
+
 #include "kernels/gguf/plan/plan.h"
 
 namespace opkiln::kernels::gguf {
@@ -15,12 +16,20 @@ constexpr int64_t kMaxWeightRows = int64_t{1} << 30;
 // The stored bytes are already the matrix that cuBLAS wants.
 bool suits_cublas(const GemmParams& params) {
   const Weight& weight = params.weight;
-  return layout_of(weight.type).dtype == params.dtype &&
+  return layout_of(weight.type).dtype == params.dtype && params.scale == nullptr &&
          (reinterpret_cast<uintptr_t>(weight.data) | weight.row_stride) % 16 == 0;
 }
 
-// For 16-bit x and a quantized weight.
+bool is_countable(const Weight& weight) {
+  return weight.columns <= kMaxColumns && weight.rows <= kMaxWeightRows;
+}
+
+// Whether the GEMV can take it at all, for 16-bit x.
+bool allows_gemv(const Weight& weight) { return is_countable(weight) && weight.columns % 32 == 0; }
+
+// For 16-bit x.
 bool suits_gemv(const GemmParams& params, const Gpu& gpu) {
+  if (!allows_gemv(params.weight)) return false;
   const int64_t tiles = tiles_of(params.weight);
   const int k_tiles = k_tiles_of(params.weight);
   if (params.rows > 16) {
@@ -53,26 +62,29 @@ Route cpu_route(const GemmParams& params) {
 
 Route cuda_route(const GemmParams& params, const Gpu& gpu) {
   const Weight& weight = params.weight;
-  if (weight.columns > kMaxColumns || weight.rows > kMaxWeightRows ||
-      params.dtype == DType::kFloat64 || suits_cublas(params))
+  if (!is_countable(weight) || params.dtype == DType::kFloat64 || suits_cublas(params))
     return Route::kDense;
-  const bool is_quantized = !layout_of(weight.type).dtype.has_value();
+  const bool is_quantized = layout_of(weight.type).is_quantized();
   if (params.dtype == DType::kFloat32)
     return is_quantized && params.rows <= 192 ? Route::kGemv : Route::kDense;
-  if (is_quantized && suits_gemv(params, gpu)) return Route::kGemv;
+  if (suits_gemv(params, gpu)) return Route::kGemv;
   const int max_rows = !gpu.wgmma ? 128 : is_quantized ? 3072 : 512;
   // Copies of x move 16 bytes at a time.
   return weight.columns % 8 == 0 && params.rows <= max_rows ? Route::kGemm : Route::kDense;
 }
 
 // In float16, x times the norm's weight could overflow before it is scaled.
-bool fuses_norm(const GemmParams& params) {
-  return params.dtype == DType::kBFloat16 && params.route == Route::kGemv;
+bool fuses_norm(const GemmParams& params, const Gpu& gpu) {
+  return params.dtype == DType::kBFloat16 && suits_gemv(params, gpu);
 }
 
-bool shares_launch(const DualGemmParams& dual, const Gpu& gpu) {
-  return dual.first.rows <= 16 && gpu.sms >= 4 && CoarseFormats::has(dual.first.weight.type) &&
-         FineFormats::has(dual.second.weight.type);
+// Whichever route would suit a small part alone, here it costs only the SMs that it takes.
+bool shares_launch(const MultiGemvParams& params, const Gpu& gpu) {
+  const std::span<const GemmParams> parts = params.parts;
+  const auto largest = std::max_element(
+      parts.begin(), parts.end(), [](auto& a, auto& b) { return a.weight.rows < b.weight.rows; });
+  return parts.size() > 1 && parts.size() <= MultiGemvParams::kMaxParts && largest->rows <= 16 &&
+         gpu.sms >= 2 * std::ssize(parts) && fuses_norm(*largest, gpu);
 }
 
 }  // namespace opkiln::kernels::gguf

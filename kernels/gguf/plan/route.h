@@ -1,5 +1,5 @@
 // Which kernel multiplies by a packed weight. Every such choice is made here, from `weight`,
-// `dtype` and `rows` alone.
+// `scale`, `dtype` and `rows` alone.
 #pragma once
 
 #include "kernels/core/gpu.h"
@@ -10,9 +10,9 @@ namespace opkiln::kernels::gguf {
 Route cpu_route(const GemmParams& params);
 Route cuda_route(const GemmParams& params, const Gpu& gpu);
 
-// For params that have their CUDA route: whether the kernel can apply an RMS norm to x.
-bool fuses_norm(const GemmParams& params);
-// For two that do.
-bool shares_launch(const DualGemmParams& dual, const Gpu& gpu);
+// Whether the CUDA GEMV should take it with an RMS norm of x inside.
+bool fuses_norm(const GemmParams& params, const Gpu& gpu);
+// The same for all parts in one launch.
+bool shares_launch(const MultiGemvParams& params, const Gpu& gpu);
 
 }  // namespace opkiln::kernels::gguf

@@ -36,6 +36,7 @@ class Architecture:
         vars(self).update(self._network.config())
         self.description: str = self._network.description()
         self.cache_shapes: list[list[int]] = self._network.cache_shapes()
+        self.state_shapes: list[list[int]] = self._network.state_shapes()
         self.weight_types: dict[str, int] = dict(self._network.names_and_types())
         """By their names in a state dict: the ggml type of packed bytes, and otherwise -1."""
         self._places = {name: place for place, name in enumerate(self.weight_types)}

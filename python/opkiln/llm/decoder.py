@@ -97,12 +97,20 @@ class Decoder(Module):
     def _model(self) -> Any:
         return self.shape.model_of(self._weights(), torch.empty(0, dtype=self.dtype))
 
-    def new_caches(self, pages: int) -> list[Tensor]:
-        """K and V for each layer in turn. Compiled code would copy a view to write to it."""
-        return [
+    def new_caches(self, pages: int, sequences: int = 1) -> list[Tensor]:
+        """K and V for each layer of attention, and then any recurrent layers' states.
+
+        Those have a row for each of `sequences`, and `forward` goes on from a row's own.
+        """
+        # Each has its own memory, since compiled code would copy a view to write to it.
+        paged = [
             torch.empty(pages, *sizes, dtype=self.dtype, device=self.device)
             for sizes in self.shape.cache_shapes
             for _ in "KV"
+        ]
+        return paged + [
+            torch.empty(sequences, *sizes, dtype=torch.float32, device=self.device)
+            for sizes in self.shape.state_shapes
         ]
 
     def forward(

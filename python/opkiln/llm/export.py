@@ -14,7 +14,7 @@ def export(decoder: Decoder, path: str | os.PathLike[str]) -> None:
     target = Path(path).expanduser()
     if target.suffix != ".pt2" or not target.parent.is_dir():
         raise ValueError(f"{target} must end in .pt2 and lie in a folder that exists")
-    caches = decoder.new_caches(pages=7)
+    caches = decoder.new_caches(pages=7, sequences=6)
     tokens, starts, page_table = (
         torch.zeros(sizes, dtype=torch.long, device=decoder.device)
         for sizes in ((2, 5), (2,), (2, 3))
@@ -26,9 +26,10 @@ def export(decoder: Decoder, path: str | os.PathLike[str]) -> None:
         dynamic_shapes=([dynamic] * 2, [dynamic], [dynamic] * 2, [{0: dynamic} for _ in caches]),
     )
     facts = {
-        name: getattr(decoder.shape, name)
-        for name in ("layers", "kv_heads", "context", "vocabulary")
+        name: getattr(decoder.shape, name) for name in ("kv_heads", "context", "vocabulary")
     } | {
+        "layers": len(decoder.shape.cache_shapes),
+        "states": " ".join("x".join(map(str, sizes)) for sizes in decoder.shape.state_shapes),
         "page_size": caches[0].shape[1],
         "head_dim": caches[0].shape[3],
         "dtype": str(decoder.dtype).removeprefix("torch."),

@@ -1,5 +1,6 @@
 """Modules whose weights stay in their GGUF blocks."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,9 +46,14 @@ class PackedWeight(torch.nn.Module):
 
 
 class GgufLinear(PackedWeight):
-    """torch.nn.Linear with a frozen weight that stays packed. The bias is a parameter."""
+    """torch.nn.Linear with a frozen weight that stays packed. The bias is a parameter.
 
-    def __init__(self, data: Tensor, type: int, bias: Tensor | None = None) -> None:
+    `scale` is a frozen factor for the weight, or for each of its rows. It stays float32.
+    """
+
+    def __init__(
+        self, data: Tensor, type: int, bias: Tensor | None = None, scale: Tensor | None = None
+    ) -> None:
         super().__init__(data, type)
         self.out_features, self.in_features = self.shape
         if bias is not None and bias.shape != (self.out_features,):
@@ -55,13 +61,24 @@ class GgufLinear(PackedWeight):
                 f"bias must have shape [{self.out_features}], but has {list(bias.shape)}"
             )
         self.bias = None if bias is None else torch.nn.Parameter(bias.detach().clone())
+        if scale is not None:
+            scale = scale.detach().float().expand(self.out_features).clone()
+        self.register_buffer("scale", scale)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        scale = self._buffers["scale"]
+        super()._apply(fn, recurse)
+        if scale is not None and self.get_buffer("scale").dtype != scale.dtype:
+            self._buffers["scale"] = scale.to(self.weight.device)
+        return self
 
     def forward(self, x: Tensor) -> Tensor:
         # The weight has no dtype of its own, so the layer follows that of x, with a bias too.
         bias: Tensor | None = self.bias
         if bias is not None:
             bias = bias.to(x.dtype)
-        return gguf_linear(x, self.weight, self.ggml_type, bias)
+        scale: Tensor | None = self.scale
+        return gguf_linear(x, self.weight, self.ggml_type, bias, scale)
 
 
 class GgufEmbedding(PackedWeight):

@@ -1,5 +1,6 @@
 // Operators on the blocks of a GGUF file. `data` is uint8 [..., rows, bytes_per_row], exactly as
-// the file has it, and `type` is ggml's id for it.
+// the file has it, and `type` is ggml's id for it. A `scale` is a frozen float32 factor for each
+// row of the weight.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -15,24 +16,28 @@ OPKILN_API at::Tensor gguf_dequantize(const at::Tensor& data, int64_t type, at::
 // x * W^T + bias, where the bias is a row or has the result's shape. It is differentiable in x and
 // bias, and casts them under autocast.
 OPKILN_API at::Tensor gguf_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
-                                  const std::optional<at::Tensor>& bias = std::nullopt);
+                                  const std::optional<at::Tensor>& bias = std::nullopt,
+                                  const std::optional<at::Tensor>& scale = std::nullopt);
 
 // activation(x * gate^T) * (x * up^T), where the rows of `data` and the values of `bias` are those
 // of gate and up in turn. The activation is "silu", "gelu_tanh" or "clamped_swiglu".
 OPKILN_API at::Tensor gguf_gated_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
                                         const std::optional<at::Tensor>& bias = std::nullopt,
-                                        std::string_view activation = "silu");
+                                        std::string_view activation = "silu",
+                                        const std::optional<at::Tensor>& scale = std::nullopt);
 
 // gguf_linear of rms_norm(x, norm_weight, epsilon) with each part of `data`, side by side; or
-// gguf_gated_linear with its one part. `biases` is empty or has a row for each part.
+// gguf_gated_linear with its one part. `biases` and `scales` are empty or have a row for each part.
 OPKILN_API at::Tensor gguf_normed_linear(const at::Tensor& x, const at::Tensor& norm_weight,
                                          double epsilon, at::TensorList data, at::IntArrayRef types,
                                          at::TensorList biases = {}, bool gated = false,
-                                         std::string_view activation = "silu");
+                                         std::string_view activation = "silu",
+                                         at::TensorList scales = {});
 
 // grad_output * W.
 OPKILN_API at::Tensor gguf_linear_backward(const at::Tensor& grad_output, const at::Tensor& data,
-                                           int64_t type);
+                                           int64_t type,
+                                           const std::optional<at::Tensor>& scale = std::nullopt);
 
 // The rows that `ids` names. An id out of range gives a row of NaN.
 OPKILN_API at::Tensor gguf_embedding(const at::Tensor& ids, const at::Tensor& data, int64_t type,

@@ -6,6 +6,7 @@
 #include <opkiln/build.h>
 #include <opkiln/elementwise.h>
 #include <opkiln/gguf.h>
+#include <opkiln/linear_attention.h>
 #include <opkiln/lora.h>
 #include <opkiln/matmul.h>
 #include <opkiln/norm.h>

@@ -11,8 +11,8 @@ namespace opkiln::kernels::gguf {
 template <class Format, class T, int kColumns, bool = kIsQuantized<Format>>
 class AOperand {
  public:
-  __device__ __forceinline__ explicit AOperand(const uint8_t* blocks)
-      : AOperand(Row{blocks, threadIdx.x % 4}) {}
+  __device__ __forceinline__ AOperand(const uint8_t* blocks, const uint8_t* codebook)
+      : AOperand(Row{blocks, threadIdx.x % 4, codebook}) {}
 
   // The lane's two pairs of a k16. The k16s come in order.
   __device__ __forceinline__ uint2 pairs(int k16) {
@@ -31,7 +31,8 @@ class AOperand {
   }
 
  private:
-  using Row = Reader<Format, Share::kFragment>;
+  // A fragment has parts of two entries of a codebook, so lanes look up one each and then trade.
+  using Row = Reader<Format, HasCodebook<Format> ? Share::kAdjacent : Share::kFragment>;
   static constexpr int kK16PerGroup = Format::kGroup / kK16;
   // A byte placed in the significand of kBase adds to it, so it needs no conversion. Taking kBase
   // away again goes into the min, at an error far below that of the rounding.
@@ -42,7 +43,15 @@ class AOperand {
   __device__ __forceinline__ explicit AOperand(Row row)
       : scale_mins_(row, kBias), next_(scale_min_of(0)) {
 #pragma unroll
-    for (int k16 = 0; k16 < kColumns / kK16; ++k16) quants_[k16] = quants_in<Format>(row, k16);
+    for (int k16 = 0; k16 < kColumns / kK16; ++k16) {
+      quants_[k16] = quants_in<Format>(row, k16);
+      if constexpr (HasCodebook<Format>) {
+        const auto of = [&](int lane) {
+          return __shfl_sync(cuda::kAllLanes, quants_[k16], lane, 4);
+        };
+        quants_[k16] = row.fragment_of(of(row.quarter / 2), of(row.quarter / 2 + 2));
+      }
+    }
   }
 
   __device__ __forceinline__ ScaleMin scale_min_of(int group) const {
@@ -59,11 +68,10 @@ class AOperand {
 template <class Format, class T, int kColumns>
 class AOperand<Format, T, kColumns, false> {
  public:
-  __device__ __forceinline__ explicit AOperand(const uint8_t* row) {
-    const auto* mine =
-        reinterpret_cast<const cuda::Floats::Type<Format::kDType>*>(row) + threadIdx.x % 4 * 2;
+  __device__ __forceinline__ AOperand(const uint8_t* row, const uint8_t* /*codebook*/) {
+    const Reader<Format, Share::kFragment> mine{row + threadIdx.x % 4 * 2 * Format::kBytes};
 #pragma unroll
-    for (int i = 0; i < kColumns / 4; ++i) values_[i] = float(mine[i / 2 * 8 + i % 2]);
+    for (int i = 0; i < kColumns / 4; ++i) values_[i] = mine.value(i / 2 * 8 + i % 2);
   }
 
   // Rounding here and no sooner keeps ptxas from serializing the products.

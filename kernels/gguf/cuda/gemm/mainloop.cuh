@@ -10,6 +10,7 @@
 #pragma once
 
 #include "kernels/cuda/ptx/warp.cuh"
+#include "kernels/gguf/cuda/codebook.cuh"
 #include "kernels/gguf/cuda/gemm/a_operand.cuh"
 #include "kernels/gguf/cuda/gemm/producer.cuh"
 #include "kernels/gguf/cuda/gemm/store.cuh"
@@ -18,6 +19,7 @@ namespace opkiln::kernels::gguf {
 
 template <class Format, class T, class Mma, class Memory>
 __device__ __forceinline__ void consume(const GemmParams& p, const GemmPlan& plan, Memory& memory) {
+  copy_codebook<Format>(memory.codebook, kConsumerWarps * cuda::kWarpSize);
   cuda::pdl_wait();
   const int my_row = threadIdx.x / 4 * 2;
   typename decltype(memory.stage_pipeline)::State stage;
@@ -38,8 +40,8 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemmPlan& pla
         source += Memory::kRowBytes;
         memory.stage_pipeline.consumer_wait(stage);
         AOperand<Format, T, Memory::kStageColumns> shares[2] = {
-            AOperand<Format, T, Memory::kStageColumns>(upper),
-            AOperand<Format, T, Memory::kStageColumns>(lower)};
+            AOperand<Format, T, Memory::kStageColumns>(upper, memory.codebook),
+            AOperand<Format, T, Memory::kStageColumns>(lower, memory.codebook)};
         memory.stage_pipeline.consumer_release(stage);
         stage.advance();
 #pragma unroll

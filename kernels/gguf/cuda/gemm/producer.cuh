@@ -15,6 +15,7 @@
 #include "kernels/cuda/swizzle.cuh"
 #include "kernels/gguf/cuda/row_copy.cuh"
 #include "kernels/gguf/cuda/scheduler.cuh"
+#include "kernels/gguf/formats/codebook.h"
 
 namespace opkiln::kernels::gguf {
 
@@ -26,14 +27,15 @@ inline constexpr int kK16PerSmemTile = cuda::kSmemTileColumns / kK16;
 template <class Format, class Mma>
 struct GemmStorage {
   // A stage holds a K tile of each row, or part of one where that would be too much.
-  static constexpr int kStageColumns = !kIsQuantized<Format>              ? cuda::kSmemTileColumns
-                                       : Format::kBytes > Format::kValues ? kTileK / 2
-                                                                          : kTileK;
+  static constexpr int kStageColumns = Format::kBytes >= 2 * Format::kValues
+                                           ? cuda::kSmemTileColumns
+                                       : Format::kBytes >= Format::kValues ? kTileK / 2
+                                                                           : kTileK;
   static constexpr int kRowBytes = kStageColumns / Format::kValues * Format::kBytes;
   static constexpr int kPitch = pitch_for(kRowBytes, kAlignment<Format>);
   static constexpr int kStageBytes = GemmPlan::kWeightRows * kPitch;
   static constexpr int kSmemTileBytes = Mma::kXRows * cuda::kSmemTileRowBytes;
-  static constexpr int kRoom = Mma::kSharedBytes - 512;  // the rest is for the barriers
+  static constexpr int kRoom = Mma::kSharedBytes - kCodebookBytes<Format> - 512;  // and barriers
   static constexpr int kStages =
       max(2, min(4, (kRoom - Mma::kMinSmemTiles * kSmemTileBytes) / kStageBytes));
   static constexpr int kSmemTiles = min(12, (kRoom - kStages * kStageBytes) / kSmemTileBytes);
@@ -41,6 +43,7 @@ struct GemmStorage {
 
   uint8_t smem_tiles[kSmemTiles][kSmemTileBytes];
   uint8_t stages[kStages][kStageBytes];
+  uint8_t codebook[max(kCodebookBytes<Format>, 16)];
   cuda::Pipeline<kSmemTiles> smem_tile_pipeline;
   cuda::Pipeline<kStages> stage_pipeline;
 

@@ -35,8 +35,9 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < Four::kSize; ++i) total.values[i] += part.values[i];
   }
-  low.store(0, low.values({total.values[0], total.values[1]}, low_bias));
-  if (has_both) high.store(0, high.values({total.values[2], total.values[3]}, high_bias));
+  low.store(0, low.values({total.values[0], total.values[1]}, low.load_scale(), low_bias));
+  if (has_both)
+    high.store(0, high.values({total.values[2], total.values[3]}, high.load_scale(), high_bias));
 }
 
 }  // namespace

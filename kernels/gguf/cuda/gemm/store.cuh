@@ -51,13 +51,14 @@ __device__ __forceinline__ void store_results(const GemmParams& p, const GemmPla
   if (row >= p.weight.rows) return;
 
   const Epilogue<T> epilogue(p, first_x_row, row);
+  const float2 scale = epilogue.load_scale();
   if (p.is_gated) {
     const auto bias = epilogue.load_bias(0);
     // Inside the test of the row, each gate would wait out the latency of the one before.
     float results[Mma::kXRows / 4];
 #pragma unroll
     for (int i = 0; i < Mma::kXRows / 4; ++i) {
-      results[i] = epilogue.gated(epilogue.values(acc_of(i), bias));
+      results[i] = epilogue.gated(epilogue.values(acc_of(i), scale, bias));
       ptx::make_opaque(results[i]);
     }
 #pragma unroll
@@ -68,7 +69,7 @@ __device__ __forceinline__ void store_results(const GemmParams& p, const GemmPla
   }
   if (!epilogue.can_vectorize()) {
     return for_each_x_row([&](int x_row, float2 acc) {
-      epilogue.store_plain(x_row, epilogue.values(acc, epilogue.load_bias(x_row)));
+      epilogue.store_plain(x_row, epilogue.values(acc, scale, epilogue.load_bias(x_row)));
     });
   }
   // A store could change the bias for all that the compiler knows, so the loads go in batches.
@@ -85,7 +86,7 @@ __device__ __forceinline__ void store_results(const GemmParams& p, const GemmPla
     for_each_x_row(
         [&](int x_row, float2 acc) {
           const cuda::Half2<T> bias = biases[x_row / 8 * 2 + x_row % 2 - begin];
-          epilogue.store_vector(x_row, epilogue.values(acc, {bias.x, bias.y}));
+          epilogue.store_vector(x_row, epilogue.values(acc, scale, {bias.x, bias.y}));
         },
         begin, begin + kBatch);
   }

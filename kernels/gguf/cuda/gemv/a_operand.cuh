@@ -4,48 +4,90 @@
 
 namespace opkiln::kernels::gguf {
 
+// The GEMV has x in registers, so it can take each k16 in whichever order suits the format.
+template <class Format>
+using GemvRow = Reader<Format, kBestShare<Format>>;
+
+// A lane's share of a k16 of x. A `Word` holds two of its elements.
+template <Share kShare, class Word>
+struct alignas(2 * sizeof(Word)) XShare {
+  Word first;
+  Word second;
+
+  __device__ __forceinline__ static XShare load(const void* row, int k16) {
+    if constexpr (kShare == Share::kAdjacent)
+      return static_cast<const XShare*>(row)[4 * k16 + threadIdx.x % 4];
+    const Word* own = static_cast<const Word*>(row) + 8 * k16 + threadIdx.x % 4;
+    return {own[0], own[4]};
+  }
+};
+
+template <Share kShare>
+__device__ __forceinline__ uint2 load_16_bit_share(const void* row, int k16) {
+  const auto [first, second] = XShare<kShare, uint32_t>::load(row, k16);
+  return {first, second};
+}
+
 // How quants become 16-bit values for activations of type T, with no conversion instruction. Such a
 // value is (quant - zero + kBias) / kUnit.
-template <class Format, class T>
+template <class Format, class T, bool = kIsQuantized<Format>>
 struct QuantOperand {
-  // A byte alone is a float16 denormal. In bfloat16 it goes into the significand of 128.
+  // A byte alone is a denormal. Up to seven bits also fit into the significand of a bfloat16 128.
   static constexpr bool kIsHalf = std::is_same_v<T, __half>;
-  static constexpr uint32_t kBase = kIsHalf ? 0 : 0x43004300;
+  static constexpr bool kIsDenormal = kIsHalf || Format::kQuantBits == 8;
   // A bias saves a subtraction, and costs some of the 24 bits of the accumulators. float32 needs
   // them all.
-  static constexpr bool kIsBiased = kIsHalf || (sizeof(T) == 2 && Format::kQuantBits < 8);
+  static constexpr bool kIsBiased = kIsHalf || (sizeof(T) == 2 && !kIsDenormal);
   static constexpr float kBias = kIsBiased ? Format::kZero + (kIsHalf ? 0 : 128) : 0;
-  static constexpr float kUnit = kIsHalf ? 0x1p24f : 1;
+  static constexpr float kUnit = kIsHalf ? 0x1p24f : kIsDenormal ? 64 : 1;
   static constexpr bool kHasMins = Format::kHasMin || kBias != 0;
 
   // One k16 of two rows, as the tensor cores' A operand.
   template <class Row>
   __device__ __forceinline__ static void unpack(Row upper, Row lower, int k16, uint32_t (&a)[4]) {
-    const uint32_t quants[2] = {quants_in<Format>(upper, k16), quants_in<Format>(lower, k16)};
+    const auto first = quants_in<Format>(upper, k16);
+    const auto second = quants_in<Format>(lower, k16);
 #pragma unroll
-    for (int i = 0; i < 4; ++i) a[i] = pair(quants[i % 2], i / 2);
+    for (int i = 0; i < 4; ++i) a[i] = centred(placed(i % 2 == 0 ? first : second, i / 2));
   }
 
  private:
-  __device__ static uint32_t pair(uint32_t quants, int which) {
-    const auto place = [which](uint32_t bytes) {
-      return __byte_perm(bytes, kBase, which == 0 ? 0x5150 : 0x5352);
-    };
-    if constexpr (kIsBiased) {
-      return place(quants);
-    } else if constexpr (Format::kQuantBits < 8) {
-      return subtract(place(quants), kBase + Format::kZero * 0x10001);
-    } else {
-      // There is room for seven bits. The eighth decides whether 128 or 256 is taken away.
-      static_assert(Format::kZero == 128);
-      return subtract(place(quants & 0x7f7f7f7f), place(~quants & 0x80808080));
-    }
+  static constexpr uint32_t kBase = kIsDenormal ? 0 : 0x43004300;
+
+  __device__ static uint32_t placed(uint32_t quants, int which) {
+    return __byte_perm(quants, kBase, which == 0 ? 0x5150 : 0x5352);
+  }
+  __device__ static uint32_t placed(SpacedQuants quants, int which) {
+    // With kBase second, ptxas would make it the immediate and keep each choice in a register.
+    return ptx::prmt(kBase, quants.words[which], 0x1614 + 0x101 * quants.first[which]);
   }
 
-  __device__ static uint32_t subtract(uint32_t a, uint32_t b) {
-    const __nv_bfloat162 difference =
-        __hsub2(reinterpret_cast<__nv_bfloat162&>(a), reinterpret_cast<__nv_bfloat162&>(b));
-    return reinterpret_cast<const uint32_t&>(difference);
+  __device__ static uint32_t centred(uint32_t pair) {
+    if constexpr (kIsBiased) return pair;
+    const auto both = [](float value) { return __float2bfloat162_rn(value); };
+    const auto given = reinterpret_cast<__nv_bfloat162&>(pair);
+    const __nv_bfloat162 result = kIsDenormal
+                                      ? __hfma2(given, both(0x1p127f), both(-Format::kZero / kUnit))
+                                      : __hsub2(given, both(128 + Format::kZero));
+    return reinterpret_cast<const uint32_t&>(result);
+  }
+};
+
+// Unquantized weights are rounded to the type of x, which has 16 bits.
+template <class Format, class T>
+struct QuantOperand<Format, T, false> {
+  static constexpr float kBias = 0;
+  static constexpr float kUnit = 1;
+  static constexpr bool kHasMins = false;
+
+  template <class Row>
+  __device__ __forceinline__ static void unpack(Row upper, Row lower, int k16, uint32_t (&a)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const Row row = i % 2 == 0 ? upper : lower;
+      const int first = k16 * kK16 + start_of_pair<Share::kAdjacent>(row.quarter, i / 2);
+      a[i] = cuda::pack_half2<T>(row.value(first), row.value(first + 1));
+    }
   }
 };
 

@@ -14,13 +14,13 @@ __global__ void __launch_bounds__(kMaxThreads<T, kXRows>, 1)
 
 template <class Format>
 void launch_gemv(const GemmParams& params, const GemvPlan& plan, const Gpu& gpu, Stream stream) {
-  if constexpr (kIsQuantized<Format>) {
-    cuda::Floats::dispatch(params.dtype, [&]<class T>() {
-      dispatch_x_rows<T>(plan, [&]<int kXRows>() {
+  cuda::Floats::dispatch(params.dtype, [&]<class T>() {
+    if constexpr (kIsQuantized<Format> || sizeof(T) == 2) {
+      dispatch_x_rows<sizeof(T)>(plan, [&]<int kXRows>() {
         cuda::launch(gemv<Format, T, kXRows>, launch_for(plan, gpu, stream), params, plan);
       });
-    });
-  }
+    }
+  });
 }
 
 }  // namespace opkiln::kernels::gguf

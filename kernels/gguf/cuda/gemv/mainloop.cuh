@@ -1,4 +1,4 @@
-// The GEMV's main loop: a few rows of x times a quantized weight, on tensor cores, at the speed at
+// The GEMV's main loop: a few rows of x times a packed weight, on tensor cores, at the speed at
 // which the weight can be read.
 //
 // A block owns some tiles of 16 weight rows over their whole K, and goes along K in phases. In a
@@ -19,6 +19,7 @@
 #pragma once
 
 #include "kernels/cuda/ptx/warp.cuh"
+#include "kernels/gguf/cuda/codebook.cuh"
 #include "kernels/gguf/cuda/gemv/mma.cuh"
 #include "kernels/gguf/cuda/gemv/producer.cuh"
 #include "kernels/gguf/cuda/gemv/reduce.cuh"
@@ -51,12 +52,14 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
 
   __syncwarp();
 
-  // Rows 8 and 16 apart have the same shift, because the stride is even.
+  // Rows 16 apart have the same shift, and so have rows 8 apart if the stride is even.
   uint32_t source = reinterpret_cast<uintptr_t>(p.weight.data) +
                     (job.first_row + quad) * p.weight.row_stride +
                     job.first_column / kTileK * kKTileBytes<Format>;
-  if (p.norm_weight != nullptr && blockIdx.x == 0 && threadIdx.x * 64 < p.weight.columns)
-    ptx::prefetch_l2(static_cast<const T*>(p.norm_weight) + threadIdx.x * 64);
+  if (p.norm_weight != nullptr && blockIdx.x == 0 &&
+      threadIdx.x * (p.has_float32_norm ? 32 : 64) < p.weight.columns)
+    ptx::prefetch_l2(static_cast<const uint8_t*>(p.norm_weight) + threadIdx.x * 128);
+  copy_codebook<Format>(pipeline.codebook(), plan.warps() * cuda::kWarpSize);
   Mma mma;
   cuda::pdl_wait();  // which sleeps, where waiting for the pipeline would spin
   GemvReduction<T, kMaxWarps<T, kXRows>> results(p, plan, job);
@@ -65,7 +68,7 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
     const bool has_k_tile = column < job.end_column;
     const bool normalizes = kCanNormalize && p.norm_weight != nullptr && has_k_tile;
     FusedRmsNorm::Weights weights;
-    if (normalizes) weights.load(p, column);
+    if (normalizes) weights.load<kBestShare<Format>>(p, column);
 #pragma unroll 1
     for (int first = 0; first < job.x_rows; first += plan.x_rows_per_step) {
       const uint8_t* stage = pipeline.consumer_wait() + k_tile * kTileK * sizeof(T);
@@ -81,20 +84,30 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
 #pragma unroll
       for (int n8 = 0; n8 < kN8Tiles && normalizes; ++n8) {
         if (warp < plan.k_tiles) norm.add_squares<Mma>(mma.x(n8), k_tile, n8);
-        weights.apply<Mma>(mma.x(n8));
+        if (!p.has_float32_norm) {
+          weights.apply<Mma, false>(mma.x(n8));
+          continue;
+        }
+        if (n8 == 0) weights.split();
+        weights.apply<Mma, true>(mma.x(n8));
       }
     }
     mma.prepare();
 
     const int offset = quad * plan.pitch + k_tile * kKTileBytes<Format> +
                        (kAlignment<Format> < 16 ? source % 16 : 0);
+    const int to_lower =
+        8 * plan.pitch + (kAlignment<Format> == 1
+                              ? (source + 8 * uint32_t(p.weight.row_stride)) % 16 - source % 16
+                              : 0);
 #pragma unroll 1
     for (int tile = 0; tile < job.tiles; ++tile) {
-      const typename Mma::Row upper{pipeline.consumer_wait() + offset, threadIdx.x % 4};
+      const GemvRow<Format> upper{pipeline.consumer_wait() + offset, threadIdx.x % 4,
+                                  pipeline.codebook()};
       const bool is_my_turn = steps_to_skip == 0;
       steps_to_skip = (is_my_turn ? plan.warp_groups : steps_to_skip) - 1;
       if (is_my_turn && has_k_tile) {
-        const typename Mma::Row lower = upper.skip(8 * plan.pitch);
+        const GemvRow<Format> lower = upper.skip(to_lower);
         if constexpr (kXRows == 2) {
           acc.single(tile, warp) += mma.multiply(upper, lower) * Mma::kUnit;
         } else {
@@ -123,7 +136,7 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
 template <class Format, class T, int kXRows>
 __device__ __forceinline__ void run_block(const GemmParams& p, const GemvPlan& plan, int index) {
   extern __shared__ __align__(16) uint8_t shared[];
-  const GemvStages pipeline(shared, plan);
+  const GemvStages pipeline(shared, kCodebookBytes<Format>, plan);
   const FusedRmsNorm norm(shared);
   pipeline.init();
   if (p.norm_weight != nullptr) norm.clear();
@@ -144,16 +157,6 @@ __device__ __forceinline__ void run_block(const GemmParams& p, const GemvPlan& p
 
 template <class T, int kXRows>
 inline constexpr int kMaxThreads = GemvPlan::max_threads(sizeof(T), ceil_div(kXRows, 8));
-
-// Calls `body.operator()<kXRows>()`.
-template <class T, class Body>
-void dispatch_x_rows(const GemvPlan& plan, Body body) {
-  if constexpr (sizeof(T) == 2) {
-    if (plan.x_pairs == 1) return body.template operator()<2>();
-    if (plan.n8_tiles == 2) return body.template operator()<16>();
-  }
-  body.template operator()<8>();
-}
 
 inline cuda::Launch launch_for(const GemvPlan& plan, const Gpu& gpu, Stream stream) {
   return {.action = "gguf_linear",

@@ -1,10 +1,10 @@
 // One warp's product of a K tile of 16 weight rows with one or two n8 tiles of rows of x, for the
 // GEMV.
 //
-// The tensor cores get the quants, which are small integers and so exact in 16 bits: no weight is
-// ever rounded. Each group has a product of its own, and its scale applies to the float32 result.
-// The mins make one more small product, with the sums of x over each group. float32 activations
-// go in as three bfloat16 pieces that add up to them.
+// The tensor cores get the quants, which are small integers and so exact in 16 bits: no quantized
+// weight is rounded. Each group has a product of its own, and its scale applies to the float32
+// result. The mins make one more small product, with the sums of x over each group. float32
+// activations go in as three bfloat16 pieces that add up to them.
 #pragma once
 
 #include "kernels/cuda/ptx/mma.cuh"
@@ -19,7 +19,7 @@ template <class Format, class T, int kXRows>
 class WarpMma {
  public:
   static constexpr int kN8Tiles = kXRows / 8;
-  using Row = Reader<Format, Share::kAdjacent>;
+  using Row = GemvRow<Format>;
   // The results are too small by this factor.
   static constexpr float kUnit = QuantOperand<Format, T>::kUnit;
 
@@ -37,9 +37,13 @@ class WarpMma {
   __device__ __forceinline__ void load(int n8, const uint8_t* k_tile) {
 #pragma unroll
     for (int k16 = 0; k16 < kK16Count; ++k16) {
-      const Four four = reinterpret_cast<const Four*>(k_tile)[4 * k16 + threadIdx.x % 4];
-      x_[n8][0][k16] = {four.x, four.y};
-      if constexpr (kIsWide) x_[n8][1][k16] = {four.z, four.w};
+      if constexpr (kIsWide) {
+        const auto [first, second] = XShare<kBestShare<Format>, uint2>::load(k_tile, k16);
+        x_[n8][0][k16] = first;
+        x_[n8][1][k16] = second;
+      } else {
+        x_[n8][0][k16] = load_16_bit_share<kBestShare<Format>>(k_tile, k16);
+      }
     }
   }
 
@@ -91,7 +95,6 @@ class WarpMma {
   using Quants = QuantOperand<Format, T>;
   static constexpr bool kIsWide = sizeof(T) == 4;
   using Narrow = std::conditional_t<kIsWide, __nv_bfloat16, T>;
-  using Four = std::conditional_t<kIsWide, uint4, uint2>;
   static constexpr int kPieces = kIsWide ? 3 : 1;
   static constexpr int kK16Count = kTileK / kK16;
   static constexpr int kK16PerGroup = Format::kGroup / kK16;

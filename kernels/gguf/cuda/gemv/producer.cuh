@@ -1,6 +1,6 @@
 // The GEMV's shared memory, and the threads that fill it.
 //
-//   | barriers | squares for the norm | stage 0 | stage 1 | ... | accumulators |
+//   | barriers | squares for the norm | codebook | stage 0 | stage 1 | ... | accumulators |
 //
 // A stage holds either a phase's K tiles of 16 weight rows, or the same columns of some rows of x.
 //
@@ -27,7 +27,8 @@ inline constexpr int kKTileBytes = kTileK / Format::kValues* Format::kBytes;
 // One side's view of cuda::Pipeline, with as many stages as the plan has.
 class GemvStages {
  public:
-  __device__ GemvStages(uint8_t* shared, const GemvPlan& plan) : shared_(shared), plan_(plan) {}
+  __device__ GemvStages(uint8_t* shared, int codebook_bytes, const GemvPlan& plan)
+      : shared_(shared), codebook_bytes_(codebook_bytes), plan_(plan) {}
 
   // By the block's first threads.
   __device__ void init() const {
@@ -37,6 +38,7 @@ class GemvStages {
     ptx::fence_proxy_async();
   }
 
+  __device__ uint8_t* codebook() const { return shared_ + GemvPlan::kFixedBytes; }
   __device__ uint8_t* end() const { return stage(plan_.stages); }
   __device__ ptx::Mbarrier& full() const { return pipeline().full[state_.stage]; }
   __device__ void advance() { state_.advance(plan_.stages); }
@@ -60,10 +62,11 @@ class GemvStages {
 
   __device__ Pipeline& pipeline() const { return *reinterpret_cast<Pipeline*>(shared_); }
   __device__ uint8_t* stage(int index) const {
-    return shared_ + GemvPlan::kFixedBytes + index * GemvPlan::kTileRows * plan_.pitch;
+    return codebook() + codebook_bytes_ + index * GemvPlan::kTileRows * plan_.pitch;
   }
 
   uint8_t* shared_;
+  int codebook_bytes_;
   const GemvPlan& plan_;
   Pipeline::State state_;
 };

@@ -94,8 +94,10 @@ class GemvReduction {
       }
       const float other = __shfl_xor_sync(cuda::kAllLanes, is_odd() ? total.x : total.y, 1);
       const float2 rows = is_odd() ? float2{other, total.y} : float2{total.x, other};
-      if (x_rows > is_odd())
-        epilogue(tile).store(0, Epilogue<T>::values(rows, bias_, is_odd() ? scales.y : scales.x));
+      if (x_rows > is_odd()) {
+        const Epilogue<T> own = epilogue(tile);
+        own.store(0, own.values(rows, own.load_scale(is_odd() ? scales.y : scales.x), bias_));
+      }
       tile += plan_.tiles_at_once * plan_.splits;
       if (p_.bias != nullptr) load_bias(tile);
     }

@@ -6,7 +6,7 @@
 
 #include "kernels/cuda/ptx/arithmetic.cuh"
 #include "kernels/cuda/ptx/mma.cuh"
-#include "kernels/gguf/cuda/reader.cuh"
+#include "kernels/gguf/cuda/gemv/a_operand.cuh"
 #include "kernels/gguf/plan/plan.h"
 #include "kernels/norm/rms_norm.h"
 
@@ -25,30 +25,66 @@ class FusedRmsNorm {
   // The norm's weights for one K tile, spread over a warp to spare its registers.
   class Weights {
    public:
+    template <Share kShare>
     __device__ __forceinline__ void load(const GemmParams& p, int column) {
       const int first = column + threadIdx.x % cuda::kWarpSize / 4 * 2 * kK16;
-      if (first >= p.weight.columns) return;  // Every block is whole pairs of k16s.
-      const uint2* own = static_cast<const uint2*>(p.norm_weight) + first / 4 + threadIdx.x % 4;
-      two_k16_[0] = own[0];
-      two_k16_[1] = own[4];
+      if (first >= p.weight.columns) return;  // Every row is whole pairs of k16s.
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if (p.has_float32_norm) {
+          const auto four =
+              XShare<kShare, uint2>::load(static_cast<const float*>(p.norm_weight) + first, i);
+          two_k16_[i] = four.first;
+          rest_[i] = four.second;
+        } else {
+          two_k16_[i] =
+              load_16_bit_share<kShare>(static_cast<const uint16_t*>(p.norm_weight) + first, i);
+        }
+      }
+    }
+
+    // A float32 weight becomes the sum of two bfloat16s, so x is still rounded only once.
+    __device__ __forceinline__ void split() {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint2 first = split_pair(two_k16_[i]);
+        const uint2 second = split_pair(rest_[i]);
+        two_k16_[i] = {first.x, second.x};
+        rest_[i] = {first.y, second.y};
+      }
     }
 
     // A lane's x is zero outside its `Mma::kOwnK16` k16s, so any weights will do there.
-    template <class Mma>
+    template <class Mma, bool kIsSplit>
     __device__ __forceinline__ void apply(KTile& x) const {
 #pragma unroll
       for (int i = 0; i < Mma::kOwnK16; ++i) {
         const int owner = (Mma::first_own_k16() + i) / 2 * 4 + threadIdx.x % 4;
-        const uint32_t low = __shfl_sync(cuda::kAllLanes, two_k16_[i % 2].x, owner);
-        const uint32_t high = __shfl_sync(cuda::kAllLanes, two_k16_[i % 2].y, owner);
+        const auto of_owner = [&](uint2 own) {
+          return uint2{__shfl_sync(cuda::kAllLanes, own.x, owner),
+                       __shfl_sync(cuda::kAllLanes, own.y, owner)};
+        };
+        const uint2 weights = of_owner(two_k16_[i % 2]);
+        const uint2 rest = kIsSplit ? of_owner(rest_[i % 2]) : uint2{};
 #pragma unroll
-        for (int k16 = i; k16 < kK16Count; k16 += Mma::kOwnK16)
-          x[k16] = {times(x[k16].x, low), times(x[k16].y, high)};
+        for (int k16 = i; k16 < kK16Count; k16 += Mma::kOwnK16) {
+          x[k16] = {times<kIsSplit>(x[k16].x, weights.x, rest.x),
+                    times<kIsSplit>(x[k16].y, weights.y, rest.y)};
+        }
       }
     }
 
    private:
+    __device__ static uint2 split_pair(uint2 floats) {
+      const auto rest = [](uint32_t bits) {
+        return math::float_of(bits) - math::float_of(bits & 0xffff0000);
+      };
+      return {__byte_perm(floats.x, floats.y, 0x7632),
+              cuda::pack_half2<__nv_bfloat16>(rest(floats.x), rest(floats.y))};
+    }
+
     uint2 two_k16_[2] = {};
+    uint2 rest_[2] = {};
   };
 
   // Before a block barrier.
@@ -101,9 +137,12 @@ class FusedRmsNorm {
   static constexpr int kPairPitch = 2 * GemvPlan::max_warps(2, 1, true);
   static_assert(8 * kPairPitch * sizeof(float) == GemvPlan::kSquaresBytes);
 
-  __device__ static uint32_t times(uint32_t a, uint32_t b) {
+  template <bool kIsSplit>
+  __device__ static uint32_t times(uint32_t x, uint32_t weights, uint32_t rest) {
+    const auto pair = [](uint32_t bits) { return reinterpret_cast<__nv_bfloat162&>(bits); };
     const __nv_bfloat162 product =
-        __hmul2(reinterpret_cast<__nv_bfloat162&>(a), reinterpret_cast<__nv_bfloat162&>(b));
+        kIsSplit ? __hfma2(pair(x), pair(weights), __hmul2(pair(x), pair(rest)))
+                 : __hmul2(pair(x), pair(weights));
     return reinterpret_cast<const uint32_t&>(product);
   }
 

@@ -19,7 +19,7 @@ namespace opkiln::kernels::gguf {
 template <class Format, class T>
 class TwoRowMma {
  public:
-  using Row = Reader<Format, Share::kAdjacent>;
+  using Row = GemvRow<Format>;
   static constexpr int kN8Tiles = 1;
   static constexpr float kUnit = QuantOperand<Format, T>::kUnit;
 
@@ -35,14 +35,13 @@ class TwoRowMma {
   __device__ auto& x(int /*n8*/) { return x_; }
 
   __device__ __forceinline__ void load(int /*n8*/, const uint8_t* k_tile) {
-    const uint2* own = reinterpret_cast<const uint2*>(k_tile) + threadIdx.x % 4;
 #pragma unroll
     for (int quarter = 0; quarter < 4; ++quarter) {
       // As a comparison, this would become a tree of branches instead of predicates.
       if ((1u << column_quarter() & 1u << quarter) == 0) continue;
 #pragma unroll
       for (int k16 = quarter * kK16Count / 4; k16 < (quarter + 1) * kK16Count / 4; ++k16)
-        x_[k16] = own[4 * k16];
+        x_[k16] = load_16_bit_share<kBestShare<Format>>(k_tile, k16);
     }
   }
 

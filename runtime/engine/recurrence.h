@@ -1,0 +1,35 @@
+// Where a recurrent model's sequences start from, and where they leave snapshots.
+//
+// Pages alone are of no use to such a model: a prefix is shared only up to a snapshot. A sequence
+// leaves one
+//
+//   - where its prompt parts from another, so that a third need not read their common start,
+//   - a little before its prompt's end, for further samples and for a chat's next turn, and
+//   - at the last full page of its reply.
+#pragma once
+
+#include "runtime/engine/states.h"
+#include "runtime/engine/work.h"
+
+namespace opkiln::runtime {
+
+class Recurrence {
+ public:
+  StateManager& states() { return states_; }
+
+  // Cuts the sequence's matched pages back to a snapshot. `common` counts the tokens that it shares
+  // with the next in line. Returns false if it should wait a step, for a better one.
+  bool find_start(Sequence& sequence, int64_t common, PageManager& pages);
+  // Returns whether there was a slot for it.
+  bool take_slot(Sequence& sequence);
+  // Gives a work its slots. It may shorten that of a prompt, since a work has one checkpoint.
+  void assign(Work& work, bool is_decode);
+  // After the sequence's pages have been published.
+  void publish(Sequence& sequence);
+  void release(Sequence& sequence);
+
+ private:
+  StateManager states_;
+};
+
+}  // namespace opkiln::runtime

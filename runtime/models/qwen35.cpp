@@ -1,0 +1,32 @@
+// The text of Qwen 3.5 and its successors. Most layers are gated delta nets. The others attend,
+// with a gate on their result and RoPE on part of each head.
+
+#include "runtime/layers/transformer.h"
+
+namespace opkiln::runtime {
+
+std::unique_ptr<Network> make_qwen35(Loader& loader) {
+  Settings& settings = loader.settings;
+  // Each section of a head turns by a position of its own, and in text the first three are equal.
+  if (const std::vector<double> sections = settings.numbers("rope.dimension_sections");
+      sections.size() > 3 && sections[3] != 0)
+    settings.refuse(" has a fourth section in rope.dimension_sections, which opkiln does not run");
+
+  const int64_t interval = settings.count("full_attention_interval", 4);
+  const std::vector<double> listed = settings.numbers("attention.recurrent_layers");
+  const int64_t blocks = settings.count("block_count");
+  if (!listed.empty() && std::ssize(listed) != blocks)
+    settings.refuse(" has ", listed.size(), " attention.recurrent_layers for ", blocks, " blocks");
+  return std::make_unique<Transformer>(
+      loader, TransformerOptions{.rotated_dims = settings.count("rope.dimension_count", 0),
+                                 .attention = {.has_head_norms = true, .has_output_gate = true},
+                                 .is_recurrent =
+                                     [&](int layer) {
+                                       return listed.empty() ? (layer + 1) % interval != 0
+                                                             : listed[layer] != 0;
+                                     },
+                                 .mlp_norm = "post_attention_norm",
+                                 .mtp_blocks = settings.count("nextn_predict_layers", 0)});
+}
+
+}  // namespace opkiln::runtime
