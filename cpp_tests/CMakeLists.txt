@@ -12,6 +12,7 @@ add_executable(opkiln_tests
   elementwise_test.cpp
   engine_test.cpp
   gguf_test.cpp
+  linear_attention_test.cpp
   math_test.cpp
   matmul_test.cpp
   optimizers_test.cpp

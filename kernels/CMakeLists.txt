@@ -48,6 +48,7 @@ set(cuda_sources
   linear_attention/cuda/chunked.cu
   linear_attention/cuda/conv.cu
   linear_attention/cuda/fill.cu
+  linear_attention/cuda/gated_norm.cu
   linear_attention/cuda/prepare.cu
   linear_attention/cuda/step.cu
   lora/lora.cu

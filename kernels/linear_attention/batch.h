@@ -24,14 +24,26 @@ struct Batch : RaggedBatch {
   Indices checkpoint_slots;
   Indices checkpoint_lengths;
 
+  // Reading these in the place of absent ones takes no branch, so a GPU starts all loads at once.
+  OPKILN_HOST_DEVICE Indices or_slots(Indices indices) const {
+    return indices.is_given() ? indices : slots;
+  }
+
+  // The slot to start from, or -1 if there is none or no such slot.
+  OPKILN_HOST_DEVICE int start_of(int index) const {
+    const int64_t slot = or_slots(initial_slots)[index];
+    return 0 <= slot && slot < pool_size ? static_cast<int>(slot) : -1;
+  }
+
   // One whose range is invalid has no tokens.
   OPKILN_HOST_DEVICE Sequence at(int index) const {
     const TokenRange range = range_of(index);
     const int count = range.is_valid ? range.tokens.size() : 0;
     const int64_t slot = slots[index];
-    const int64_t initial = initial_slots.value_or(index, slot);
-    const int64_t kept = checkpoint_slots.value_or(index, -1);
-    const int64_t after = checkpoint_lengths.value_or(index, 0);
+    const int64_t initial = or_slots(initial_slots)[index];
+    const int64_t given = or_slots(checkpoint_slots)[index];
+    const int64_t after = or_slots(checkpoint_lengths)[index];
+    const int64_t kept = checkpoint_slots.is_given() ? given : -1;
     const auto is_slot = [&](int64_t number) { return 0 <= number && number < pool_size; };
     const bool is_sound =
         is_slot(slot) && (initial == -1 || is_slot(initial)) &&

@@ -48,14 +48,21 @@ struct Scalars {
   template <class T>
   OPKILN_HOST_DEVICE float at(int token, int head) const {
     const int64_t index = token * token_stride + head * head_stride;
-    return is_float32 ? static_cast<const float*>(data)[index]
-                      : static_cast<float>(static_cast<const T*>(data)[index]);
+    // With no branch, so that a GPU starts several such loads at once.
+    const float wide = is_float32 ? static_cast<const float*>(data)[index] : 0;
+    const T narrow = is_float32 ? T{} : static_cast<const T*>(data)[index];
+    return wide + static_cast<float>(narrow);
   }
 };
 
 struct Gates {
   float log_decay;
   float beta;
+
+  // An error in a weak decay adds up over all the tokens that it keeps.
+  OPKILN_HOST_DEVICE float decay() const {
+    return log_decay > -0.5F ? 1 + expm1f(log_decay) : expf(log_decay);
+  }
 };
 
 // For each token and value head, on a state S of [value_dim, key_dim]:
@@ -104,10 +111,11 @@ struct DeltaParams {
 
   template <class T>
   OPKILN_HOST_DEVICE Gates gates_of(int token, int head) const {
+    const float rate = a == nullptr ? 0 : a[head];
+    const float bias = a == nullptr ? 0 : dt_bias[head];
     const Gates given{g.at<T>(token, head), beta.at<T>(token, head)};
     if (a == nullptr) return given;
-    const float rate = a[head];
-    const float dt = given.log_decay + dt_bias[head];
+    const float dt = given.log_decay + bias;
     return {rate * (max(dt, 0.0F) + log1pf(expf(-fabsf(dt)))), 1 / (1 + expf(-given.beta))};
   }
 };

@@ -12,13 +12,15 @@ inline constexpr int kChunkDim = 128;  // Smaller heads are padded to this.
 inline constexpr int kMaxStepTokens = 8;
 
 // Tensor cores would round float32 inputs.
-OPKILN_HOST_DEVICE bool has_chunks(const DeltaParams& p) {
+OPKILN_HOST_DEVICE bool takes_chunks(const DeltaParams& p, int length) {
   return p.dtype != DType::kFloat32 && max(p.key_dim, p.value_dim) <= kChunkDim &&
-         p.batch.length > kMaxStepTokens;
+         length > kMaxStepTokens;
 }
 
+inline bool has_chunks(const DeltaParams& p) { return takes_chunks(p, p.batch.length); }
+
 OPKILN_HOST_DEVICE bool is_chunked(const DeltaParams& p, const Sequence& sequence) {
-  return has_chunks(p) && sequence.is_computed && sequence.length > kMaxStepTokens;
+  return sequence.is_computed && takes_chunks(p, sequence.length);
 }
 
 // Chunks count from the sequence's start, and again from its checkpoint.

@@ -14,7 +14,9 @@ from opkiln import hf, llm
 from opkiln.gguf_file import GgufFile
 from py_tests.support.programs import run
 from py_tests.support.real_gguf import cut_model, real_model
-from py_tests.support.tiny_models import all_logits, tuned
+from py_tests.support.real_vocabularies import header_of
+from py_tests.support.tiny_models import all_logits, tuned, with_tokenizer
+from py_tests.support.tiny_qwen35 import tiny_qwen35
 
 pytestmark = [pytest.mark.whole_program, pytest.mark.xdist_group("real_model")]
 
@@ -50,6 +52,18 @@ def llama_cpp(program, *arguments):
     return report.stdout + report.stderr
 
 
+def assert_perplexity(path, text, chunks):
+    report = llama_cpp(
+        "llama-perplexity", "-m", path, "-f", text, "-c", "256", "--chunks", str(chunks)
+    )
+    theirs = float(re.search(r"PPL = ([\d.]+)", report)[1])
+    options = (text, "--context", "256", "--chunks", str(chunks))
+    output = run(sys.executable, "examples/perplexity.py", path, *options).stdout
+    ours = float(re.fullmatch(rf"perplexity: ([\d.]+) on {127 * chunks} tokens\n", output)[1])
+    print(f"perplexity: opkiln {ours:.4f}, llama.cpp {theirs}")
+    assert ours == pytest.approx(theirs, rel=0.01)
+
+
 @pytest.mark.parametrize(("mix", "chunks"), [("Q4_K_M", 6), ("IQ3_M", 2), ("IQ2_M", 2)])
 def test_perplexity_is_within_a_percent_of_llama_cpps(mix, chunks, tmp_path):
     (tmp_path / "text").write_text(TEXT)
@@ -64,13 +78,16 @@ def test_perplexity_is_within_a_percent_of_llama_cpps(mix, chunks, tmp_path):
             gguf.GGMLQuantizationType(GgufFile(path).packed(n).type).name for n in GgufFile(path)
         }
         assert {"IQ3_M": "IQ3_S", "IQ2_M": "IQ2_S"}[mix] in types
-    report = llama_cpp("llama-perplexity", "-m", path, *text, str(chunks))
-    theirs = float(re.search(r"PPL = ([\d.]+)", report)[1])
-    options = (tmp_path / "text", "--context", "256", "--chunks", str(chunks))
-    output = run(sys.executable, "examples/perplexity.py", path, *options).stdout
-    ours = float(re.fullmatch(rf"perplexity: ([\d.]+) on {127 * chunks} tokens\n", output)[1])
-    print(f"perplexity: opkiln {ours:.4f}, llama.cpp {theirs}")
-    assert ours == pytest.approx(theirs, rel=0.01)
+    assert_perplexity(path, tmp_path / "text", chunks)
+
+
+def test_a_random_qwen35_has_llama_cpps_perplexity(tmp_path):
+    (tmp_path / "text").write_text(TEXT)
+    kinds = ["linear_attention"] * 3 + ["full_attention"]
+    sizes = {"linear_key_head_dim": 32, "linear_value_head_dim": 32, "head_dim": 256}
+    tiny_qwen35(tmp_path / "bare.gguf", (), vocab_size=49152, layer_types=kinds, **sizes)
+    path = with_tokenizer(tmp_path / "bare.gguf", tmp_path / "model.gguf", header_of(real_model()))
+    assert_perplexity(path, tmp_path / "text", 2)
 
 
 @pytest.mark.cuda

@@ -1,5 +1,9 @@
 """Dequantization against the gguf package, on random blocks and on a real file."""
 
+import ctypes
+import shutil
+from pathlib import Path
+
 import gguf
 import pytest
 import torch
@@ -7,8 +11,10 @@ import torch
 import opkiln
 from opkiln.gguf_file import GgufFile
 from py_tests.support.gguf_reference import (
+    QUANTIZED,
     SIZES,
     TYPES,
+    NewerType,
     Type,
     assert_product,
     assert_same_bits,
@@ -67,6 +73,24 @@ def test_other_types_are_refused_by_name(type):
     ) as info:
         opkiln.gguf_dequantize(torch.zeros(1, 0, dtype=torch.uint8), type, torch.float32)
     assert type.name in str(info.value) or type > Type.Q1_0
+
+
+@pytest.mark.whole_program
+@pytest.mark.parametrize("type", [*QUANTIZED, NewerType.F8_E4M3], ids=lambda type: type.name)
+def test_what_ggml_quantizes_has_ggmls_values(type):
+    folder = Path(shutil.which("llama-quantize") or pytest.skip("needs llama.cpp")).resolve().parent
+    ggml = ctypes.CDLL(str(next(folder.parent.glob("*/libggml-base.so"))))
+    name = f"dequantize_row_{type.name.lower().replace('_k', '_K')}"
+    dequantize = getattr(ggml, name, None) or pytest.skip("needs a later llama.cpp")
+    weight, importance = torch.randn(16, 512) * torch.logspace(-3, 1, 16)[:, None], torch.rand(512)
+    data, expected = random_weight(type, 16, 512), torch.empty_like(weight)
+    floats, blocks, values, weights = (
+        ctypes.c_void_p(each.data_ptr()) for each in (weight, data, expected, importance)
+    )
+    ggml.ggml_quantize_chunk(int(type), floats, blocks, *map(ctypes.c_int64, (0, 16, 512)), weights)
+    dequantize(blocks, values, ctypes.c_int64(weight.numel()))
+    assert (expected - weight).norm() < 0.9 * weight.norm()
+    assert_same_bits(opkiln.gguf_dequantize(data, type, torch.float32), expected)
 
 
 def test_the_codebooks_are_the_gguf_packages():

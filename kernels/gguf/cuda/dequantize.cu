@@ -26,11 +26,12 @@ constexpr int kStretch = kIsQuantized<Format>&& Format::kBytes > Format::kValues
 // The values from `first` on.
 template <class Format, class T>
 __device__ __forceinline__ Pack<T> dequantize_pack(const uint8_t* blocks, unsigned first) {
-  Reader<Format, Share::kAdjacent> reader{blocks, first % kK16 / 4, global_codebook<Format>()};
+  Reader<Format, Share::kAdjacent> reader{blocks, first % kK16 / 4};
   const ScaleMin scale_min = scale_min_in<Format>(reader, first / Format::kGroup);
   float values[Pack<T>::kSize];
 #pragma unroll
   for (int i = 0; i < Pack<T>::kSize; i += 4, ++reader.quarter) {
+    reader.codebook = global_codebook<Format>(reader.quarter);
     decode<Format>(quants_in<Format>(reader, first / kK16), scale_min, values + i);
   }
   return cuda::narrow<T>(values);

@@ -29,11 +29,18 @@ __device__ __forceinline__ unsigned start_of_pair(unsigned quarter, int which) {
   return kShare == Share::kAdjacent ? 4 * quarter + 2 * which : 2 * quarter + 8 * which;
 }
 
+// kEntries, where a kernel keeps them.
+struct CodebookCopies {
+  const uint8_t* start;
+  unsigned stride;  // between entries
+  unsigned own;     // this thread's word of its own copy
+};
+
 template <class Format, Share kShare>
 struct Reader {
   const uint8_t* start;
   unsigned quarter;
-  const uint8_t* codebook = nullptr;  // kEntries, where the kernel keeps them
+  CodebookCopies codebook = {};
 
   __device__ Reader skip(int bytes) const { return {start + bytes, quarter, codebook}; }
 
@@ -128,8 +135,8 @@ struct Reader {
 template <class Format>
 __device__ __forceinline__ auto entry_at(Reader<Format, Share::kAdjacent> row, uint32_t index) {
   using Entry = typename decltype(Format::kCodebook)::Entry;
-  const uint32_t at = ptx::mad_lo(index, sizeof(Entry), 4 * row.quarter % sizeof(Entry));
-  return Entry{*reinterpret_cast<const uint32_t*>(row.codebook + at)};
+  const uint32_t at = ptx::mad_lo(index, row.codebook.stride, row.codebook.own);
+  return Entry{*reinterpret_cast<const uint32_t*>(row.codebook.start + at)};
 }
 
 // Four quants in two words. Pair i is byte `first[i]` of `words[i]`, and the byte two further on.

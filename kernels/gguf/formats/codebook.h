@@ -48,6 +48,11 @@ inline constexpr int kCodebookBytes = 0;
 template <HasCodebook Format>
 inline constexpr int kCodebookBytes<Format> = sizeof(typename decltype(Format::kCodebook)::Entries);
 
+template <class Format>
+inline constexpr int kEntryBytes = 0;
+template <HasCodebook Format>
+inline constexpr int kEntryBytes<Format> = sizeof(typename decltype(Format::kCodebook)::Entry);
+
 // gguf/cuda/reader.cuh has an overload that reads the kernel's own copy.
 template <class Format, class Row>
 auto entry_at(Row /*row*/, uint32_t index) {

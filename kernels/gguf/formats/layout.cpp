@@ -9,8 +9,8 @@ namespace {
 
 template <class Format>
 constexpr Layout describe() {
-  Layout layout{Format::kId,    Format::kName,      Format::kValues,
-                Format::kBytes, kAlignment<Format>, kCodebookBytes<Format>};
+  Layout layout{Format::kId,        Format::kName,          Format::kValues,    Format::kBytes,
+                kAlignment<Format>, kCodebookBytes<Format>, kEntryBytes<Format>};
   if constexpr (HasDType<Format>) layout.dtype = Format::kDType;
   return layout;
 }

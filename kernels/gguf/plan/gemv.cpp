@@ -91,7 +91,9 @@ bool plan_phases(GemvPlan& plan, const GemmParams& params, const Gpu& gpu, int64
   plan.uses_tma =
       may_use_tma && copied >= (needs_more_warps ? kMinTmaBytes : knob("K_TMA", kMinTmaBytes));
   // The stages of the densest formats are padded, or x would take too many steps.
-  const int x_rows = min(2 * plan.x_pairs, 8 / element_bytes * knob("K_X", 4) / 4);
+  const int x_rows = min(
+      2 * plan.x_pairs,
+      8 / element_bytes * (k_tile_bytes < 128 && holds_wide_phases(gpu) ? knob("K_X", 8) : 4) / 4);
   plan.pitch = max(copied, pitch_for(ceil_div(x_rows * plan.x_pitch, GemvPlan::kTileRows), 16));
 
   // Half a warp stores each pair of rows of x.
@@ -115,7 +117,12 @@ GemvPlan plan_blocks(const GemmParams& params, const Gpu& gpu, int splits) {
   const int stage_bytes = GemvPlan::kTileRows * plan.pitch;
   const int step_bytes =
       GemvPlan::kTileRows * pitch_for(plan.k_tiles * k_tile_bytes_of(layout), layout.alignment);
-  const int fixed_bytes = GemvPlan::kFixedBytes + layout.codebook_bytes;
+  plan.copies_log2 = codebook_copies_log2(
+      layout.codebook_bytes, layout.entry_bytes,
+      holds_wide_phases(gpu) && share * plan.split_columns >= knob("K_WORK", 32) * kTileK
+          ? knob("K_BOOK", 64) * 1024
+          : 0);
+  const int fixed_bytes = GemvPlan::kFixedBytes + (layout.codebook_bytes << plan.copies_log2);
   const int tile_bytes = plan.warps() * plan.x_pairs * kAccumulatorBytes;
   plan.x_rows_per_step = stage_bytes / plan.x_pitch;
   plan.steps_prefetched = share > 4 && 3 * step_bytes <= kBytesInFlight ? 3 : 2;

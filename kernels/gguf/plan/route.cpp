@@ -68,7 +68,10 @@ Route cuda_route(const GemmParams& params, const Gpu& gpu) {
   if (params.dtype == DType::kFloat32)
     return is_quantized && params.rows <= 192 ? Route::kGemv : Route::kDense;
   if (suits_gemv(params, gpu)) return Route::kGemv;
-  const int max_rows = !gpu.wgmma ? 128 : is_quantized ? 3072 : 512;
+  const int max_rows = !gpu.wgmma                                  ? 128
+                       : !is_quantized                             ? 512
+                       : layout_of(weight.type).codebook_bytes > 0 ? 1024
+                                                                   : 3072;
   // Copies of x move 16 bytes at a time.
   return weight.columns % 8 == 0 && params.rows <= max_rows ? Route::kGemm : Route::kDense;
 }

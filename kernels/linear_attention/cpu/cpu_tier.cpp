@@ -110,8 +110,8 @@ __attribute__((flatten)) void recur(const DeltaParams& p, const Sequence& sequen
     q.scale(p.normalizes ? p.scale / std::sqrt(q.dot(q, dim) + p.epsilon) : p.scale, dim);
     if (p.normalizes) k.scale(1 / std::sqrt(k.dot(k, dim) + p.epsilon), dim);
     const float qk = q.dot(k, dim);
-    const auto [log_decay, beta] = p.gates_of<T>(token, head);
-    const float decay = std::exp(log_decay);
+    const Gates gates = p.gates_of<T>(token, head);
+    const float decay = gates.decay();
     const auto* v = reinterpret_cast<const T*>(p.v.at(token, head));
     for (int row = 0; row < p.value_dim; ++row) {
       const int64_t first = int64_t{row} * dim;
@@ -122,7 +122,7 @@ __attribute__((flatten)) void recur(const DeltaParams& p, const Sequence& sequen
         with_k = at::vec::fmadd(values, k.at(i), with_k);
         with_q = at::vec::fmadd(values, q.at(i), with_q);
       });
-      const float delta = beta * (static_cast<float>(v[row]) - decay * sum_of(with_k));
+      const float delta = gates.beta * (static_cast<float>(v[row]) - decay * sum_of(with_k));
       out.values[row] = decay * sum_of(with_q) + delta * qk;
       each_vector({0, dim}, [&](int i, int count) {
         const V decayed = cpu::load(old + first + i, count) * V(decay);

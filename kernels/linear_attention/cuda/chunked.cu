@@ -7,8 +7,9 @@
 //
 // A warp keeps 16 rows of S in float32 accumulators, which it rounds only as an operand. Each
 // result is the next product's A operand as it lies in registers, so warps share nothing but their
-// loads. O takes V's place in shared memory, and leaves after the next chunk's barrier, through the
-// norm.
+// loads. O takes V's place in shared memory, and leaves after the next chunk's barrier.
+//
+// A block has half of a head. It is bound by shared memory, which each warp reads whole.
 
 #include "kernels/cuda/ptx/mma.cuh"
 #include "kernels/linear_attention/cuda/common.cuh"
@@ -16,13 +17,15 @@
 namespace opkiln::kernels::linear_attention {
 namespace {
 
+constexpr int kWarps = 4;
+constexpr int kRows = 16 * kWarps;
 constexpr int kStages = 3;
 constexpr int kN8Tiles = kChunk / 8;
 
 struct Stage {
   KeyRow keys[kChunk];
   Workspace::Solved solved[kChunk];
-  uint16_t values[kChunk][kChunkDim + 8];  // The padding avoids bank conflicts.
+  uint16_t values[kChunk][kRows + 8];  // The padding avoids bank conflicts.
 };
 static_assert(kStages * sizeof(Stage) <= kPortableSharedBytes);
 
@@ -156,19 +159,13 @@ class WarpState {
 
 // A block's loads and stores. Of V and O, a thread has two pieces of one token's row, the same in
 // both, so a stage is free for its next V as soon as the thread has taken its O.
-template <class T, int kWarps>
+template <class T>
 class Traffic {
  public:
   using Piece = Run<T, 8>;
 
   __device__ __forceinline__ Traffic(const DeltaParams& p, int head, int first_row)
-      : p_(p), head_(head), key_head_(p.key_head_of(head)), first_row_(first_row) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      weights_[i] = Run<float, 4>::load(p.norm_weight + column_of(i / 2) + i % 2 * 4,
-                                        p.norm_weight != nullptr && column_of(i / 2) < p.value_dim);
-    }
-  }
+      : p_(p), head_(head), key_head_(p.key_head_of(head)), first_row_(first_row) {}
 
   // Zeros stand for the tokens that a chunk lacks.
   __device__ __forceinline__ void load(Stage& stage, Range chunk) const {
@@ -195,39 +192,16 @@ class Traffic {
       }
 #pragma unroll
       for (int piece = 0; piece < 2; ++piece) {
-        ptx::cp_async_zfill(own(stage, piece), in(p_.v, chunk, piece), !has(chunk, piece));
+        ptx::cp_async_zfill(own(stage, piece),
+                            p_.v.at(token_in(chunk), head_) + column_of(piece) * sizeof(T),
+                            !has(chunk, piece));
       }
     }
     ptx::cp_async_commit_group();
   }
 
-  // A chunk ahead of `store`.
-  __device__ __forceinline__ void load_gate(Range chunk) {
-#pragma unroll
-    for (int piece = 0; piece < 2; ++piece)
-      z_[piece] =
-          Piece::load(in(p_.z, chunk, piece), p_.norm_weight != nullptr && has(chunk, piece));
-  }
-
   __device__ __forceinline__ void store(Stage& stage, Range chunk) const {
-    Piece pieces[2] = {Piece::load(own(stage, 0)), Piece::load(own(stage, 1))};
-    if (p_.norm_weight != nullptr) {
-      float squares = 0;
-#pragma unroll
-      for (int i = 0; i < 16; ++i)
-        squares = fmaf(pieces[i / 8][i % 8], pieces[i / 8][i % 8], squares);
-      const float factor = rsqrtf(__fdividef(sum_over<kWarps>(squares), p_.value_dim) + p_.epsilon);
-#pragma unroll
-      for (int piece = 0; piece < 2; ++piece) {
-        float values[8];
-#pragma unroll
-        for (int i = 0; i < 8; ++i) {
-          values[i] = pieces[piece][i] * factor * weights_[2 * piece + i / 4][i % 4] *
-                      silu<T>(z_[piece][i]);
-        }
-        reinterpret_cast<cuda::Pack<T>&>(pieces[piece]) = cuda::narrow<T>(values);
-      }
-    }
+    const Piece pieces[2] = {Piece::load(own(stage, 0)), Piece::load(own(stage, 1))};
 #pragma unroll
     for (int piece = 0; piece < 2; ++piece) {
       if (has(chunk, piece))
@@ -245,25 +219,20 @@ class Traffic {
   __device__ bool has(Range chunk, int piece) const {
     return token_in(chunk) < chunk.end && column_of(piece) < p_.value_dim;
   }
-  __device__ const char* in(const Vectors& heads, Range chunk, int piece) const {
-    return heads.at(token_in(chunk), head_) + column_of(piece) * sizeof(T);
-  }
 
   const DeltaParams& p_;
   int head_;
   int key_head_;
   int first_row_;
-  Run<float, 4> weights_[4];
-  Piece z_[2];
 };
 
-template <class T, int kWarps>
+template <class T>
 __device__ __forceinline__ void walk(const DeltaParams& p, const Sequence& sequence, int head,
                                      int first_row, Stage* stages) {
   const auto after = [&](Range chunk) {
     return Range{chunk.end, sequence.first + end_of_chunk(sequence, chunk.end - sequence.first)};
   };
-  Traffic<T, kWarps> traffic(p, head, first_row);
+  Traffic<T> traffic(p, head, first_row);
   Range previous{sequence.first, sequence.first};
   Range chunk = after(previous);
   traffic.load(stages[0], chunk);
@@ -278,7 +247,6 @@ __device__ __forceinline__ void walk(const DeltaParams& p, const Sequence& seque
     if (previous.size() > 0) traffic.store(oldest, previous);
     if (chunk.size() == 0) break;
     traffic.load(oldest, after(after(chunk)));
-    traffic.load_gate(chunk);
     state.advance(stages[stage], p.scale);
     if (chunk.end - sequence.first == sequence.checkpoint)
       state.store(p, sequence.checkpoint_slot, head, first_row);
@@ -290,8 +258,8 @@ __device__ __forceinline__ void walk(const DeltaParams& p, const Sequence& seque
 
 // The grid has a block for each part of each head `turns` times, and these take the chunked
 // sequences in turn.
-template <class T, int kWarps>
-__global__ void __launch_bounds__(kWarps* kWarpSize, 1)
+template <class T>
+__global__ void __launch_bounds__(kWarps* kWarpSize, 2)
     delta_rule_chunked(const __grid_constant__ DeltaParams p, const int parts, const int turns) {
   extern __shared__ __align__(16) uint8_t shared[];
   cuda::pdl_wait();
@@ -303,8 +271,8 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
       [&](const Sequence& sequence) {
         if (to_skip-- > 0) return;
         to_skip = turns - 1;
-        walk<T, kWarps>(p, sequence, blockIdx.x / parts % p.value_heads,
-                        blockIdx.x % parts * 16 * kWarps, reinterpret_cast<Stage*>(shared));
+        walk<T>(p, sequence, blockIdx.x / parts % p.value_heads, blockIdx.x % parts * kRows,
+                reinterpret_cast<Stage*>(shared));
       });
 }
 
@@ -313,19 +281,15 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
 void launch_chunked(const DeltaParams& p, Stream stream) {
   const Gpu gpu = current_gpu();
   const int most = min(p.batch.sequences, p.batch.tokens / (kMaxStepTokens + 1));
-  // Half a head is quicker on an SM of its own, but the norm needs it whole.
-  const bool is_halved = p.value_dim <= kChunkDim / 2 ||
-                         (p.norm_weight == nullptr && int64_t{2} * most * p.value_heads <= gpu.sms);
-  const int warps = is_halved ? 4 : 8;
-  const int parts = ceil_div(p.value_dim, 16 * warps);
+  const int parts = ceil_div(p.value_dim, kRows);
   // More turns even out sequences of different lengths, and idle blocks each take a little time.
   const int turns = min(most, ceil_div(8 * gpu.sms, p.value_heads * parts));
   cuda::Floats::dispatch_16_bit(p.dtype, [&]<class T>() {
-    cuda::launch(is_halved ? delta_rule_chunked<T, 4> : delta_rule_chunked<T, 8>,
+    cuda::launch(delta_rule_chunked<T>,
                  {.action = "gated_delta_rule",
                   .stream = stream,
                   .blocks = int64_t{turns} * p.value_heads * parts,
-                  .threads = warps * kWarpSize,
+                  .threads = kWarps * kWarpSize,
                   .shared_bytes = kStages * sizeof(Stage),
                   .pdl = gpu.pdl},
                  p, parts, turns);

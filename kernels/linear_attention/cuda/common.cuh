@@ -4,6 +4,7 @@
 #include "kernels/cuda/arithmetic.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx/cp_async.cuh"
+#include "kernels/cuda/ptx/store.cuh"
 #include "kernels/cuda/types.cuh"
 #include "kernels/linear_attention/cuda/launchers.h"
 
@@ -33,11 +34,20 @@ struct alignas(kCount * sizeof(T)) Run {
   __device__ __forceinline__ void store(void* to) const {
     *static_cast<Bits*>(to) = reinterpret_cast<const Bits&>(*this);
   }
+  __device__ __forceinline__ void store_global(T* to) const {
+    if constexpr (kBytes == 16) {
+      ptx::st_global_v4(to, reinterpret_cast<const cuda::Pack<T>&>(*this));
+    } else {
+      store(to);
+    }
+  }
   __device__ __forceinline__ float operator[](int i) const { return float(values[i]); }
 
  private:
   static constexpr int kBytes = kCount * sizeof(T);
-  using Bits = std::conditional_t<kBytes == 16, uint4, std::conditional_t<kBytes == 8, uint2, T>>;
+  using Bits = std::conditional_t<
+      kBytes == 16, uint4,
+      std::conditional_t<kBytes == 8, uint2, std::conditional_t<kBytes == 4, uint32_t, uint16_t>>>;
 };
 
 // Over each `kLanes` neighbouring lanes.

@@ -77,7 +77,7 @@ class Channels {
       Floats sum;
 #pragma unroll
       for (int i = 0; i < kCount; ++i) sum.values[i] = (*this)[i];
-      sum.store(to);
+      sum.store_global(to);
     }
   };
 
@@ -129,10 +129,10 @@ __global__ void __launch_bounds__(kThreads)
   const bool is_head = job < p.batch.sequences;
   if (is_head && exists) {
     // While the previous kernel ends. A slot that it is still writing would only waste this.
-    const Sequence guess = p.batch.at(job);
+    const int slot = p.batch.start_of(job);
     ptx::prefetch_l2(p.weight + int64_t{channel} * kWidth);
-    for (int i = 0; i < kWidth - 1 && guess.is_computed && guess.initial_slot >= 0; ++i)
-      ptx::prefetch_l2(p.state_row(guess.initial_slot, i) + channel);
+    for (int i = 0; i < kWidth - 1 && slot >= 0; ++i)
+      ptx::prefetch_l2(p.state_row(slot, i) + channel);
   }
   cuda::pdl_wait();
   const Channels<T, kWidth, kCount> channels(p, exists ? channel : 0);

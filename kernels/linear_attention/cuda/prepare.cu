@@ -8,8 +8,9 @@
 // Only differences of c are raised, so a strong decay underflows to 0 and nothing overflows.
 //
 // A block takes one key head of the chunks that start in a window of kChunk tokens. It normalizes q
-// and k, and finds their products on tensor cores. Then a warp takes a value head, and each lane
-// solves for a column of T by forward substitution, in float32.
+// and k, but finds their products on tensor cores from the values as given, which are exact. Then a
+// warp takes a value head, and each lane solves for a column of T by forward substitution, in
+// float32.
 
 #include "kernels/cuda/ptx/mma.cuh"
 #include "kernels/linear_attention/cuda/common.cuh"
@@ -27,6 +28,7 @@ struct Shared {
     alignas(16) float lower[kWarps][kChunk][kChunk];  // each warp's L, once the products are known
   };
   float products[2][kChunk][kChunk + 8];  // k . k and q . k
+  float units[2][kChunk];                 // that normalize k and q
 };
 
 // Four lanes take a token.
@@ -53,6 +55,7 @@ __device__ __forceinline__ void load_keys(const DeltaParams& p, int key_head, Ra
       squares = fmaf(pieces[which][i / 8][i % 8], pieces[which][i / 8][i % 8], squares);
     squares = sum_over<4>(squares);
     const float unit = p.normalizes && token < chunk.end ? rsqrtf(squares + p.epsilon) : 1;
+    if (threadIdx.x % 4 == 0) shared.units[which][row] = unit;
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       float values[8];
@@ -61,9 +64,9 @@ __device__ __forceinline__ void load_keys(const DeltaParams& p, int key_head, Ra
       const auto place = [&](Workspace::Keys& keys) {
         return reinterpret_cast<T*>(which == 0 ? keys.k : keys.q) + column_of(piece);
       };
-      const cuda::Pack<T> pack = cuda::narrow<T>(values);
-      cuda::store_pack(place(shared.rows[row]), pack);
-      if (token < chunk.end) cuda::store_pack(place(*Workspace::keys(p, key_head, token)), pack);
+      pieces[which][piece].store(place(shared.rows[row]));
+      if (token < chunk.end)
+        cuda::store_pack(place(*Workspace::keys(p, key_head, token)), cuda::narrow<T>(values));
     }
   }
 }
@@ -92,8 +95,12 @@ __device__ __forceinline__ void multiply_keys(Shared& shared) {
   }
 #pragma unroll
   for (int i = 0; i < kChunk / 4; ++i) {
-    float* place = &shared.products[which][first + i % 2 * 8 + lane / 4][i / 2 * 8 + lane % 4 * 2];
-    *reinterpret_cast<float2*>(place) = {acc[i / 2][i % 2 * 2], acc[i / 2][i % 2 * 2 + 1]};
+    const int row = first + i % 2 * 8 + lane / 4;
+    const int column = i / 2 * 8 + lane % 4 * 2;
+    const float* pair = &acc[i / 2][i % 2 * 2];
+    *reinterpret_cast<float2*>(&shared.products[which][row][column]) = {
+        pair[0] * shared.units[which][row] * shared.units[0][column],
+        pair[1] * shared.units[which][row] * shared.units[0][column + 1]};
   }
 }
 

@@ -18,6 +18,7 @@ void run_cuda(const DeltaParams& p, Stream stream) {
     if (has_chunks(p)) {
       launch_prepare(p, stream);
       launch_chunked(p, stream);
+      if (p.norm_weight != nullptr) launch_gated_norm(p, stream);
     }
   }
   if (p.batch.offsets.is_given())

@@ -1,158 +1,238 @@
 // The gated delta rule as a recurrence, a token at a time, in float32. A step is bound by reading
-// and writing the state once.
+// and writing the state once, and a small one by latency.
 //
 // The state's rows are independent. A block has some rows of one head in registers, or all of them
-// if it applies the norm. Each half warp has four rows:
+// if it applies the norm. Each eight lanes have two rows:
 //
-//   columns    0-3   4-7  ...  60-63 | 64-67  ...  124-127
-//   lane        0     1         15   |   0           15
+//   columns    0-3   4-7  ...  28-31 | 32-35  ...
+//   lane        0     1          7   |   0
 //
+// While the state is on its way, the first warp prepares q and k for all, and the last the gates.
 // S k and S q are both taken with the old state, so that a token waits for one reduction alone.
 
+#include "kernels/core/divisor.h"
+#include "kernels/cuda/ptx/tma.cuh"
 #include "kernels/linear_attention/cuda/common.cuh"
 
 namespace opkiln::kernels::linear_attention {
 namespace {
 
-constexpr int kLanes = 16;
-constexpr int kRows = 4;
+constexpr int kLanes = 8;
+constexpr int kRows = 2;
 constexpr int kRowsPerWarp = kRows * kWarpSize / kLanes;
 constexpr int kMaxWarps = kMaxHeadDim / kRowsPerWarp;
 // Where no norm ties a head together. Small blocks spread a few heads over all SMs.
 constexpr int kRowsPerSmallBlock = 32;
 
-template <class T, int kPacks>
+int knob(const char* name, int absent) { return getenv(name) ? atoi(getenv(name)) : absent; }
+
+using Four = Run<float, 4>;
+
+struct Layout {
+  Divisor blocks;  // for each head
+  Divisor heads;
+  Divisor key_heads;
+  Divisor group;
+};
+
+// kDim is the key size, padded.
+template <int kDim>
+struct Token {
+  Four q[kDim / 4];  // with the scale
+  Four k[kDim / 4];
+  float qk;
+  float decay;
+  float beta;
+  float squares[kMaxWarps];  // of each warp's results
+};
+
+// By a warp.
+template <class T, int kDim>
+__device__ __forceinline__ void prepare_keys(const DeltaParams& p, int token, int key_head,
+                                             Token<kDim>& shared) {
+  constexpr int kPacks = kDim / 4 / kWarpSize;
+  const auto place_of = [](int pack) { return pack * kWarpSize + threadIdx.x; };
+  Run<T, 4> q[kPacks];
+  Run<T, 4> k[kPacks];
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) {
+    const int column = 4 * place_of(i);
+    q[i] = Run<T, 4>::load(p.q.at(token, key_head) + column * sizeof(T), column < p.key_dim);
+    k[i] = Run<T, 4>::load(p.k.at(token, key_head) + column * sizeof(T), column < p.key_dim);
+  }
+  const auto dot = [](const auto& a, const auto& b) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < 4 * kPacks; ++i) sum = fmaf(a[i / 4][i % 4], b[i / 4][i % 4], sum);
+    return sum_over<kWarpSize>(sum);
+  };
+  const float sums[] = {dot(q, q), dot(k, k), dot(q, k)};
+  const float q_unit = p.scale * (p.normalizes ? rsqrtf(sums[0] + p.epsilon) : 1);
+  const float k_unit = p.normalizes ? rsqrtf(sums[1] + p.epsilon) : 1;
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) {
+    shared.q[place_of(i)] = {q[i][0] * q_unit, q[i][1] * q_unit, q[i][2] * q_unit,
+                             q[i][3] * q_unit};
+    shared.k[place_of(i)] = {k[i][0] * k_unit, k[i][1] * k_unit, k[i][2] * k_unit,
+                             k[i][3] * k_unit};
+  }
+  if (threadIdx.x == 0) shared.qk = sums[2] * q_unit * k_unit;
+}
+
+template <int kDim>
 class StateRows {
  public:
   __device__ __forceinline__ StateRows(const DeltaParams& p, int head, int row)
-      : p_(p), head_(head), row_(row) {}
+      : p_(p),
+        first_(p.state_of(0, head) + row * p.key_dim + 4 * lane()),
+        columns_(row < p.value_dim ? p.key_dim - 4 * lane() : 0) {}
 
-  __device__ __forceinline__ void prefetch(int slot) const {
-    for_each_pack(slot, [](int, int, float* place, bool exists) {
-      if (exists && threadIdx.x % 2 == 0) ptx::prefetch_l2(place);
-    });
-  }
+  // Zeros for a negative slot.
   __device__ __forceinline__ void load(int slot) {
-    for_each_pack(slot, [&](int row, int pack, float* place, bool exists) {
-      state_[row][pack] = Run<float, 4>::load(place, exists && slot >= 0);
+    const int columns = slot < 0 ? 0 : columns_;
+    for_each_pack(slot, [&](Four& own, float* place, int column) {
+      own = Four::load(place, column < columns);
     });
   }
-  __device__ __forceinline__ void store(int slot) const {
-    for_each_pack(slot, [&](int row, int pack, float* place, bool exists) {
-      if (exists) state_[row][pack].store(place);
+  __device__ __forceinline__ void store(int slot) {
+    for_each_pack(slot, [&](Four& own, float* place, int column) {
+      if (column < columns_) own.store_global(place);
     });
   }
 
-  __device__ __forceinline__ void step(int token, int key_head, float (&out)[kRows]) {
-    Run<T, 4> q[kPacks];
-    Run<T, 4> k[kPacks];
+  // Returns the result of row `lane() % 2`.
+  __device__ __forceinline__ float step(const Token<kDim>& token, float2 v) {
+    float with_k[kRows] = {};
+    float with_q[kRows] = {};
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
-      const int column = column_of(pack);
-      q[pack] = Run<T, 4>::load(p_.q.at(token, key_head) + column * sizeof(T), column < p_.key_dim);
-      k[pack] = Run<T, 4>::load(p_.k.at(token, key_head) + column * sizeof(T), column < p_.key_dim);
-    }
-    const auto v =
-        Run<T, kRows>::load(p_.v.at(token, head_) + row_ * sizeof(T), row_ < p_.value_dim);
-    const auto [log_decay, beta] = p_.gates_of<T>(token, head_);
-    const float decay = expf(log_decay);
-
-    const auto dot = [](const auto& a, const auto& b) {
-      float sum = 0;
+      const Four k = token.k[pack * kLanes + lane()];
+      const Four q = token.q[pack * kLanes + lane()];
 #pragma unroll
-      for (int i = 0; i < 4 * kPacks; ++i) sum = fmaf(a[i / 4][i % 4], b[i / 4][i % 4], sum);
-      return sum_over<kLanes>(sum);
-    };
-    const float q_unit = p_.scale * (p_.normalizes ? rsqrtf(dot(q, q) + p_.epsilon) : 1);
-    const float k_unit = p_.normalizes ? rsqrtf(dot(k, k) + p_.epsilon) : 1;
-    const float qk = dot(q, k);
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) {
-      const float delta = k_unit * beta * (v[row] - decay * k_unit * dot(state_[row], k));
-      out[row] = q_unit * fmaf(decay, dot(state_[row], q), delta * qk);
-#pragma unroll
-      for (int i = 0; i < 4 * kPacks; ++i) {
-        float& value = state_[row][i / 4].values[i % 4];
-        value = fmaf(delta, k[i / 4][i % 4], decay * value);
+      for (int i = 0; i < 4 * kRows; ++i) {
+        with_k[i / 4] = fmaf(state_[i / 4][pack][i % 4], k[i % 4], with_k[i / 4]);
+        with_q[i / 4] = fmaf(state_[i / 4][pack][i % 4], q[i % 4], with_q[i / 4]);
       }
     }
+    const float decay = token.decay;
+    float deltas[kRows];
+    float results[kRows];
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      deltas[row] = token.beta * fmaf(-decay, sum_over<kLanes>(with_k[row]), row == 0 ? v.x : v.y);
+      results[row] = fmaf(decay, sum_over<kLanes>(with_q[row]), deltas[row] * token.qk);
+    }
+#pragma unroll
+    for (int pack = 0; pack < kPacks; ++pack) {
+      const Four k = token.k[pack * kLanes + lane()];
+#pragma unroll
+      for (int i = 0; i < 4 * kRows; ++i) {
+        float& value = state_[i / 4][pack].values[i % 4];
+        value = fmaf(deltas[i / 4], k[i % 4], decay * value);
+      }
+    }
+    return lane() % 2 == 0 ? results[0] : results[1];
   }
 
  private:
-  __device__ static int column_of(int pack) { return 4 * (pack * kLanes + threadIdx.x % kLanes); }
+  static constexpr int kPacks = kDim / 4 / kLanes;
+
+  __device__ static int lane() { return threadIdx.x % kLanes; }
 
   template <class Body>
-  __device__ __forceinline__ void for_each_pack(int slot, Body body) const {
-    float* first = p_.state_of(slot, head_) + row_ * p_.key_dim;
+  __device__ __forceinline__ void for_each_pack(int slot, Body body) {
 #pragma unroll
-    for (int i = 0; i < kRows * kPacks; ++i) {
-      const int column = column_of(i % kPacks);
-      body(i / kPacks, i % kPacks, first + i / kPacks * p_.key_dim + column,
-           column < p_.key_dim && row_ < p_.value_dim);
+    for (int row = 0; row < kRows; ++row) {
+      float* own = first_ + slot * p_.slot_stride + row * p_.key_dim;
+#pragma unroll
+      for (int pack = 0; pack < kPacks; ++pack)
+        body(state_[row][pack], own + 4 * kLanes * pack, 4 * kLanes * pack);
     }
   }
 
   const DeltaParams& p_;
-  int head_;
-  int row_;
-  Run<float, 4> state_[kRows][kPacks];
+  float* first_;
+  int columns_;
+  Four state_[kRows][kPacks];
 };
 
-// The RMS norm's factor, by the whole block. Successive calls take `sums` in turn.
-__device__ __forceinline__ float norm_factor(const DeltaParams& p, const float (&out)[kRows],
-                                             float (&sums)[kMaxWarps]) {
-  float sum = 0;
-#pragma unroll
-  for (const float value : out) sum = fmaf(value, value, sum);
-  sum += __shfl_xor_sync(kAllLanes, sum, kLanes);
+// The RMS norm's factor, by the whole block.
+__device__ __forceinline__ float norm_factor(const DeltaParams& p, float square,
+                                             float (&squares)[kMaxWarps]) {
   const int lane = threadIdx.x % kWarpSize;
-  if (lane == 0) sums[threadIdx.x / kWarpSize] = sum;
+#pragma unroll
+  for (const int distance : {1, kLanes, 2 * kLanes})
+    square += __shfl_xor_sync(kAllLanes, square, distance);
+  if (lane == 0) squares[threadIdx.x / kWarpSize] = square;
   __syncthreads();
-  sum = sum_over<kWarpSize>(lane < blockDim.x / kWarpSize ? sums[lane] : 0);
+  const float sum = sum_over<kWarpSize>(lane < blockDim.x / kWarpSize ? squares[lane] : 0);
   return rsqrtf(__fdividef(sum, p.value_dim) + p.epsilon);
 }
 
-template <class T, int kPacks>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize)
-    delta_rule_step(const __grid_constant__ DeltaParams p, const unsigned blocks_per_head) {
-  __shared__ float sums[2][kMaxWarps];
+// By one thread, while the previous kernel ends. A slot that it is still writing would only waste
+// this.
+__device__ __forceinline__ void prefetch(const DeltaParams& p, int index, int head, int first_row) {
+#if __CUDA_ARCH__ >= 900
+  const int slot = p.batch.start_of(index);
+  if (slot < 0) return;
+  const int rows = min<int>(blockDim.x / kLanes * kRows, p.value_dim - first_row);
+  ptx::cp_async_bulk_prefetch(p.state_of(slot, head) + first_row * p.key_dim,
+                              rows * p.key_dim * sizeof(float), ptx::createpolicy(false));
+#endif
+}
+
+template <class T, int kDim>
+__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
+    delta_rule_step(const __grid_constant__ DeltaParams p, const __grid_constant__ Layout layout) {
+  __shared__ Token<kDim> tokens[2];  // in turn, so that a token needs one barrier
+  __shared__ Sequence sequence;
   cuda::pdl_trigger();
-  const unsigned task = blockIdx.x / blocks_per_head;
-  const int index = task / p.value_heads;
-  const int head = task % p.value_heads;
-  const int key_head = p.key_head_of(head);
-  const int row = (blockIdx.x % blocks_per_head * blockDim.x + threadIdx.x) / kLanes * kRows;
-  StateRows<T, kPacks> state(p, head, row);
-  // While the previous kernel ends. A slot that it is still writing would only waste this.
-  if (const Sequence guess = p.batch.at(index); guess.is_computed && guess.initial_slot >= 0)
-    state.prefetch(guess.initial_slot);
+  const int task = static_cast<int>(blockIdx.x) / layout.blocks;
+  const int index = task / layout.heads;
+  const int head = task - index * layout.heads;
+  const int key_head = p.is_tiled ? head % layout.key_heads : head / layout.group;
+  const int row = ((blockIdx.x - task * layout.blocks) * blockDim.x + threadIdx.x) / kLanes * kRows;
+  const int own = row + threadIdx.x % kRows;
+  const bool stores = threadIdx.x % kLanes < kRows && row < p.value_dim;
+  const bool is_gated = p.norm_weight != nullptr;
+  if (threadIdx.x == 0) prefetch(p, index, head, row);
+  StateRows<kDim> state(p, head, row);
   cuda::pdl_wait();
 
-  const Sequence sequence = p.batch.at(index);
-  if (is_chunked(p, sequence)) return;
-  // Of each four rows' results, the first four lanes store one each.
-  const int own = row + threadIdx.x % kLanes;
-  const bool stores = threadIdx.x % kLanes < kRows && row < p.value_dim;
-  if (!sequence.is_computed) {
-    for (int step = 0; step < sequence.length && stores; ++step)
-      p.out_of<T>(sequence.first + step, head)[own] = T(sequence.filling);
+  const int initial_slot = p.batch.start_of(index);
+  const TokenRange range = p.batch.range_of(index);
+  const auto fill = [&](float value) {
+    for (int token = range.tokens.begin; token < range.tokens.end && stores; ++token)
+      p.out_of<T>(token, head)[own] = T(value);
+  };
+  if (!range.is_valid) return;
+  if (takes_chunks(p, range.tokens.size())) {
+    if (const Sequence whole = p.batch.at(index); !whole.is_computed) fill(whole.filling);
     return;
   }
-  state.load(sequence.initial_slot);
-  const bool is_gated = p.norm_weight != nullptr;
+  state.load(initial_slot);
 #pragma unroll 1
-  for (int step = 0; step < sequence.length; ++step) {
-    const int token = sequence.first + step;
+  for (int step = 0; step < range.tokens.size(); ++step) {
+    const int token = range.tokens.begin + step;
+    Token<kDim>& shared = tokens[step % 2];
+    const auto v = Run<T, kRows>::load(p.v.at(token, head) + row * sizeof(T), row < p.value_dim);
     const auto z = Run<T, 1>::load(p.z.at(token, head) + own * sizeof(T), is_gated && stores);
     const auto weight = Run<float, 1>::load(p.norm_weight + own, is_gated && stores);
-    float out[kRows];
-    state.step(token, key_head, out);
+    if (threadIdx.x < kWarpSize) prepare_keys<T>(p, token, key_head, shared);
+    if (threadIdx.x == blockDim.x / 2 && step == 0) sequence = p.batch.at(index);
+    if (threadIdx.x == blockDim.x - 1) {
+      const Gates gates = p.gates_of<T>(token, head);
+      shared.decay = gates.decay();
+      shared.beta = gates.beta;
+    }
+    __syncthreads();
+    if (!sequence.is_computed) return fill(sequence.filling);
+
+    float result = state.step(shared, {v[0], v[1]});
     if (step + 1 == sequence.length) state.store(sequence.slot);
     if (step + 1 == sequence.checkpoint) state.store(sequence.checkpoint_slot);
-    float result = out[0];
-#pragma unroll
-    for (int i = 1; i < kRows; ++i) result = own == row + i ? out[i] : result;
-    if (is_gated) result *= norm_factor(p, out, sums[step % 2]) * weight[0] * silu<T>(z[0]);
+    if (is_gated)
+      result *= norm_factor(p, result * result, shared.squares) * weight[0] * silu<T>(z[0]);
     if (stores) p.out_of<T>(token, head)[own] = T(result);
   }
 }
@@ -160,17 +240,17 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize)
 }  // namespace
 
 void launch_step(const DeltaParams& p, Stream stream) {
-  const bool is_whole = p.norm_weight != nullptr;
-  const int rows = is_whole ? p.value_dim : min(p.value_dim, kRowsPerSmallBlock);
-  const int blocks_per_head = ceil_div(p.value_dim, rows);
+  const int rows =
+      p.norm_weight != nullptr ? p.value_dim : min(p.value_dim, knob("K_ROWS", kRowsPerSmallBlock));
+  const int blocks = ceil_div(p.value_dim, rows);
   cuda::Floats::dispatch(p.dtype, [&]<class T>() {
-    cuda::launch(p.key_dim <= 8 * kLanes ? delta_rule_step<T, 2> : delta_rule_step<T, 4>,
+    cuda::launch(p.key_dim <= 128 ? delta_rule_step<T, 128> : delta_rule_step<T, kMaxHeadDim>,
                  {.action = "gated_delta_rule",
                   .stream = stream,
-                  .blocks = int64_t{p.batch.sequences} * p.value_heads * blocks_per_head,
+                  .blocks = int64_t{p.batch.sequences} * p.value_heads * blocks,
                   .threads = rows / kRowsPerWarp * kWarpSize,
                   .pdl = current_gpu().pdl},
-                 p, unsigned(blocks_per_head));
+                 p, Layout{blocks, p.value_heads, p.key_heads, p.group()});
   });
 }
 

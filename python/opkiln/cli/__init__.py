@@ -1,4 +1,4 @@
-"""Runs and exports Llama, Qwen2 and Qwen3 GGUF files, with their weights kept packed."""
+"""Runs and exports Llama and Qwen GGUF files, with their weights kept packed."""
 
 import argparse
 import sys

@@ -19,7 +19,8 @@ namespace opkiln::kernels::gguf {
 
 template <class Format, class T, class Mma, class Memory>
 __device__ __forceinline__ void consume(const GemmParams& p, const GemmPlan& plan, Memory& memory) {
-  copy_codebook<Format>(memory.codebook, kConsumerWarps * cuda::kWarpSize);
+  const CodebookCopies codebook =
+      copy_codebook<Format>(memory.codebook, Memory::kCopiesLog2, kConsumerWarps * cuda::kWarpSize);
   cuda::pdl_wait();
   const int my_row = threadIdx.x / 4 * 2;
   typename decltype(memory.stage_pipeline)::State stage;
@@ -40,8 +41,8 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemmPlan& pla
         source += Memory::kRowBytes;
         memory.stage_pipeline.consumer_wait(stage);
         AOperand<Format, T, Memory::kStageColumns> shares[2] = {
-            AOperand<Format, T, Memory::kStageColumns>(upper, memory.codebook),
-            AOperand<Format, T, Memory::kStageColumns>(lower, memory.codebook)};
+            AOperand<Format, T, Memory::kStageColumns>(upper, codebook),
+            AOperand<Format, T, Memory::kStageColumns>(lower, codebook)};
         memory.stage_pipeline.consumer_release(stage);
         stage.advance();
 #pragma unroll

@@ -59,7 +59,8 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
   if (p.norm_weight != nullptr && blockIdx.x == 0 &&
       threadIdx.x * (p.has_float32_norm ? 32 : 64) < p.weight.columns)
     ptx::prefetch_l2(static_cast<const uint8_t*>(p.norm_weight) + threadIdx.x * 128);
-  copy_codebook<Format>(pipeline.codebook(), plan.warps() * cuda::kWarpSize);
+  const CodebookCopies codebook =
+      copy_codebook<Format>(pipeline.codebook(), plan.copies_log2, plan.warps() * cuda::kWarpSize);
   Mma mma;
   cuda::pdl_wait();  // which sleeps, where waiting for the pipeline would spin
   GemvReduction<T, kMaxWarps<T, kXRows>> results(p, plan, job);
@@ -84,12 +85,12 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
 #pragma unroll
       for (int n8 = 0; n8 < kN8Tiles && normalizes; ++n8) {
         if (warp < plan.k_tiles) norm.add_squares<Mma>(mma.x(n8), k_tile, n8);
-        if (!p.has_float32_norm) {
+        if (p.has_float32_norm) [[unlikely]] {
+          if (n8 == 0) weights.split();
+          weights.apply<Mma, true>(mma.x(n8));
+        } else {
           weights.apply<Mma, false>(mma.x(n8));
-          continue;
         }
-        if (n8 == 0) weights.split();
-        weights.apply<Mma, true>(mma.x(n8));
       }
     }
     mma.prepare();
@@ -102,8 +103,7 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
                               : 0);
 #pragma unroll 1
     for (int tile = 0; tile < job.tiles; ++tile) {
-      const GemvRow<Format> upper{pipeline.consumer_wait() + offset, threadIdx.x % 4,
-                                  pipeline.codebook()};
+      const GemvRow<Format> upper{pipeline.consumer_wait() + offset, threadIdx.x % 4, codebook};
       const bool is_my_turn = steps_to_skip == 0;
       steps_to_skip = (is_my_turn ? plan.warp_groups : steps_to_skip) - 1;
       if (is_my_turn && has_k_tile) {
@@ -136,7 +136,7 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
 template <class Format, class T, int kXRows>
 __device__ __forceinline__ void run_block(const GemmParams& p, const GemvPlan& plan, int index) {
   extern __shared__ __align__(16) uint8_t shared[];
-  const GemvStages pipeline(shared, kCodebookBytes<Format>, plan);
+  const GemvStages pipeline(shared, kCodebookBytes<Format> << plan.copies_log2, plan);
   const FusedRmsNorm norm(shared);
   pipeline.init();
   if (p.norm_weight != nullptr) norm.clear();

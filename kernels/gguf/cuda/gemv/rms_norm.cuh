@@ -31,7 +31,7 @@ class FusedRmsNorm {
       if (first >= p.weight.columns) return;  // Every row is whole pairs of k16s.
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        if (p.has_float32_norm) {
+        if (p.has_float32_norm) [[unlikely]] {
           const auto four =
               XShare<kShare, uint2>::load(static_cast<const float*>(p.norm_weight) + first, i);
           two_k16_[i] = four.first;
