@@ -22,7 +22,7 @@ TEST(LinearAttention, TheConvolutionOfEveryTierMatchesATen) {
   const at::Tensor x = all.slice(0, 3);
   const at::Tensor weight = at::randn({kChannels, 4});
   const at::Tensor expected =
-      at::silu(at::conv1d(all.t(), weight.unsqueeze(1), {}, 1, {0}, 1, kChannels)).t();
+      at::silu(at::conv1d(all.t(), weight.unsqueeze(1), {}, 1, "valid", 1, kChannels)).t();
   const auto old_state = [&] { return all.slice(0, 0, 3).unsqueeze(0).clone(); };
   EXPECT_TRUE(causal_conv1d(old_state(), x.unsqueeze(0), weight, {at::zeros({1}, at::kInt)})
                   .allclose(expected, 1e-5, 1e-5));

@@ -18,7 +18,7 @@ struct Layout {
   int block_bytes;
   int alignment;  // that the kernels need of each row
   int codebook_bytes;
-  int entry_bytes;             // of the codebook
+  bool is_looked_up;           // whether its quants come from a table
   std::optional<DType> dtype;  // of an unquantized type that x could have too
 
   bool is_quantized() const { return block_values > 1; }

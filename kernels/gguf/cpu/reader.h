@@ -83,8 +83,6 @@ struct K16Reader {
     return Words(-Bytes(spread(with_parity(seven(*this, 0), seven(*this, 1)))));
   }
 
-  static Words less_twice(Words a, Words b) { return a - 2 * b; }
-
   static Words spread(uint32_t bits) {
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
     const __m128i copies = _mm_shuffle_epi8(_mm_set1_epi32(bits), __m128i(kByteOfBit));

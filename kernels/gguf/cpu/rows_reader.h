@@ -120,8 +120,6 @@ struct RowsReader {
     return masks(with_parity(seven(*this, 0), seven(*this, 1)));
   }
 
-  static RowWords less_twice(RowWords a, RowWords b) { return a - 2 * b; }
-
   static RowWords look_up(Levels levels, RowWords quants) {
     return Rowwise::pick(Rowwise::repeat(words_of(levels)), quants);
   }

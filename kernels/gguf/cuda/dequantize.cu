@@ -4,8 +4,7 @@
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx/store.cuh"
-#include "kernels/gguf/cuda/codebook.cuh"
-#include "kernels/gguf/cuda/reader.cuh"
+#include "kernels/gguf/cuda/look_up.cuh"
 #include "kernels/gguf/cuda/row_copy.cuh"
 #include "kernels/gguf/formats/formats.h"
 #include "kernels/gguf/gguf.h"
@@ -26,12 +25,11 @@ constexpr int kStretch = kIsQuantized<Format>&& Format::kBytes > Format::kValues
 // The values from `first` on.
 template <class Format, class T>
 __device__ __forceinline__ Pack<T> dequantize_pack(const uint8_t* blocks, unsigned first) {
-  Reader<Format, Share::kAdjacent> reader{blocks, first % kK16 / 4};
+  Reader<Format, Share::kAdjacent> reader{blocks, first % kK16 / 4, global_codebook<Format>()};
   const ScaleMin scale_min = scale_min_in<Format>(reader, first / Format::kGroup);
   float values[Pack<T>::kSize];
 #pragma unroll
   for (int i = 0; i < Pack<T>::kSize; i += 4, ++reader.quarter) {
-    reader.codebook = global_codebook<Format>(reader.quarter);
     decode<Format>(quants_in<Format>(reader, first / kK16), scale_min, values + i);
   }
   return cuda::narrow<T>(values);

@@ -16,12 +16,12 @@ enum class Share {
   kFragment,  // the pairs at 2 * quarter and 2 * quarter + 8, as in an A operand
 };
 
+template <class Format>
+concept PairsHalves = Format::kPairsHalves;
+
 // The share that takes fewer instructions, for a kernel that has the choice.
 template <class Format>
-inline constexpr Share kBestShare = requires {
-  Format::kPairsHalves;
-}
-? Share::kFragment : Share::kAdjacent;
+inline constexpr Share kBestShare = PairsHalves<Format> ? Share::kFragment : Share::kAdjacent;
 
 // Where the first or the second pair of a share starts.
 template <Share kShare>
@@ -29,18 +29,19 @@ __device__ __forceinline__ unsigned start_of_pair(unsigned quarter, int which) {
   return kShare == Share::kAdjacent ? 4 * quarter + 2 * which : 2 * quarter + 8 * which;
 }
 
-// kEntries, where a kernel keeps them.
-struct CodebookCopies {
-  const uint8_t* start;
-  unsigned stride;  // between entries
-  unsigned own;     // this thread's word of its own copy
+// The signs of four values, as the top bits of four bytes.
+struct Signs {
+  uint32_t tops;
+  bool is_reversed;
 };
 
-template <class Format, Share kShare>
+// With kKeepsSigns, a format that HasSigns gives SignedPairs in the place of quants, and its
+// codebook lacks kZero.
+template <class Format, Share kShare, bool kKeepsSigns = false>
 struct Reader {
   const uint8_t* start;
   unsigned quarter;
-  CodebookCopies codebook = {};
+  const uint8_t* codebook = nullptr;  // kEntries, where the kernel keeps them
 
   __device__ Reader skip(int bytes) const { return {start + bytes, quarter, codebook}; }
 
@@ -99,18 +100,16 @@ struct Reader {
     return (__byte_perm(all >> 2 * quarter, 0, 0x4140) & 0x00030003u) * 0x81u & 0x01010101u;
   }
 
-  // These two are for adjacent shares. Their products put each bit at the top of a byte, with no
-  // carry between; the first has them in reverse order.
-  __device__ uint32_t signs(int at) const {
-    return ptx::prmt(byte(at + quarter / 2) * (0x80402010u >> quarter % 2 * 4), 0, 0x89ab);
+  // These two are for adjacent shares. Their products make copies with no carry between.
+  __device__ Signs signs(int at) const {
+    return {byte(at + quarter / 2) * (0x80402010u >> quarter % 2 * 4), true};
   }
   template <class Seven>
-  __device__ __forceinline__ uint32_t even_signs(Seven seven) const {
+  __device__ __forceinline__ Signs even_signs(Seven seven) const {
     const uint32_t bits = seven(*this, quarter / 2) & 127;
-    const uint32_t spread = bits * (0x10204080u >> quarter % 2 * 4);
-    return ptx::prmt(ptx::mad_lo(__popc(bits), quarter << 31, spread), 0, 0xba98);
+    return {ptx::mad_lo(__popc(bits), quarter << 31, bits * (0x10204080u >> quarter % 2 * 4)),
+            false};
   }
-  __device__ static uint32_t less_twice(uint32_t a, uint32_t b) { return ptx::mad_lo(b, -2u, a); }
 
   // Of an unquantized format.
   __device__ float value(int index) const {
@@ -131,55 +130,6 @@ struct Reader {
     return *reinterpret_cast<const Field*>(aligned + at);
   }
 };
-
-template <class Format>
-__device__ __forceinline__ auto entry_at(Reader<Format, Share::kAdjacent> row, uint32_t index) {
-  using Entry = typename decltype(Format::kCodebook)::Entry;
-  const uint32_t at = ptx::mad_lo(index, row.codebook.stride, row.codebook.own);
-  return Entry{*reinterpret_cast<const uint32_t*>(row.codebook.start + at)};
-}
-
-// Four quants in two words. Pair i is byte `first[i]` of `words[i]`, and the byte two further on.
-struct SpacedQuants {
-  uint32_t words[2];
-  unsigned first[2];
-
-  __device__ operator uint32_t() const {
-    return ptx::prmt(words[0], words[1], 0x6420 + 0x11 * first[0] + 0x1100 * first[1]);
-  }
-};
-
-// The levels of four nibbles. prmt picks among eight bytes, and a nibble of 8 or more gets the top
-// bit of its byte instead. So with tables below 128, each of two lookups gives 0 for the other's.
-__device__ __forceinline__ uint32_t look_up(Levels levels, uint32_t nibbles) {
-  const auto [a, b, c, d] = levels.words;
-  const uint32_t zero = c & 0x80808080u;
-  const uint32_t upper = ptx::prmt(c - zero, d - zero, nibbles ^ 0x8888);
-  if (zero == 0) return upper + ptx::prmt(a, b, nibbles);
-  return zero + upper - ptx::prmt(zero - a, zero - b, nibbles);
-}
-
-// Two bytes have a pair of each of two k16s, which thus share their lookups.
-template <class Format, Share kShare>
-__device__ __forceinline__ SpacedQuants levels_of_16_bytes(Reader<Format, kShare> block,
-                                                           Levels levels, int at,
-                                                           unsigned is_high) {
-  const auto pair = [&](int which) {
-    return look_up(levels, block.halfword(at + start_of_pair<kShare>(block.quarter, which)));
-  };
-  return {{pair(0), pair(1)}, {is_high, is_high}};
-}
-
-template <class Format, Share kShare>
-__device__ __forceinline__ SpacedQuants levels_of_8_bytes(Reader<Format, kShare> block,
-                                                          Levels levels, int at) {
-  if constexpr (kShare == Share::kAdjacent) {
-    return levels_of_16_bytes(Reader<Format, kShare>{block.start, block.quarter % 2}, levels, at,
-                              block.quarter / 2);
-  }
-  const uint32_t both = look_up(levels, block.halfword(at + 2 * block.quarter));
-  return {{both, both}, {0, 1}};
-}
 
 // The exact values of four quants.
 template <class Format>

@@ -62,6 +62,12 @@ OPKILN_HOST_DEVICE Word field(Word bytes, int first) {
 template <class Format>
 inline constexpr bool kIsQuantized = Format::kValues > 1;
 
+// Whether a format says that its values are a magnitude and a sign, or are picked from 16 levels.
+template <class Format>
+concept HasSigns = Format::kHasSigns;
+template <class Format>
+concept HasLevels = Format::kHasLevels;
+
 // Of every block, in an array that starts at a multiple of 16.
 template <class Format>
 inline constexpr int kAlignment = std::gcd(Format::kBytes, 16);

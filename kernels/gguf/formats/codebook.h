@@ -4,7 +4,6 @@
 //   signs(at)          the reader's share of the 16 bits there, each as a byte of 0 or 255
 //   even_signs(seven)  the same from the low 7 bits of `seven(row, 0)` and `seven(row, 1)`; each
 //                      eighth sign makes the negative values even in number
-//   less_twice(a, b)   a - 2 * b
 #pragma once
 
 #include <array>
@@ -40,20 +39,15 @@ concept HasCodebook = requires {
   Format::kCodebook;
 };
 
-template <HasCodebook Format>
-inline constexpr auto kEntries = Format::kCodebook.expanded(Format::kZero);
+template <HasCodebook Format, int kZero = Format::kZero>
+inline constexpr auto kEntries = Format::kCodebook.expanded(kZero);
 
 template <class Format>
 inline constexpr int kCodebookBytes = 0;
 template <HasCodebook Format>
 inline constexpr int kCodebookBytes<Format> = sizeof(typename decltype(Format::kCodebook)::Entries);
 
-template <class Format>
-inline constexpr int kEntryBytes = 0;
-template <HasCodebook Format>
-inline constexpr int kEntryBytes<Format> = sizeof(typename decltype(Format::kCodebook)::Entry);
-
-// gguf/cuda/reader.cuh has an overload that reads the kernel's own copy.
+// gguf/cuda/look_up.cuh has overloads of this and the next.
 template <class Format, class Row>
 auto entry_at(Row /*row*/, uint32_t index) {
   return kEntries<Format>[index];
@@ -61,8 +55,8 @@ auto entry_at(Row /*row*/, uint32_t index) {
 
 // Mirrors the quants that have a sign at kZero, which is a power of two above their magnitudes.
 template <int kZero, class Block, class Word>
-OPKILN_HOST_DEVICE Word with_signs(Block block, Word quants, Word signs) {
-  return block.less_twice(quants, quants & signs & (kZero - 1) * 0x01010101u);
+Word with_signs(Block /*block*/, Word quants, Word signs) {
+  return quants - 2 * (quants & signs & (kZero - 1) * 0x01010101u);
 }
 
 // For the half of a group whose word at `at` has four sets of 7 signs.

@@ -11,7 +11,7 @@ struct IQ2_S {
   static constexpr const char* kName = "IQ2_S";
   static constexpr int kId = 22, kValues = 256, kBytes = 82;
   static constexpr int kQuantBits = 7, kZero = 64, kGroup = 16;
-  static constexpr bool kHasMin = false;
+  static constexpr bool kHasMin = false, kHasSigns = true;
   static constexpr Codebook<uint64_t, 1024> kCodebook{kIQ2_SLevels, {8, 25, 43}};
 
   template <class Block>

@@ -10,7 +10,7 @@ struct IQ2_XS {
   static constexpr const char* kName = "IQ2_XS";
   static constexpr int kId = 17, kValues = 256, kBytes = 74;
   static constexpr int kQuantBits = 7, kZero = 64, kGroup = 16;
-  static constexpr bool kHasMin = false;
+  static constexpr bool kHasMin = false, kHasSigns = true;
   static constexpr Codebook<uint64_t, 512> kCodebook{kIQ2_XSLevels, {8, 25, 43}};
 
   template <class Block>

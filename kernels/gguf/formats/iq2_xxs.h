@@ -10,7 +10,7 @@ struct IQ2_XXS {
   static constexpr const char* kName = "IQ2_XXS";
   static constexpr int kId = 16, kValues = 256, kBytes = 66;
   static constexpr int kQuantBits = 7, kZero = 64, kGroup = 32;
-  static constexpr bool kHasMin = false;
+  static constexpr bool kHasMin = false, kHasSigns = true;
   static constexpr Codebook<uint64_t, 256> kCodebook{kIQ2_XXSLevels, {8, 25, 43}};
 
   template <class Block>

@@ -11,7 +11,7 @@ struct IQ3_S {
   static constexpr const char* kName = "IQ3_S";
   static constexpr int kId = 21, kValues = 256, kBytes = 110;
   static constexpr int kQuantBits = 5, kZero = 16, kGroup = 32;
-  static constexpr bool kHasMin = false;
+  static constexpr bool kHasMin = false, kHasSigns = true;
   static constexpr Codebook<uint32_t, 512> kCodebook{kIQ3_SLevels, {1, 3, 5, 7, 9, 11, 13, 15}};
 
   template <class Block>

@@ -10,7 +10,7 @@ struct IQ3_XXS {
   static constexpr const char* kName = "IQ3_XXS";
   static constexpr int kId = 18, kValues = 256, kBytes = 98;
   static constexpr int kQuantBits = 7, kZero = 64, kGroup = 32;
-  static constexpr bool kHasMin = false;
+  static constexpr bool kHasMin = false, kHasSigns = true;
   static constexpr Codebook<uint32_t, 256> kCodebook{kIQ3_XXSLevels,
                                                      {4, 12, 20, 28, 36, 44, 52, 62}};
 

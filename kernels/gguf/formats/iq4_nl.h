@@ -12,7 +12,7 @@ struct IQ4_NL {
   static constexpr const char* kName = "IQ4_NL";
   static constexpr int kId = 20, kValues = 32, kBytes = 18;
   static constexpr int kQuantBits = 8, kZero = 128, kGroup = 32;
-  static constexpr bool kHasMin = false;
+  static constexpr bool kHasMin = false, kHasLevels = true;
 
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {

@@ -11,7 +11,7 @@ struct IQ4_XS {
   static constexpr const char* kName = "IQ4_XS";
   static constexpr int kId = 23, kValues = 256, kBytes = 136;
   static constexpr int kQuantBits = 8, kZero = 128, kGroup = 32;
-  static constexpr bool kHasMin = false;
+  static constexpr bool kHasMin = false, kHasLevels = true;
 
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {

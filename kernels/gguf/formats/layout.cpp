@@ -9,8 +9,13 @@ namespace {
 
 template <class Format>
 constexpr Layout describe() {
-  Layout layout{Format::kId,        Format::kName,          Format::kValues,    Format::kBytes,
-                kAlignment<Format>, kCodebookBytes<Format>, kEntryBytes<Format>};
+  Layout layout{Format::kId,
+                Format::kName,
+                Format::kValues,
+                Format::kBytes,
+                kAlignment<Format>,
+                kCodebookBytes<Format>,
+                HasCodebook<Format> || HasLevels<Format>};
   if constexpr (HasDType<Format>) layout.dtype = Format::kDType;
   return layout;
 }

@@ -1,4 +1,4 @@
-// For formats in which a nibble picks one of 16 levels. gguf/cuda/reader.cuh has overloads that
+// For formats in which a nibble picks one of 16 levels. gguf/cuda/look_up.cuh has overloads that
 // look the nibbles up where they lie.
 #pragma once
 

@@ -12,7 +12,7 @@ struct MXFP4 {
   static constexpr const char* kName = "MXFP4";
   static constexpr int kId = 39, kValues = 32, kBytes = 17;
   static constexpr int kQuantBits = 5, kZero = 12, kGroup = 32;
-  static constexpr bool kHasMin = false;
+  static constexpr bool kHasMin = false, kHasSigns = true, kHasLevels = true;
 
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {

@@ -10,7 +10,7 @@ struct NVFP4 {
   static constexpr const char* kName = "NVFP4";
   static constexpr int kId = 40, kValues = 64, kBytes = 36;
   static constexpr int kQuantBits = 5, kZero = 12, kGroup = 16;
-  static constexpr bool kHasMin = false;
+  static constexpr bool kHasMin = false, kHasSigns = true, kHasLevels = true;
   static constexpr bool kPairsHalves = true;  // a byte has a value from each half of a k16
 
   template <class Block>

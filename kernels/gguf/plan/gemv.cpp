@@ -80,20 +80,21 @@ bool plan_phases(GemvPlan& plan, const GemmParams& params, const Gpu& gpu, int64
   const bool is_brief = share > 1 && row_k_tiles > 8 && share * row_k_tiles <= 48 &&
                         (holds_wide_phases(gpu) || plan.x_pairs == 1);
   const bool is_one_phase = row_k_tiles <= max_warps && k_tile_bytes < 256;
-  const bool is_wide = plan.x_pairs == 1
-                           ? !is_brief && (is_one_phase || k_tile_bytes < 200)
-                           : is_one_phase && (share > 8 || k_tile_bytes < knob("K_WIDE", 0));
+  const bool is_wide = plan.x_pairs == 1 ? !is_brief && (is_one_phase || k_tile_bytes < 200)
+                                         : is_one_phase && share > 8;
   const int widest = min(is_wide || needs_more_warps ? max_warps : 8,
                          k_tile_bytes < 256 ? max_warps : kMaxRowBytes / k_tile_bytes);
   plan.k_tiles = ceil_div(row_k_tiles, ceil_div(row_k_tiles, widest));
   plan.x_pitch = (plan.k_tiles * kTileK + 16) * element_bytes;  // the padding avoids bank conflicts
   const int copied = pitch_for(plan.k_tiles * k_tile_bytes, layout.alignment);
-  plan.uses_tma =
-      may_use_tma && copied >= (needs_more_warps ? kMinTmaBytes : knob("K_TMA", kMinTmaBytes));
+  // TMA's one thread falls behind beside warps that are busy with lookups.
+  const bool is_busy =
+      layout.is_looked_up && share * row_k_tiles > knob("K_BUSY", 48) && !needs_more_warps;
+  plan.uses_tma = may_use_tma && copied >= kMinTmaBytes && !is_busy;
   // The stages of the densest formats are padded, or x would take too many steps.
-  const int x_rows = min(
-      2 * plan.x_pairs,
-      8 / element_bytes * (k_tile_bytes < 128 && holds_wide_phases(gpu) ? knob("K_X", 8) : 4) / 4);
+  const int x_rows =
+      min(2 * plan.x_pairs,
+          (k_tile_bytes < 128 && holds_wide_phases(gpu) ? knob("K_X", 16) : 8) / element_bytes);
   plan.pitch = max(copied, pitch_for(ceil_div(x_rows * plan.x_pitch, GemvPlan::kTileRows), 16));
 
   // Half a warp stores each pair of rows of x.
@@ -117,20 +118,14 @@ GemvPlan plan_blocks(const GemmParams& params, const Gpu& gpu, int splits) {
   const int stage_bytes = GemvPlan::kTileRows * plan.pitch;
   const int step_bytes =
       GemvPlan::kTileRows * pitch_for(plan.k_tiles * k_tile_bytes_of(layout), layout.alignment);
-  plan.copies_log2 = codebook_copies_log2(
-      layout.codebook_bytes, layout.entry_bytes,
-      holds_wide_phases(gpu) && share * plan.split_columns >= knob("K_WORK", 32) * kTileK
-          ? knob("K_BOOK", 64) * 1024
-          : 0);
-  const int fixed_bytes = GemvPlan::kFixedBytes + (layout.codebook_bytes << plan.copies_log2);
+  const int fixed_bytes = GemvPlan::kFixedBytes + layout.codebook_bytes;
   const int tile_bytes = plan.warps() * plan.x_pairs * kAccumulatorBytes;
   plan.x_rows_per_step = stage_bytes / plan.x_pitch;
   plan.steps_prefetched = share > 4 && 3 * step_bytes <= kBytesInFlight ? 3 : 2;
   const int in_flight =
       holds_wide_phases(gpu) && plan.n8_tiles == 2 ? kBytesInFlightForTwoN8Tiles : kBytesInFlight;
   plan.steps_in_flight =
-      is_brief ? 2
-               : std::clamp(knob("K_FLIGHT", in_flight) / step_bytes, 2, GemvPlan::kMaxStages / 2);
+      is_brief ? 2 : std::clamp(in_flight / step_bytes, 2, GemvPlan::kMaxStages / 2);
 
   // Where x comes again and again, it has stages of its own. The pipeline gives up most of its
   // stages if the accumulators of one wave then fit, and otherwise a quarter of the room.
@@ -177,7 +172,7 @@ MultiGemvPlan plan_multi_gemv(const MultiGemvParams& params, const Gpu& gpu) {
     sms[i] += splits;
     const int64_t load = load_of(parts[i].weight, sms[i], splits);
     // Later parts' blocks start last, and have the least time to prefetch.
-    const int64_t delay = i == 0 ? 0 : min<int64_t>(load / 2, knob("K_DELAY", kBytesInFlight));
+    const int64_t delay = i == 0 ? 0 : min<int64_t>(load / 2, kBytesInFlight);
     loads[i] = sms[i] / splits < tiles_of(parts[i].weight) ? load + delay : 0;
   };
   for (size_t i = 0; i < parts.size(); ++i) give(i);

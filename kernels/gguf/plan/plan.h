@@ -18,15 +18,6 @@ OPKILN_HOST_DEVICE constexpr int pitch_for(int bytes, int alignment) {
   return (ceil_div(bytes + 16 - alignment, 16) | 1) * 16;
 }
 
-// How often each entry of a codebook lies in shared memory (cuda/codebook.cuh), given the room for
-// them all. The copies of an entry take at least 8 bytes, and gain nothing past the 128 of all
-// banks.
-constexpr int codebook_copies_log2(int bytes, int entry_bytes, int room) {
-  int log2 = entry_bytes == 4 ? 1 : 0;
-  while (bytes > 0 && entry_bytes << log2 < 128 && 2 * (bytes << log2) <= room) ++log2;
-  return log2;
-}
-
 // For gemv/mainloop.cuh.
 struct GemvPlan {
   static constexpr int kTileRows = 16;         // of the weight
@@ -64,7 +55,6 @@ struct GemvPlan {
   int x_pairs;        // of rows of x, in one pass
   int x_pairs_log2;   // rounded up
   int tiles_at_once;  // whose results a block stores
-  int copies_log2;    // of each entry of a codebook
   int shared_bytes;
   bool uses_tma;
 

@@ -70,7 +70,7 @@ Route cuda_route(const GemmParams& params, const Gpu& gpu) {
   if (suits_gemv(params, gpu)) return Route::kGemv;
   const int max_rows = !gpu.wgmma                                  ? 128
                        : !is_quantized                             ? 512
-                       : layout_of(weight.type).codebook_bytes > 0 ? 1024
+                       : layout_of(weight.type).codebook_bytes > 0 ? 768
                                                                    : 3072;
   // Copies of x move 16 bytes at a time.
   return weight.columns % 8 == 0 && params.rows <= max_rows ? Route::kGemm : Route::kDense;

@@ -9,6 +9,9 @@
 //
 // While the state is on its way, the first warp prepares q and k for all, and the last the gates.
 // S k and S q are both taken with the old state, so that a token waits for one reduction alone.
+//
+// A brief launch that PDL starts early first warms up: it goes through a token's code and stores
+// nothing, so that instructions, parameters and inputs are at hand when the previous kernel ends.
 
 #include "kernels/core/divisor.h"
 #include "kernels/cuda/ptx/tma.cuh"
@@ -24,8 +27,6 @@ constexpr int kMaxWarps = kMaxHeadDim / kRowsPerWarp;
 // Where no norm ties a head together. Small blocks spread a few heads over all SMs.
 constexpr int kRowsPerSmallBlock = 32;
 
-int knob(const char* name, int absent) { return getenv(name) ? atoi(getenv(name)) : absent; }
-
 using Four = Run<float, 4>;
 
 struct Layout {
@@ -33,6 +34,7 @@ struct Layout {
   Divisor heads;
   Divisor key_heads;
   Divisor group;
+  bool warms_up;
 };
 
 // kDim is the key size, padded.
@@ -94,9 +96,10 @@ class StateRows {
       own = Four::load(place, column < columns);
     });
   }
-  __device__ __forceinline__ void store(int slot) {
+  __device__ __forceinline__ void store(int slot, bool is_real) {
+    const int columns = is_real ? columns_ : 0;
     for_each_pack(slot, [&](Four& own, float* place, int column) {
-      if (column < columns_) own.store_global(place);
+      if (column < columns) own.store_global(place);
     });
   }
 
@@ -181,28 +184,22 @@ __device__ __forceinline__ void prefetch(const DeltaParams& p, int index, int he
 #endif
 }
 
+// Before pdl_wait() the indices may be changing, so a warm-up's course does not depend on them.
 template <class T, int kDim>
-__global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
-    delta_rule_step(const __grid_constant__ DeltaParams p, const __grid_constant__ Layout layout) {
+__device__ __forceinline__ void run_rows(const DeltaParams& p, int index, int head, int key_head,
+                                         int row, bool is_real) {
   __shared__ Token<kDim> tokens[2];  // in turn, so that a token needs one barrier
   __shared__ Sequence sequence;
-  cuda::pdl_trigger();
-  const int task = static_cast<int>(blockIdx.x) / layout.blocks;
-  const int index = task / layout.heads;
-  const int head = task - index * layout.heads;
-  const int key_head = p.is_tiled ? head % layout.key_heads : head / layout.group;
-  const int row = ((blockIdx.x - task * layout.blocks) * blockDim.x + threadIdx.x) / kLanes * kRows;
   const int own = row + threadIdx.x % kRows;
-  const bool stores = threadIdx.x % kLanes < kRows && row < p.value_dim;
+  const bool has_result = threadIdx.x % kLanes < kRows && row < p.value_dim;
   const bool is_gated = p.norm_weight != nullptr;
-  if (threadIdx.x == 0) prefetch(p, index, head, row);
   StateRows<kDim> state(p, head, row);
-  cuda::pdl_wait();
-
   const int initial_slot = p.batch.start_of(index);
-  const TokenRange range = p.batch.range_of(index);
+  TokenRange range = p.batch.range_of(index);
+  if (!is_real) range = {{min(index, p.batch.tokens - 1), min(index + 1, p.batch.tokens)}, true};
   const auto fill = [&](float value) {
-    for (int token = range.tokens.begin; token < range.tokens.end && stores; ++token)
+#pragma unroll 1
+    for (int token = range.tokens.begin; token < range.tokens.end && has_result; ++token)
       p.out_of<T>(token, head)[own] = T(value);
   };
   if (!range.is_valid) return;
@@ -210,14 +207,14 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
     if (const Sequence whole = p.batch.at(index); !whole.is_computed) fill(whole.filling);
     return;
   }
-  state.load(initial_slot);
+  state.load(is_real ? initial_slot : -1);
 #pragma unroll 1
   for (int step = 0; step < range.tokens.size(); ++step) {
     const int token = range.tokens.begin + step;
     Token<kDim>& shared = tokens[step % 2];
     const auto v = Run<T, kRows>::load(p.v.at(token, head) + row * sizeof(T), row < p.value_dim);
-    const auto z = Run<T, 1>::load(p.z.at(token, head) + own * sizeof(T), is_gated && stores);
-    const auto weight = Run<float, 1>::load(p.norm_weight + own, is_gated && stores);
+    const auto z = Run<T, 1>::load(p.z.at(token, head) + own * sizeof(T), is_gated && has_result);
+    const auto weight = Run<float, 1>::load(p.norm_weight + own, is_gated && has_result);
     if (threadIdx.x < kWarpSize) prepare_keys<T>(p, token, key_head, shared);
     if (threadIdx.x == blockDim.x / 2 && step == 0) sequence = p.batch.at(index);
     if (threadIdx.x == blockDim.x - 1) {
@@ -226,31 +223,58 @@ __global__ void __launch_bounds__(kMaxWarps* kWarpSize, 1)
       shared.beta = gates.beta;
     }
     __syncthreads();
-    if (!sequence.is_computed) return fill(sequence.filling);
+    if (is_real && !sequence.is_computed) return fill(sequence.filling);
 
     float result = state.step(shared, {v[0], v[1]});
-    if (step + 1 == sequence.length) state.store(sequence.slot);
-    if (step + 1 == sequence.checkpoint) state.store(sequence.checkpoint_slot);
+    if (step + 1 == range.tokens.size()) state.store(sequence.slot, is_real);
+    if (step + 1 == sequence.checkpoint) state.store(sequence.checkpoint_slot, is_real);
     if (is_gated)
       result *= norm_factor(p, result * result, shared.squares) * weight[0] * silu<T>(z[0]);
-    if (stores) p.out_of<T>(token, head)[own] = T(result);
+    if (has_result && is_real) p.out_of<T>(token, head)[own] = T(result);
+  }
+}
+
+template <class T, int kDim, int kWarps, int kBlocks>
+__global__ void __launch_bounds__(kWarps* kWarpSize, kBlocks)
+    delta_rule_step(const __grid_constant__ DeltaParams p, const __grid_constant__ Layout layout) {
+  cuda::pdl_trigger();
+  const int task = static_cast<int>(blockIdx.x) / layout.blocks;
+  const int index = task / layout.heads;
+  const int head = task - index * layout.heads;
+  const int key_head = p.is_tiled ? head % layout.key_heads : head / layout.group;
+  const int row = ((blockIdx.x - task * layout.blocks) * blockDim.x + threadIdx.x) / kLanes * kRows;
+  if (threadIdx.x == 0) prefetch(p, index, head, row);
+#pragma unroll 1
+  for (bool is_real = !layout.warms_up;; is_real = true) {
+    if (is_real) cuda::pdl_wait();
+    run_rows<T, kDim>(p, index, head, key_head, row, is_real);
+    if (is_real) return;
+    __syncthreads();
   }
 }
 
 }  // namespace
 
 void launch_step(const DeltaParams& p, Stream stream) {
-  const int rows =
-      p.norm_weight != nullptr ? p.value_dim : min(p.value_dim, knob("K_ROWS", kRowsPerSmallBlock));
+  const int rows = p.norm_weight != nullptr ? p.value_dim : min(p.value_dim, kRowsPerSmallBlock);
   const int blocks = ceil_div(p.value_dim, rows);
+  const Gpu gpu = current_gpu();
+  const int warps = rows / kRowsPerWarp;
+  const int64_t all = int64_t{p.batch.sequences} * p.value_heads * blocks;
+  const bool is_brief = all * warps <= 16 * gpu.sms && warps <= 16;
+  const int mode = getenv("K_STEP") ? atoi(getenv("K_STEP")) : 3;
   cuda::Floats::dispatch(p.dtype, [&]<class T>() {
-    cuda::launch(p.key_dim <= 128 ? delta_rule_step<T, 128> : delta_rule_step<T, kMaxHeadDim>,
-                 {.action = "gated_delta_rule",
-                  .stream = stream,
-                  .blocks = int64_t{p.batch.sequences} * p.value_heads * blocks,
-                  .threads = rows / kRowsPerWarp * kWarpSize,
-                  .pdl = current_gpu().pdl},
-                 p, Layout{blocks, p.value_heads, p.key_heads, p.group()});
+    cuda::launch(
+        p.key_dim > 128          ? delta_rule_step<T, kMaxHeadDim, kMaxWarps, 1>
+        : is_brief && (mode & 2) ? delta_rule_step<T, 128, 16, 1>
+                                 : delta_rule_step<T, 128, kMaxWarps, 1>,
+        {.action = "gated_delta_rule",
+         .stream = stream,
+         .blocks = all,
+         .threads = warps * kWarpSize,
+         .pdl = gpu.pdl},
+        p,
+        Layout{blocks, p.value_heads, p.key_heads, p.group(), gpu.pdl && is_brief && (mode & 1)});
   });
 }
 

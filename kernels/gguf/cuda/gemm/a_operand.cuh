@@ -2,6 +2,7 @@
 // weight is worked out in float32 and rounded to the activations' type.
 #pragma once
 
+#include "kernels/gguf/cuda/look_up.cuh"
 #include "kernels/gguf/cuda/scales.cuh"
 #include "kernels/math/bits.h"
 
@@ -11,7 +12,7 @@ namespace opkiln::kernels::gguf {
 template <class Format, class T, int kColumns, bool = kIsQuantized<Format>>
 class AOperand {
  public:
-  __device__ __forceinline__ AOperand(const uint8_t* blocks, CodebookCopies codebook)
+  __device__ __forceinline__ AOperand(const uint8_t* blocks, const uint8_t* codebook)
       : AOperand(Row{blocks, threadIdx.x % 4, codebook}) {}
 
   // The lane's two pairs of a k16. The k16s come in order.
@@ -68,7 +69,7 @@ class AOperand {
 template <class Format, class T, int kColumns>
 class AOperand<Format, T, kColumns, false> {
  public:
-  __device__ __forceinline__ AOperand(const uint8_t* row, CodebookCopies /*codebook*/) {
+  __device__ __forceinline__ AOperand(const uint8_t* row, const uint8_t* /*codebook*/) {
     const Reader<Format, Share::kFragment> mine{row + threadIdx.x % 4 * 2 * Format::kBytes};
 #pragma unroll
     for (int i = 0; i < kColumns / 4; ++i) values_[i] = mine.value(i / 2 * 8 + i % 2);

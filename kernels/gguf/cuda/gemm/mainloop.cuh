@@ -10,7 +10,6 @@
 #pragma once
 
 #include "kernels/cuda/ptx/warp.cuh"
-#include "kernels/gguf/cuda/codebook.cuh"
 #include "kernels/gguf/cuda/gemm/a_operand.cuh"
 #include "kernels/gguf/cuda/gemm/producer.cuh"
 #include "kernels/gguf/cuda/gemm/store.cuh"
@@ -19,8 +18,7 @@ namespace opkiln::kernels::gguf {
 
 template <class Format, class T, class Mma, class Memory>
 __device__ __forceinline__ void consume(const GemmParams& p, const GemmPlan& plan, Memory& memory) {
-  const CodebookCopies codebook =
-      copy_codebook<Format>(memory.codebook, Memory::kCopiesLog2, kConsumerWarps * cuda::kWarpSize);
+  copy_codebook<Format>(memory.codebook, kConsumerWarps * cuda::kWarpSize);
   cuda::pdl_wait();
   const int my_row = threadIdx.x / 4 * 2;
   typename decltype(memory.stage_pipeline)::State stage;
@@ -41,8 +39,8 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemmPlan& pla
         source += Memory::kRowBytes;
         memory.stage_pipeline.consumer_wait(stage);
         AOperand<Format, T, Memory::kStageColumns> shares[2] = {
-            AOperand<Format, T, Memory::kStageColumns>(upper, codebook),
-            AOperand<Format, T, Memory::kStageColumns>(lower, codebook)};
+            AOperand<Format, T, Memory::kStageColumns>(upper, memory.codebook),
+            AOperand<Format, T, Memory::kStageColumns>(lower, memory.codebook)};
         memory.stage_pipeline.consumer_release(stage);
         stage.advance();
 #pragma unroll

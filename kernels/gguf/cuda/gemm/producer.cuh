@@ -35,11 +35,7 @@ struct GemmStorage {
   static constexpr int kPitch = pitch_for(kRowBytes, kAlignment<Format>);
   static constexpr int kStageBytes = GemmPlan::kWeightRows * kPitch;
   static constexpr int kSmemTileBytes = Mma::kXRows * cuda::kSmemTileRowBytes;
-  static constexpr int kCopiesLog2 = codebook_copies_log2(
-      kCodebookBytes<Format>, kEntryBytes<Format>,
-      Mma::kSharedBytes > kPortableSharedBytes && Mma::kXRows <= 128 ? 64 * 1024 : 0);
-  static constexpr int kCopiesBytes = kCodebookBytes<Format> << kCopiesLog2;
-  static constexpr int kRoom = Mma::kSharedBytes - kCopiesBytes - 512;  // and barriers
+  static constexpr int kRoom = Mma::kSharedBytes - kCodebookBytes<Format> - 512;  // and barriers
   static constexpr int kStages =
       max(2, min(4, (kRoom - Mma::kMinSmemTiles * kSmemTileBytes) / kStageBytes));
   static constexpr int kSmemTiles = min(12, (kRoom - kStages * kStageBytes) / kSmemTileBytes);
@@ -47,7 +43,7 @@ struct GemmStorage {
 
   uint8_t smem_tiles[kSmemTiles][kSmemTileBytes];
   uint8_t stages[kStages][kStageBytes];
-  uint8_t codebook[max(kCopiesBytes, 16)];
+  uint8_t codebook[max(kCodebookBytes<Format>, 16)];
   cuda::Pipeline<kSmemTiles> smem_tile_pipeline;
   cuda::Pipeline<kStages> stage_pipeline;
 

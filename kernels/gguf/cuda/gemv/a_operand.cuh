@@ -1,12 +1,13 @@
 #pragma once
 
-#include "kernels/gguf/cuda/reader.cuh"
+#include "kernels/gguf/cuda/gemv/x_scale.cuh"
+#include "kernels/gguf/cuda/look_up.cuh"
 
 namespace opkiln::kernels::gguf {
 
 // The GEMV has x in registers, so it can take each k16 in whichever order suits the format.
 template <class Format>
-using GemvRow = Reader<Format, kBestShare<Format>>;
+using GemvRow = Reader<Format, kBestShare<Format>, HasSigns<Format>>;
 
 // A lane's share of a k16 of x. A `Word` holds two of its elements.
 template <Share kShare, class Word>
@@ -34,12 +35,17 @@ template <class Format, class T, bool = kIsQuantized<Format>>
 struct QuantOperand {
   // A byte alone is a denormal. Up to seven bits also fit into the significand of a bfloat16 128.
   static constexpr bool kIsHalf = std::is_same_v<T, __half>;
-  static constexpr bool kIsDenormal = kIsHalf || Format::kQuantBits == 8;
+  static constexpr bool kIsDenormal = kIsHalf || Format::kQuantBits == 8 || HasSigns<Format>;
+  static constexpr bool kScalesX = HasSigns<Format> && std::is_same_v<T, __nv_bfloat16>;
+  static constexpr int kZero = HasSigns<Format> ? 0 : Format::kZero;
   // A bias saves a subtraction, and costs some of the 24 bits of the accumulators. float32 needs
   // them all.
-  static constexpr bool kIsBiased = kIsHalf || (sizeof(T) == 2 && !kIsDenormal);
-  static constexpr float kBias = kIsBiased ? Format::kZero + (kIsHalf ? 0 : 128) : 0;
-  static constexpr float kUnit = kIsHalf ? 0x1p24f : kIsDenormal ? 64 : 1;
+  static constexpr bool kIsBiased = kIsHalf || kScalesX || (sizeof(T) == 2 && !kIsDenormal);
+  static constexpr float kBias = kIsBiased ? kZero + (kIsDenormal ? 0 : 128) : 0;
+  static constexpr float kUnit = kIsHalf       ? 0x1p24f
+                                 : kScalesX    ? XScale::kUnit
+                                 : kIsDenormal ? 64
+                                               : 1;
   static constexpr bool kHasMins = Format::kHasMin || kBias != 0;
 
   // One k16 of two rows, as the tensor cores' A operand.
@@ -62,13 +68,14 @@ struct QuantOperand {
     return ptx::prmt(kBase, quants.words[which], 0x1614 + 0x101 * quants.first[which]);
   }
 
+  __device__ static uint32_t placed(SignedPairs quants, int which) { return quants.pairs[which]; }
+
   __device__ static uint32_t centred(uint32_t pair) {
     if constexpr (kIsBiased) return pair;
     const auto both = [](float value) { return __float2bfloat162_rn(value); };
     const auto given = reinterpret_cast<__nv_bfloat162&>(pair);
-    const __nv_bfloat162 result = kIsDenormal
-                                      ? __hfma2(given, both(0x1p127f), both(-Format::kZero / kUnit))
-                                      : __hsub2(given, both(128 + Format::kZero));
+    const __nv_bfloat162 result = kIsDenormal ? __hfma2(given, both(0x1p127f), both(-kZero / kUnit))
+                                              : __hsub2(given, both(128 + kZero));
     return reinterpret_cast<const uint32_t&>(result);
   }
 };
@@ -79,6 +86,7 @@ struct QuantOperand<Format, T, false> {
   static constexpr float kBias = 0;
   static constexpr float kUnit = 1;
   static constexpr bool kHasMins = false;
+  static constexpr bool kScalesX = false;
 
   template <class Row>
   __device__ __forceinline__ static void unpack(Row upper, Row lower, int k16, uint32_t (&a)[4]) {

@@ -19,7 +19,6 @@
 #pragma once
 
 #include "kernels/cuda/ptx/warp.cuh"
-#include "kernels/gguf/cuda/codebook.cuh"
 #include "kernels/gguf/cuda/gemv/mma.cuh"
 #include "kernels/gguf/cuda/gemv/producer.cuh"
 #include "kernels/gguf/cuda/gemv/reduce.cuh"
@@ -59,8 +58,7 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
   if (p.norm_weight != nullptr && blockIdx.x == 0 &&
       threadIdx.x * (p.has_float32_norm ? 32 : 64) < p.weight.columns)
     ptx::prefetch_l2(static_cast<const uint8_t*>(p.norm_weight) + threadIdx.x * 128);
-  const CodebookCopies codebook =
-      copy_codebook<Format>(pipeline.codebook(), plan.copies_log2, plan.warps() * cuda::kWarpSize);
+  copy_codebook<Format, HasSigns<Format>>(pipeline.codebook(), plan.warps() * cuda::kWarpSize);
   Mma mma;
   cuda::pdl_wait();  // which sleeps, where waiting for the pipeline would spin
   GemvReduction<T, kMaxWarps<T, kXRows>> results(p, plan, job);
@@ -103,7 +101,8 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
                               : 0);
 #pragma unroll 1
     for (int tile = 0; tile < job.tiles; ++tile) {
-      const GemvRow<Format> upper{pipeline.consumer_wait() + offset, threadIdx.x % 4, codebook};
+      const GemvRow<Format> upper{pipeline.consumer_wait() + offset, threadIdx.x % 4,
+                                  pipeline.codebook()};
       const bool is_my_turn = steps_to_skip == 0;
       steps_to_skip = (is_my_turn ? plan.warp_groups : steps_to_skip) - 1;
       if (is_my_turn && has_k_tile) {
@@ -136,7 +135,7 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
 template <class Format, class T, int kXRows>
 __device__ __forceinline__ void run_block(const GemmParams& p, const GemvPlan& plan, int index) {
   extern __shared__ __align__(16) uint8_t shared[];
-  const GemvStages pipeline(shared, kCodebookBytes<Format> << plan.copies_log2, plan);
+  const GemvStages pipeline(shared, kCodebookBytes<Format>, plan);
   const FusedRmsNorm norm(shared);
   pipeline.init();
   if (p.norm_weight != nullptr) norm.clear();

@@ -56,6 +56,7 @@ class WarpMma {
         for (int k16 = 0; k16 < kK16Count; ++k16) split(x_[n8], k16);
       }
       if constexpr (Quants::kHasMins) sum_groups(n8);
+      if constexpr (Quants::kScalesX) x_scales_[n8].apply(x_[n8][0]);
     }
   }
 
@@ -89,6 +90,8 @@ class WarpMma {
       for (int i = 0; i < 4 * kN8Tiles; ++i)
         results[i / 4][i % 4] = fmaf(scales[i / 2 % 2], d[i / 4][i % 4], results[i / 4][i % 4]);
     }
+#pragma unroll
+    for (int n8 = 0; n8 < kN8Tiles && Quants::kScalesX; ++n8) x_scales_[n8].undo(results[n8]);
   }
 
  private:
@@ -167,6 +170,7 @@ class WarpMma {
 
   uint2 x_[kN8Tiles][kPieces][kK16Count] = {};
   Halves x_sums_[kN8Tiles][kOwn];
+  XScale x_scales_[kN8Tiles];
 };
 
 }  // namespace opkiln::kernels::gguf

@@ -46,6 +46,7 @@ class TwoRowMma {
   }
 
   __device__ __forceinline__ void prepare() {
+    if constexpr (Quants::kScalesX) x_scale_.apply(x_);
     if constexpr (Quants::kHasMins) {
       const uint32_t ones = cuda::pack_half2<T>(1, 1);
       float d[kOwn][4] = {};
@@ -78,6 +79,7 @@ class TwoRowMma {
         if constexpr (Quants::kHasMins) acc[i] = fmaf(group.min, x_sums_[own][i % 2], acc[i]);
       }
     }
+    if constexpr (Quants::kScalesX) x_scale_.undo(acc);
     const float of_upper = acc[0] + __shfl_xor_sync(cuda::kAllLanes, acc[1], 1);
     const float of_lower = acc[2] + __shfl_xor_sync(cuda::kAllLanes, acc[3], 1);
     const bool keeps_upper = threadIdx.x % 4 < 2;
@@ -97,6 +99,7 @@ class TwoRowMma {
 
   uint2 x_[kK16Count] = {};
   float x_sums_[kOwn][2];
+  XScale x_scale_;
 };
 
 }  // namespace opkiln::kernels::gguf

@@ -1,0 +1,126 @@
+// How a CUDA thread looks up quants: the overloads of formats/codebook.h and formats/levels.h, and
+// the codebooks on the device.
+#pragma once
+
+#include "kernels/cuda/ptx/cp_async.cuh"
+#include "kernels/cuda/ptx/warp.cuh"
+#include "kernels/gguf/cuda/reader.cuh"
+
+namespace opkiln::kernels::gguf {
+
+template <HasCodebook Format, int kZero>
+__device__ __align__(16) const
+    typename decltype(Format::kCodebook)::Entries kDeviceEntries = kEntries<Format, kZero>;
+
+// Null for a format that has none.
+template <class Format, bool kKeepsSigns = false>
+__device__ __forceinline__ const uint8_t* global_codebook() {
+  if constexpr (HasCodebook<Format>) {
+    return reinterpret_cast<const uint8_t*>(&kDeviceEntries < Format,
+                                            kKeepsSigns ? 0 : Format::kZero >);
+  }
+  return nullptr;
+}
+
+// By the block's first `threads`, in whole warps. It may come before pdl_wait(). A copy for each
+// bank would end the lookups' conflicts, but they are not what the GEMV waits for.
+template <class Format, bool kKeepsSigns = false>
+__device__ __forceinline__ void copy_codebook(uint8_t* shared, int threads) {
+  if constexpr (HasCodebook<Format>) {
+#pragma unroll 1
+    for (int at = 16 * threadIdx.x; at < kCodebookBytes<Format>; at += 16 * threads)
+      ptx::cp_async(shared + at, global_codebook<Format, kKeepsSigns>() + at, 16);
+    ptx::cp_async_commit_group();
+    ptx::cp_async_wait_group<0>();
+    ptx::bar_sync(threads);
+  }
+}
+
+// Four values in 16 bits each, whose low byte is the magnitude and whose top bit is the sign.
+struct SignedPairs {
+  uint32_t pairs[2];
+};
+
+template <class Format, bool kKeepsSigns>
+__device__ __forceinline__ auto entry_at(Reader<Format, Share::kAdjacent, kKeepsSigns> row,
+                                         uint32_t index) {
+  using Entry = typename decltype(Format::kCodebook)::Entry;
+  const uint32_t at = ptx::mad_lo(index, sizeof(Entry), 4 * row.quarter % sizeof(Entry));
+  return Entry{*reinterpret_cast<const uint32_t*>(row.codebook + at)};
+}
+
+template <int kZero, class Format, bool kKeepsSigns>
+__device__ __forceinline__ auto with_signs(Reader<Format, Share::kAdjacent, kKeepsSigns> /*block*/,
+                                           uint32_t quants, Signs signs) {
+  if constexpr (kKeepsSigns) {
+    const uint32_t tops = signs.tops & 0x80808080u;
+    return SignedPairs{{ptx::prmt(quants, tops, signs.is_reversed ? 0x6170 : 0x5140),
+                        ptx::prmt(quants, tops, signs.is_reversed ? 0x4352 : 0x7362)}};
+  } else {
+    const uint32_t masks = ptx::prmt(signs.tops, 0, signs.is_reversed ? 0x89ab : 0xba98);
+    return ptx::mad_lo(quants & masks & (kZero - 1) * 0x01010101u, -2u, quants);
+  }
+}
+
+// Four quants in two words. Pair i is byte `first[i]` of `words[i]`, and the byte two further on.
+struct SpacedQuants {
+  uint32_t words[2];
+  unsigned first[2];
+
+  __device__ operator uint32_t() const {
+    return ptx::prmt(words[0], words[1], 0x6420 + 0x11 * first[0] + 0x1100 * first[1]);
+  }
+};
+
+// The levels of four nibbles. prmt picks among eight bytes, and a nibble of 8 or more gets the top
+// bit of its byte instead. So with tables below 128, each of two lookups gives 0 for the other's.
+__device__ __forceinline__ uint32_t look_up(Levels levels, uint32_t nibbles) {
+  const auto [a, b, c, d] = levels.words;
+  const uint32_t zero = c & 0x80808080u;
+  const uint32_t upper = ptx::prmt(c - zero, d - zero, nibbles ^ 0x8888);
+  if (zero == 0) return upper + ptx::prmt(a, b, nibbles);
+  return zero + upper - ptx::prmt(zero - a, zero - b, nibbles);
+}
+
+// Pair i is the low nibbles, or the high ones, of the two bytes `nibbles[i]`. The other nibbles
+// belong to other pairs, and the compiler shares the lookups with those.
+template <class Format, bool kKeepsSigns>
+__device__ __forceinline__ auto look_up_pairs(Levels levels, const uint32_t (&nibbles)[2],
+                                              const unsigned (&is_high)[2]) {
+  if constexpr (kKeepsSigns) {
+    const auto pair = [&](int i) {
+      constexpr uint32_t kZeros = Format::kZero * 0x01010101u;
+      const uint32_t magnitudes =
+          ptx::prmt(levels.words[0] - kZeros, levels.words[1] - kZeros, nibbles[i] & 0x7777);
+      return ptx::prmt(magnitudes, nibbles[i] * 0x100001 & 0x80808080u,
+                       is_high[i] ? 0x5341 : 0x7260);
+    };
+    return SignedPairs{{pair(0), pair(1)}};
+  } else {
+    return SpacedQuants{{look_up(levels, nibbles[0]), look_up(levels, nibbles[1])},
+                        {is_high[0], is_high[1]}};
+  }
+}
+
+template <class Format, Share kShare, bool kKeepsSigns>
+__device__ __forceinline__ auto levels_of_16_bytes(Reader<Format, kShare, kKeepsSigns> block,
+                                                   Levels levels, int at, unsigned is_high) {
+  const auto nibbles = [&](int i) {
+    return block.halfword(at + start_of_pair<kShare>(block.quarter, i));
+  };
+  return look_up_pairs<Format, kKeepsSigns>(levels, {nibbles(0), nibbles(1)}, {is_high, is_high});
+}
+
+template <class Format, Share kShare, bool kKeepsSigns>
+__device__ __forceinline__ auto levels_of_8_bytes(Reader<Format, kShare, kKeepsSigns> block,
+                                                  Levels levels, int at) {
+  if constexpr (kShare == Share::kAdjacent) {
+    return levels_of_16_bytes(decltype(block){block.start, block.quarter % 2}, levels, at,
+                              block.quarter / 2);
+  } else {
+    const uint32_t nibbles = block.halfword(at + 2 * block.quarter);
+    return look_up_pairs<Format, kKeepsSigns>(levels, {nibbles, nibbles}, {0, 1});
+  }
+}
+
+}  // namespace opkiln::kernels::gguf
