@@ -49,6 +49,18 @@ __device__ __forceinline__ auto entry_at(Reader<Format, Share::kAdjacent, kKeeps
   return Entry{*reinterpret_cast<const uint32_t*>(row.codebook + at)};
 }
 
+// Lookups keep shared memory busy, so two k16s share an aligned word in the place of a byte each.
+template <class Format, bool kKeepsSigns>
+__device__ __forceinline__ uint32_t index_from(Reader<Format, Share::kAdjacent, kKeepsSigns> row,
+                                               int at, unsigned i, uint32_t uppers,
+                                               unsigned which) {
+  const unsigned shift = kAlignment<Format> >= 4 ? 0 : reinterpret_cast<uintptr_t>(row.start) % 4;
+  const auto* words = reinterpret_cast<const uint32_t*>(row.start - shift) + at / 4;
+  const uint32_t both =
+      __funnelshift_r(words[0], kAlignment<Format> >= 4 ? 0 : words[1], 8 * (shift + i));
+  return ptx::prmt(both, uppers, 0xcc40 + 0x10 * which + at % 4);
+}
+
 template <int kZero, class Format, bool kKeepsSigns>
 __device__ __forceinline__ auto with_signs(Reader<Format, Share::kAdjacent, kKeepsSigns> /*block*/,
                                            uint32_t quants, Signs signs) {

@@ -14,14 +14,20 @@ namespace opkiln::kernels::gguf {
 enum class Share {
   kAdjacent,  // from 4 * quarter on
   kFragment,  // the pairs at 2 * quarter and 2 * quarter + 8, as in an A operand
+  kEights,    // 8 neighbours of each two k16s, the first four in the first
 };
 
 template <class Format>
 concept PairsHalves = Format::kPairsHalves;
+// Two entries of its codebook have their signs in one field.
+template <class Format>
+concept SharesSigns = sizeof(typename decltype(Format::kCodebook)::Entry) == 4;
 
 // The share that takes fewer instructions, for a kernel that has the choice.
 template <class Format>
-inline constexpr Share kBestShare = PairsHalves<Format> ? Share::kFragment : Share::kAdjacent;
+inline constexpr Share kBestShare = PairsHalves<Format>   ? Share::kFragment
+                                    : SharesSigns<Format> ? Share::kEights
+                                                          : Share::kAdjacent;
 
 // Where the first or the second pair of a share starts.
 template <Share kShare>
@@ -42,6 +48,7 @@ struct Reader {
   const uint8_t* start;
   unsigned quarter;
   const uint8_t* codebook = nullptr;  // kEntries, where the kernel keeps them
+  unsigned eight = quarter / 2;       // apart, so that the compiler sees who shares a load
 
   __device__ Reader skip(int bytes) const { return {start + bytes, quarter, codebook}; }
 
@@ -102,11 +109,11 @@ struct Reader {
 
   // These two are for adjacent shares. Their products make copies with no carry between.
   __device__ Signs signs(int at) const {
-    return {byte(at + quarter / 2) * (0x80402010u >> quarter % 2 * 4), true};
+    return {byte(at + eight) * (0x80402010u >> quarter % 2 * 4), true};
   }
   template <class Seven>
   __device__ __forceinline__ Signs even_signs(Seven seven) const {
-    const uint32_t bits = seven(*this, quarter / 2) & 127;
+    const uint32_t bits = seven(*this, eight) & 127;
     return {ptx::mad_lo(__popc(bits), quarter << 31, bits * (0x10204080u >> quarter % 2 * 4)),
             false};
   }

@@ -47,10 +47,16 @@ inline constexpr int kCodebookBytes = 0;
 template <HasCodebook Format>
 inline constexpr int kCodebookBytes<Format> = sizeof(typename decltype(Format::kCodebook)::Entries);
 
-// gguf/cuda/look_up.cuh has overloads of this and the next.
+// gguf/cuda/look_up.cuh has overloads of these three.
 template <class Format, class Row>
 auto entry_at(Row /*row*/, uint32_t index) {
   return kEntries<Format>[index];
+}
+
+// An index whose low byte is byte i of the two at `at`, and whose high one is a byte of `uppers`.
+template <class Row>
+uint32_t index_from(Row row, int at, unsigned i, uint32_t uppers, unsigned which) {
+  return row.byte(at + i) | (uppers >> 8 * which & 255) << 8;
 }
 
 // Mirrors the quants that have a sign at kZero, which is a power of two above their magnitudes.

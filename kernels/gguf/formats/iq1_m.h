@@ -18,8 +18,9 @@ struct IQ1_M {
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
     return block.entries([=](auto row, unsigned i) {
-      const uint32_t nibble = row.word(32 + k16 / 4 * 4) >> 4 * i >> k16 % 4 * 8;
-      return iq1_entry<IQ1_M>(row, row.byte(2 * k16 + i) + 256 * (nibble & 7), nibble >> 3 & 1);
+      const uint32_t nibbles = row.word(32 + k16 / 4 * 4) >> 4 * i;
+      const uint32_t index = index_from(row, 2 * k16, i, field<3>(nibbles, 0), k16 % 4);
+      return iq1_entry<IQ1_M>(row, index, nibbles >> (k16 % 4 * 8 + 3) & 1);
     });
   }
 

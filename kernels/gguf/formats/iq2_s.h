@@ -17,8 +17,8 @@ struct IQ2_S {
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
     const auto positive = block.entries([=](auto row, unsigned i) {
-      const uint32_t upper = row.halfword(66 + k16 / 4 * 2) >> 2 * i >> k16 % 4 * 4 & 3;
-      return entry_at<IQ2_S>(row, row.byte(2 + 2 * k16 + i) + 256 * upper);
+      const uint32_t uppers = field<2>(row.halfword(66 + k16 / 4 * 2) >> 2 * i, k16 % 2 * 4);
+      return entry_at<IQ2_S>(row, index_from(row, 2 + 2 * k16, i, uppers, k16 / 2 % 2));
     });
     return with_signs<kZero>(block, positive, block.signs(34 + 2 * k16));
   }

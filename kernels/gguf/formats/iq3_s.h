@@ -17,7 +17,8 @@ struct IQ3_S {
   template <class Block>
   OPKILN_HOST_DEVICE static auto quants(Block block, unsigned k16) {
     const auto positive = block.entries([=](auto row, unsigned i) {
-      const uint32_t upper = row.halfword(66 + k16 / 4 * 2) >> i >> k16 % 4 * 4 & 1;
+      const uint32_t uppers = row.halfword(66 + k16 / 4 * 2) >> (k16 % 2 * 4 + i);
+      const uint32_t upper = uppers >> k16 / 2 % 2 * 8 & 1;
       return entry_at<IQ3_S>(row, row.byte(2 + 4 * k16 + i) + 256 * upper);
     });
     return with_signs<kZero>(block, positive, block.signs(74 + 2 * k16));

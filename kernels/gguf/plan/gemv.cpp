@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 
 #include "kernels/gguf/plan/plan.h"
 
@@ -41,11 +40,6 @@ int64_t load_of(const Weight& weight, int sms, int splits) {
   const int bytes = k_tile_bytes_of(layout_of(weight.type));
   return ceil_div<int64_t>(tiles_of(weight), sms / splits) * GemvPlan::kTileRows *
          ceil_div(k_tiles_of(weight), splits) * (bytes < 144 ? 168 : bytes);
-}
-
-int knob(const char* name, int absent) {
-  const char* text = std::getenv(name);
-  return text ? std::atoi(text) : absent;
 }
 
 // What follows from x alone.
@@ -88,13 +82,11 @@ bool plan_phases(GemvPlan& plan, const GemmParams& params, const Gpu& gpu, int64
   plan.x_pitch = (plan.k_tiles * kTileK + 16) * element_bytes;  // the padding avoids bank conflicts
   const int copied = pitch_for(plan.k_tiles * k_tile_bytes, layout.alignment);
   // TMA's one thread falls behind beside warps that are busy with lookups.
-  const bool is_busy =
-      layout.is_looked_up && share * row_k_tiles > knob("K_BUSY", 48) && !needs_more_warps;
+  const bool is_busy = layout.is_looked_up && share * row_k_tiles > 48 && !needs_more_warps;
   plan.uses_tma = may_use_tma && copied >= kMinTmaBytes && !is_busy;
   // The stages of the densest formats are padded, or x would take too many steps.
-  const int x_rows =
-      min(2 * plan.x_pairs,
-          (k_tile_bytes < 128 && holds_wide_phases(gpu) ? knob("K_X", 16) : 8) / element_bytes);
+  const int x_rows = min(2 * plan.x_pairs,
+                         (k_tile_bytes < 128 && holds_wide_phases(gpu) ? 16 : 8) / element_bytes);
   plan.pitch = max(copied, pitch_for(ceil_div(x_rows * plan.x_pitch, GemvPlan::kTileRows), 16));
 
   // Half a warp stores each pair of rows of x.

@@ -80,10 +80,11 @@ struct Head {
 template <class T>
 void store_head(const DeltaParams& p, const Head& out, int token, int head) {
   const int dim = p.value_dim;
-  const V factor(p.norm_weight == nullptr ? 1 : 1 / std::sqrt(out.dot(out, dim) / dim + p.epsilon));
+  const float squares = p.norm_weight == nullptr ? 0 : out.dot(out, dim);
+  const V factor(1 / std::sqrt(squares / dim + p.epsilon));
   each_vector({0, dim}, [&](int i, int count) {
     V values = out.at(i);
-    if (p.norm_weight != nullptr) {
+    if (squares != 0) {
       const V z = cpu::load(reinterpret_cast<const T*>(p.z.at(token, head)) + i, count);
       values =
           values * factor * cpu::load(p.norm_weight + i, count) * math::Activations<V>::silu(z);

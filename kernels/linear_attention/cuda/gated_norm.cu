@@ -1,73 +1,85 @@
-// The gated RMS norm of the chunked sequences' results, in place. Inside the chunked kernel it
-// would need whole heads on each SM, which takes twice as long as this does.
+// The gated RMS norm of the delta rule's results, in place. Inside the kernels before it, it would
+// need a whole head on each SM, which costs both of them more than this launch does.
 //
-// A warp takes a token, and each half of it a head at a time.
+// A warp takes a few heads, and each lane four neighbouring values of every 128.
 
+#include "kernels/core/divisor.h"
 #include "kernels/linear_attention/cuda/common.cuh"
 
 namespace opkiln::kernels::linear_attention {
 namespace {
 
 constexpr int kWarps = 4;
-constexpr int kLanes = kChunkDim / 8;
-constexpr int kHeadsInFlight = 4;  // for each half warp
+constexpr int kHeads = 4;  // for each warp, whose loads are in flight together
 
-template <class T>
-__device__ __forceinline__ void normalize_token(const DeltaParams& p, int token) {
-  using Piece = Run<T, 8>;
-  const int column = 8 * (threadIdx.x % kLanes);
-  const bool exists = column < p.value_dim;
-  const Run<float, 4> weights[2] = {Run<float, 4>::load(p.norm_weight + column, exists),
-                                    Run<float, 4>::load(p.norm_weight + column + 4, exists)};
-  for (int first = 0; first < p.value_heads; first += 2 * kHeadsInFlight) {
-    const auto head_of = [&](int i) { return first + 2 * i + int(threadIdx.x / kLanes % 2); };
-    const auto has = [&](int i) { return exists && head_of(i) < p.value_heads; };
-    Piece results[kHeadsInFlight];
-    Piece z[kHeadsInFlight];
+template <class T, int kPieces>
+__global__ void __launch_bounds__(kWarps* kWarpSize)
+    delta_rule_gated_norm(const __grid_constant__ DeltaParams p, const Divisor blocks_per_token) {
+  using Piece = Run<T, 4>;
+  cuda::pdl_trigger();
+  const int token = static_cast<int>(blockIdx.x) / blocks_per_token;
+  const int first =
+      ((blockIdx.x - token * blocks_per_token) * kWarps + threadIdx.x / kWarpSize) * kHeads;
+  const auto column_of = [](int piece) {
+    return 4 * (piece * kWarpSize + threadIdx.x % kWarpSize);
+  };
+  const auto has = [&](int head, int piece) {
+    return first + head < p.value_heads && column_of(piece) < p.value_dim;
+  };
+  if (has(0, 0)) ptx::prefetch_l2(p.norm_weight + column_of(0));
+  cuda::pdl_wait();
+
+  Run<float, 4> weights[kPieces];
+  Piece results[kHeads][kPieces];
+  Piece z[kHeads][kPieces];
 #pragma unroll
-    for (int i = 0; i < kHeadsInFlight; ++i) {
-      results[i] = Piece::load(p.out_of<T>(token, head_of(i)) + column, has(i));
-      z[i] = Piece::load(p.z.at(token, head_of(i)) + column * sizeof(T), has(i));
-    }
+  for (int piece = 0; piece < kPieces; ++piece) {
+    const int column = column_of(piece);
+    weights[piece] = Run<float, 4>::load(p.norm_weight + column, has(0, piece));
 #pragma unroll
-    for (int i = 0; i < kHeadsInFlight; ++i) {
-      float squares = 0;
-#pragma unroll
-      for (int j = 0; j < 8; ++j) squares = fmaf(results[i][j], results[i][j], squares);
-      const float factor = rsqrtf(__fdividef(sum_over<kLanes>(squares), p.value_dim) + p.epsilon);
-      float values[8];
-#pragma unroll
-      for (int j = 0; j < 8; ++j)
-        values[j] = results[i][j] * factor * weights[j / 4][j % 4] * silu<T>(z[i][j]);
-      if (has(i))
-        cuda::store_pack(p.out_of<T>(token, head_of(i)) + column, cuda::narrow<T>(values));
+    for (int head = 0; head < kHeads; ++head) {
+      results[head][piece] =
+          Piece::load(p.out_of<T>(token, first + head) + column, has(head, piece));
+      z[head][piece] =
+          Piece::load(p.z.at(token, first + head) + column * sizeof(T), has(head, piece));
     }
   }
-}
-
-template <class T>
-__global__ void __launch_bounds__(kWarps* kWarpSize)
-    delta_rule_gated_norm(const __grid_constant__ DeltaParams p) {
-  const int token = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
-  cuda::pdl_wait();
-  cuda::pdl_trigger();
-  for_each_sequence(
-      p.batch, {token, token + 1},
-      [&](const Sequence& sequence) { return is_chunked(p, sequence); },
-      [&](const Sequence&) { normalize_token<T>(p, token); });
+  float squares[kHeads] = {};
+#pragma unroll
+  for (int head = 0; head < kHeads; ++head) {
+#pragma unroll
+    for (int i = 0; i < 4 * kPieces; ++i)
+      squares[head] = fmaf(results[head][i / 4][i % 4], results[head][i / 4][i % 4], squares[head]);
+    squares[head] = sum_over<kWarpSize>(squares[head]);
+  }
+#pragma unroll
+  for (int i = 0; i < kHeads * kPieces; ++i) {
+    const int head = i / kPieces;
+    const int piece = i % kPieces;
+    const float factor = rsqrtf(__fdividef(squares[head], p.value_dim) + p.epsilon);
+    float values[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j)
+      values[j] = results[head][piece][j] * factor * weights[piece][j] * silu<T>(z[head][piece][j]);
+    // Zeros stay, whatever z has for padding.
+    if (has(head, piece) && squares[head] != 0)
+      Piece::rounded(values).store_global(p.out_of<T>(token, first + head) + column_of(piece));
+  }
 }
 
 }  // namespace
 
 void launch_gated_norm(const DeltaParams& p, Stream stream) {
-  cuda::Floats::dispatch_16_bit(p.dtype, [&]<class T>() {
-    cuda::launch(delta_rule_gated_norm<T>,
-                 {.action = "gated_delta_rule",
-                  .stream = stream,
-                  .blocks = ceil_div(p.batch.tokens, kWarps),
-                  .threads = kWarps * kWarpSize,
-                  .pdl = current_gpu().pdl},
-                 p);
+  const int blocks = ceil_div(p.value_heads, kWarps * kHeads);
+  cuda::Floats::dispatch(p.dtype, [&]<class T>() {
+    cuda::launch(
+        p.value_dim <= 4 * kWarpSize ? delta_rule_gated_norm<T, 1> : delta_rule_gated_norm<T, 2>,
+        {.action = "gated_delta_rule",
+         .stream = stream,
+         .blocks = int64_t{p.batch.tokens} * blocks,
+         .threads = kWarps * kWarpSize,
+         .pdl = current_gpu().pdl},
+        p, Divisor(blocks));
   });
 }
 

@@ -18,11 +18,11 @@ void run_cuda(const DeltaParams& p, Stream stream) {
     if (has_chunks(p)) {
       launch_prepare(p, stream);
       launch_chunked(p, stream);
-      if (p.norm_weight != nullptr) launch_gated_norm(p, stream);
     }
   }
   if (p.batch.offsets.is_given())
     launch_fill_stray_tokens(p.batch, p.dtype, p.out, int64_t{p.value_heads} * p.value_dim, stream);
+  if (p.norm_weight != nullptr) launch_gated_norm(p, stream);
 }
 
 }  // namespace opkiln::kernels::linear_attention

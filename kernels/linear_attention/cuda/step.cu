@@ -1,8 +1,8 @@
 // The gated delta rule as a recurrence, a token at a time, in float32. A step is bound by reading
 // and writing the state once, and a small one by latency.
 //
-// The state's rows are independent. A block has some rows of one head in registers, or all of them
-// if it applies the norm. Each eight lanes have two rows:
+// The state's rows are independent. A block has 32 rows of one head in registers, which spreads
+// even a few heads over all SMs. Each eight lanes have two rows:
 //
 //   columns    0-3   4-7  ...  28-31 | 32-35  ...
 //   lane        0     1          7   |   0
@@ -22,10 +22,10 @@ namespace {
 
 constexpr int kLanes = 8;
 constexpr int kRows = 2;
-constexpr int kRowsPerWarp = kRows * kWarpSize / kLanes;
-constexpr int kMaxWarps = kMaxHeadDim / kRowsPerWarp;
-// Where no norm ties a head together. Small blocks spread a few heads over all SMs.
-constexpr int kRowsPerSmallBlock = 32;
+constexpr int kThreads = 128;
+constexpr int kRowsPerBlock = kThreads / kLanes * kRows;
+// For each SM. A brief launch is quicker with the registers of half as many.
+constexpr int kBlocks = 8;
 
 using Four = Run<float, 4>;
 
@@ -45,7 +45,6 @@ struct Token {
   float qk;
   float decay;
   float beta;
-  float squares[kMaxWarps];  // of each warp's results
 };
 
 // By a warp.
@@ -159,26 +158,13 @@ class StateRows {
   Four state_[kRows][kPacks];
 };
 
-// The RMS norm's factor, by the whole block.
-__device__ __forceinline__ float norm_factor(const DeltaParams& p, float square,
-                                             float (&squares)[kMaxWarps]) {
-  const int lane = threadIdx.x % kWarpSize;
-#pragma unroll
-  for (const int distance : {1, kLanes, 2 * kLanes})
-    square += __shfl_xor_sync(kAllLanes, square, distance);
-  if (lane == 0) squares[threadIdx.x / kWarpSize] = square;
-  __syncthreads();
-  const float sum = sum_over<kWarpSize>(lane < blockDim.x / kWarpSize ? squares[lane] : 0);
-  return rsqrtf(__fdividef(sum, p.value_dim) + p.epsilon);
-}
-
 // By one thread, while the previous kernel ends. A slot that it is still writing would only waste
 // this.
 __device__ __forceinline__ void prefetch(const DeltaParams& p, int index, int head, int first_row) {
 #if __CUDA_ARCH__ >= 900
   const int slot = p.batch.start_of(index);
   if (slot < 0) return;
-  const int rows = min<int>(blockDim.x / kLanes * kRows, p.value_dim - first_row);
+  const int rows = min(kRowsPerBlock, p.value_dim - first_row);
   ptx::cp_async_bulk_prefetch(p.state_of(slot, head) + first_row * p.key_dim,
                               rows * p.key_dim * sizeof(float), ptx::createpolicy(false));
 #endif
@@ -192,7 +178,6 @@ __device__ __forceinline__ void run_rows(const DeltaParams& p, int index, int he
   __shared__ Sequence sequence;
   const int own = row + threadIdx.x % kRows;
   const bool has_result = threadIdx.x % kLanes < kRows && row < p.value_dim;
-  const bool is_gated = p.norm_weight != nullptr;
   StateRows<kDim> state(p, head, row);
   const int initial_slot = p.batch.start_of(index);
   TokenRange range = p.batch.range_of(index);
@@ -213,11 +198,9 @@ __device__ __forceinline__ void run_rows(const DeltaParams& p, int index, int he
     const int token = range.tokens.begin + step;
     Token<kDim>& shared = tokens[step % 2];
     const auto v = Run<T, kRows>::load(p.v.at(token, head) + row * sizeof(T), row < p.value_dim);
-    const auto z = Run<T, 1>::load(p.z.at(token, head) + own * sizeof(T), is_gated && has_result);
-    const auto weight = Run<float, 1>::load(p.norm_weight + own, is_gated && has_result);
     if (threadIdx.x < kWarpSize) prepare_keys<T>(p, token, key_head, shared);
-    if (threadIdx.x == blockDim.x / 2 && step == 0) sequence = p.batch.at(index);
-    if (threadIdx.x == blockDim.x - 1) {
+    if (threadIdx.x == kThreads / 2 && step == 0) sequence = p.batch.at(index);
+    if (threadIdx.x == kThreads - 1) {
       const Gates gates = p.gates_of<T>(token, head);
       shared.decay = gates.decay();
       shared.beta = gates.beta;
@@ -225,24 +208,22 @@ __device__ __forceinline__ void run_rows(const DeltaParams& p, int index, int he
     __syncthreads();
     if (is_real && !sequence.is_computed) return fill(sequence.filling);
 
-    float result = state.step(shared, {v[0], v[1]});
+    const float result = state.step(shared, {v[0], v[1]});
     if (step + 1 == range.tokens.size()) state.store(sequence.slot, is_real);
     if (step + 1 == sequence.checkpoint) state.store(sequence.checkpoint_slot, is_real);
-    if (is_gated)
-      result *= norm_factor(p, result * result, shared.squares) * weight[0] * silu<T>(z[0]);
     if (has_result && is_real) p.out_of<T>(token, head)[own] = T(result);
   }
 }
 
-template <class T, int kDim, int kWarps, int kBlocks>
-__global__ void __launch_bounds__(kWarps* kWarpSize, kBlocks)
+template <class T, int kDim, int kBlocksPerSm>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     delta_rule_step(const __grid_constant__ DeltaParams p, const __grid_constant__ Layout layout) {
   cuda::pdl_trigger();
   const int task = static_cast<int>(blockIdx.x) / layout.blocks;
   const int index = task / layout.heads;
   const int head = task - index * layout.heads;
   const int key_head = p.is_tiled ? head % layout.key_heads : head / layout.group;
-  const int row = ((blockIdx.x - task * layout.blocks) * blockDim.x + threadIdx.x) / kLanes * kRows;
+  const int row = ((blockIdx.x - task * layout.blocks) * kThreads + threadIdx.x) / kLanes * kRows;
   if (threadIdx.x == 0) prefetch(p, index, head, row);
 #pragma unroll 1
   for (bool is_real = !layout.warms_up;; is_real = true) {
@@ -256,25 +237,21 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kBlocks)
 }  // namespace
 
 void launch_step(const DeltaParams& p, Stream stream) {
-  const int rows = p.norm_weight != nullptr ? p.value_dim : min(p.value_dim, kRowsPerSmallBlock);
-  const int blocks = ceil_div(p.value_dim, rows);
   const Gpu gpu = current_gpu();
-  const int warps = rows / kRowsPerWarp;
-  const int64_t all = int64_t{p.batch.sequences} * p.value_heads * blocks;
-  const bool is_brief = all * warps <= 16 * gpu.sms && warps <= 16;
-  const int mode = getenv("K_STEP") ? atoi(getenv("K_STEP")) : 3;
+  const int blocks_per_head = ceil_div(p.value_dim, kRowsPerBlock);
+  const int64_t blocks = int64_t{p.batch.sequences} * p.value_heads * blocks_per_head;
+  const bool is_brief = blocks <= kBlocks / 2 * gpu.sms;
   cuda::Floats::dispatch(p.dtype, [&]<class T>() {
     cuda::launch(
-        p.key_dim > 128          ? delta_rule_step<T, kMaxHeadDim, kMaxWarps, 1>
-        : is_brief && (mode & 2) ? delta_rule_step<T, 128, 16, 1>
-                                 : delta_rule_step<T, 128, kMaxWarps, 1>,
+        p.key_dim > 128 ? delta_rule_step<T, kMaxHeadDim, kBlocks / 2>
+        : is_brief      ? delta_rule_step<T, 128, kBlocks / 2>
+                        : delta_rule_step<T, 128, kBlocks>,
         {.action = "gated_delta_rule",
          .stream = stream,
-         .blocks = all,
-         .threads = warps * kWarpSize,
+         .blocks = blocks,
+         .threads = kThreads,
          .pdl = gpu.pdl},
-        p,
-        Layout{blocks, p.value_heads, p.key_heads, p.group(), gpu.pdl && is_brief && (mode & 1)});
+        p, Layout{blocks_per_head, p.value_heads, p.key_heads, p.group(), gpu.pdl && is_brief});
   });
 }
 

@@ -7,7 +7,21 @@ namespace opkiln::kernels::gguf {
 
 // The GEMV has x in registers, so it can take each k16 in whichever order suits the format.
 template <class Format>
-using GemvRow = Reader<Format, kBestShare<Format>, HasSigns<Format>>;
+using GemvRow =
+    Reader<Format, kBestShare<Format> == Share::kFragment ? Share::kFragment : Share::kAdjacent,
+           HasSigns<Format>>;
+
+template <class Format>
+__device__ __forceinline__ auto share_of(GemvRow<Format> row, int k16) {
+  if constexpr (kBestShare<Format> == Share::kEights) {
+    // It is another lane's adjacent share, of one of the two k16s.
+    const unsigned eight = row.quarter % 2;
+    return Format::quants(GemvRow<Format>{row.start, 2 * eight + k16 % 2, row.codebook, eight},
+                          k16 / 2 * 2 + row.quarter / 2 % 2);
+  } else {
+    return quants_in<Format>(row, k16);
+  }
+}
 
 // A lane's share of a k16 of x. A `Word` holds two of its elements.
 template <Share kShare, class Word>
@@ -18,6 +32,8 @@ struct alignas(2 * sizeof(Word)) XShare {
   __device__ __forceinline__ static XShare load(const void* row, int k16) {
     if constexpr (kShare == Share::kAdjacent)
       return static_cast<const XShare*>(row)[4 * k16 + threadIdx.x % 4];
+    if constexpr (kShare == Share::kEights)
+      return static_cast<const XShare*>(row)[k16 / 2 * 8 + threadIdx.x % 4 * 2 + k16 % 2];
     const Word* own = static_cast<const Word*>(row) + 8 * k16 + threadIdx.x % 4;
     return {own[0], own[4]};
   }
@@ -51,8 +67,8 @@ struct QuantOperand {
   // One k16 of two rows, as the tensor cores' A operand.
   template <class Row>
   __device__ __forceinline__ static void unpack(Row upper, Row lower, int k16, uint32_t (&a)[4]) {
-    const auto first = quants_in<Format>(upper, k16);
-    const auto second = quants_in<Format>(lower, k16);
+    const auto first = share_of<Format>(upper, k16);
+    const auto second = share_of<Format>(lower, k16);
 #pragma unroll
     for (int i = 0; i < 4; ++i) a[i] = centred(placed(i % 2 == 0 ? first : second, i / 2));
   }
