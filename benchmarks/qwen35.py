@@ -25,7 +25,8 @@ def rows(device: str) -> Iterator[Row]:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder) / "model.gguf"
             write_model(path, device, QWEN_35_27B, mix)
-            table = f"Qwen 3.5 27B's shape, {name} ({path.stat().st_size / 1e9:.1f} GB): tokens per second"
+            size = f"{path.stat().st_size / 1e9:.1f} GB"
+            table = f"Qwen 3.5 27B's shape, {name} ({size}): tokens per second"
             subject = Subject(path, device)
             for sizes, stated in STATED.items():
                 yield subject.row(table, *sizes, stated if mix is q4_k_m else 0)
