@@ -54,11 +54,13 @@ def random_request(draw, starts, adapters):
     return llm.Request(prompt, draw.randint(1, 60), seed=seed, adapter=adapter, **extras)
 
 
-@pytest.mark.parametrize("model", ["llama", "qwen35"], indirect=True)
-@pytest.mark.parametrize(
+each_schedule = pytest.mark.parametrize(
     ("budget", "chunk", "max_batch"), [(None, 2048, 512), (14, 24, 512), (25, 1, 5), (40, 50, 512)]
 )
-def test_each_request_gets_the_tokens_that_it_gets_alone(budget, chunk, max_batch, model, decoder):
+
+
+def run_mixed(budget, chunk, max_batch, model, decoder, **changes):
+    """Yields each request, its results and whether it was cancelled."""
     draw = random.Random(chunk)
     lora = [
         tuned(model, seed=i, r=1 + i, target_modules=["q_proj", "up_proj"][i % 2 :])
@@ -66,7 +68,9 @@ def test_each_request_gets_the_tokens_that_it_gets_alone(budget, chunk, max_batc
     ]
     adapters = [*(llm.Adapter(decoder, each) for each in lora), *[None] * 5]
     starts = prompts(70, 70)
-    requests = [random_request(draw, starts, adapters) for _ in range(60)]
+    requests = [
+        dataclasses.replace(random_request(draw, starts, adapters), **changes) for _ in range(60)
+    ]
     memory = budget and pages(decoder, budget)
     engine = llm.Engine(decoder, memory=memory, chunk=chunk, max_batch=max_batch)
 
@@ -91,13 +95,36 @@ def test_each_request_gets_the_tokens_that_it_gets_alone(budget, chunk, max_batc
     assert stats.reused_tokens > 0
     assert stats.preemptions > 0 or budget is None
     for number, request in enumerate(requests):
-        for ours, alone in zip(results[number], llm.Engine(decoder).run([request]), strict=True):
-            if number in cancelled:
+        yield request, results[number], number in cancelled
+
+
+@each_schedule
+def test_each_request_gets_the_tokens_that_it_gets_alone(budget, chunk, max_batch, model, decoder):
+    for request, results, is_cancelled in run_mixed(budget, chunk, max_batch, model, decoder):
+        for ours, alone in zip(results, llm.Engine(decoder).run([request]), strict=True):
+            if is_cancelled:
                 assert ours.tokens == alone.tokens[: len(ours.tokens)]
                 continue
             assert (ours.tokens, ours.finish) == (alone.tokens, alone.finish)
             assert ours.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
             assert ours.prompt_logprobs == pytest.approx(alone.prompt_logprobs, abs=1e-4)
+
+
+@each_schedule
+@pytest.mark.parametrize("model", ["qwen35"], indirect=True)
+def test_each_token_comes_from_its_own_recurrent_state(budget, chunk, max_batch, model, decoder):
+    """Every token is scored again in one pass, since a recomputed state rounds differently, and
+    that can swap two tokens that tie in a draw.
+    """
+    for request, results, _ in run_mixed(budget, chunk, max_batch, model, decoder, logprobs=0):
+        for ours in (result for result in results if result.tokens):
+            whole = [*request.prompt, *ours.tokens]
+            scoring = llm.Request(whole, 0, prompt_logprobs=True, adapter=request.adapter)
+            (alone,) = llm.Engine(decoder).run([scoring])
+            scores = [*ours.prompt_logprobs, *ours.logprobs]
+            assert ours.finish != "error"
+            assert len(ours.logprobs) == len(ours.tokens)
+            assert scores == pytest.approx(alone.prompt_logprobs[-len(scores) :], abs=1e-4)
 
 
 def test_no_page_leaks_over_100_000_requests(device):

@@ -125,6 +125,13 @@ def path(tmp_path, tensors):
     return write(tmp_path / "mein Modell ä.gguf", tensors)
 
 
+@pytest.fixture
+def plain_path(tmp_path, tensors):
+    """With the types that the gguf package reads."""
+    known = {name: each for name, each in tensors.items() if not isinstance(each[1], NewerType)}
+    return write(tmp_path / "plain.gguf", known)
+
+
 def test_a_file_maps_into_modules(path, tensors, device):
     file = GgufFile(path)
     assert list(file) == list(tensors)
@@ -147,18 +154,18 @@ def test_tensors_outlive_the_file_object_and_never_write_to_it(path, tensors):
     assert path.read_bytes() == before
 
 
-def test_the_packages_own_arrays_go_straight_into_the_operators(path):
-    for tensor in gguf.GGUFReader(path).tensors:
+def test_the_packages_own_arrays_go_straight_into_the_operators(plain_path):
+    for tensor in gguf.GGUFReader(plain_path).tensors:
         result = opkiln.gguf_dequantize(
             torch.tensor(tensor.data), tensor.tensor_type, torch.float32
         )
         assert np.array_equal(result, gguf.quants.dequantize(tensor.data, tensor.tensor_type))
 
 
-def test_a_file_cut_anywhere_says_so(path):
-    whole, reader = path.read_bytes(), gguf.GGUFReader(path)
+def test_a_file_cut_anywhere_says_so(plain_path):
+    whole, reader = plain_path.read_bytes(), gguf.GGUFReader(plain_path)
     ends = {tensor.data_offset + tensor.n_bytes - 1: tensor.name for tensor in reader.tensors}
-    cut = path.with_name("cut.gguf")
+    cut = plain_path.with_name("cut.gguf")
     for size in (*range(4, reader.data_offset), *ends):
         cut.write_bytes(whole[:size])
         with pytest.raises(GgufError, match=rf"cut\.gguf .* cut short.*{ends.get(size, '')}"):

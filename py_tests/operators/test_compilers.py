@@ -16,8 +16,8 @@ pytestmark = pytest.mark.whole_program
 
 
 def with_gradients(row, arguments):
-    for tensor in tensors_of(arguments).values():
-        tensor.requires_grad_(row.derivatives > 0 and tensor.is_floating_point())
+    for tensor in floats_of(arguments).values():
+        tensor.requires_grad_(row.derivatives > 0)
     return arguments
 
 
@@ -42,7 +42,9 @@ def test_opcheck(row, device):
 
 
 @each_operator()
-def test_compiles_once_for_all_sizes(row, device):
+def test_compiles_once_for_all_sizes(row, device, monkeypatch):
+    if row.name == "causal_conv1d":  # Dynamo would tie its state's 3 rows to the first batch of 3.
+        monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(row.function, backend=counter, fullgraph=True, dynamic=True)
     counts = set()  # A float argument makes the first call reach the back end twice.

@@ -126,7 +126,12 @@ def first_of(result):
 
 
 def floats_of(arguments):
-    return {name: t for name, t in tensors_of(arguments).items() if t.is_floating_point()}
+    """All but the scales of packed weights, which are frozen."""
+    return {
+        name: t
+        for name, t in tensors_of(arguments).items()
+        if t.is_floating_point() and name != "scale" and not name.startswith("scales_")
+    }
 
 
 def assert_same(actual, expected):
