@@ -1,8 +1,11 @@
 """Qwen 3.5 27B's shape on a GPU, in two mixes of types, beside llama.cpp."""
 
+import gc
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+
+import torch
 
 from benchmarks import whole_model
 from benchmarks.report import Row
@@ -27,6 +30,8 @@ def rows(device: str) -> Iterator[Row]:
             write_model(path, device, QWEN_35_27B, mix)
             size = f"{path.stat().st_size / 1e9:.1f} GB"
             table = f"Qwen 3.5 27B's shape, {name} ({size}): tokens per second"
+            gc.collect()
+            torch.cuda.empty_cache()  # Weights in left-over blocks would seem to take all of those.
             subject = Subject(path, device)
             for sizes, stated in STATED.items():
                 yield subject.row(table, *sizes, stated if mix is q4_k_m else 0)

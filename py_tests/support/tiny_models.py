@@ -91,7 +91,8 @@ def with_tokenizer(source, path, header, template=None):
     for key in file.metadata_keys():
         if key.startswith(f"{name}."):
             value = file.metadata(key)
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            kind = gguf.GGUFValueType.get_type(value)  # llama.cpp wants its counts unsigned.
+            writer.add_key_value(key, value, kind.UINT32 if kind == kind.INT32 else kind)
     add_tokenizer(writer, header, template)
     for tensor in file:
         data, type = file.packed(tensor)

@@ -24,8 +24,8 @@ constexpr int kLanes = 8;
 constexpr int kRows = 2;
 constexpr int kThreads = 128;
 constexpr int kRowsPerBlock = kThreads / kLanes * kRows;
-// For each SM. A brief launch is quicker with the registers of half as many.
-constexpr int kBlocks = 8;
+// For each SM. Twice as many, with half the registers each, are a tenth slower.
+constexpr int kBlocks = 4;
 
 using Four = Run<float, 4>;
 
@@ -215,8 +215,8 @@ __device__ __forceinline__ void run_rows(const DeltaParams& p, int index, int he
   }
 }
 
-template <class T, int kDim, int kBlocksPerSm>
-__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+template <class T, int kDim>
+__global__ void __launch_bounds__(kThreads, kBlocks)
     delta_rule_step(const __grid_constant__ DeltaParams p, const __grid_constant__ Layout layout) {
   cuda::pdl_trigger();
   const int task = static_cast<int>(blockIdx.x) / layout.blocks;
@@ -240,12 +240,10 @@ void launch_step(const DeltaParams& p, Stream stream) {
   const Gpu gpu = current_gpu();
   const int blocks_per_head = ceil_div(p.value_dim, kRowsPerBlock);
   const int64_t blocks = int64_t{p.batch.sequences} * p.value_heads * blocks_per_head;
-  const bool is_brief = blocks <= kBlocks / 2 * gpu.sms;
+  const bool is_brief = blocks <= kBlocks * gpu.sms;
   cuda::Floats::dispatch(p.dtype, [&]<class T>() {
     cuda::launch(
-        p.key_dim > 128 ? delta_rule_step<T, kMaxHeadDim, kBlocks / 2>
-        : is_brief      ? delta_rule_step<T, 128, kBlocks / 2>
-                        : delta_rule_step<T, 128, kBlocks>,
+        p.key_dim > 128 ? delta_rule_step<T, kMaxHeadDim> : delta_rule_step<T, 128>,
         {.action = "gated_delta_rule",
          .stream = stream,
          .blocks = blocks,
