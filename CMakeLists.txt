@@ -56,11 +56,13 @@ add_library(opkiln_ops OBJECT
   ops/gguf/dequantize.cpp
   ops/gguf/dense.cpp
   ops/gguf/linear.cpp
+  ops/gguf/experts.cpp
   ops/gguf/gemm.cpp
   ops/gguf/weight.cpp
   ops/linear_attention.cpp
   ops/lora.cpp
   ops/matmul.cpp
+  ops/moe.cpp
   ops/batch_norm.cpp
   ops/optim.cpp
   ops/pooling.cpp
@@ -82,6 +84,7 @@ add_library(opkiln SHARED
   registration/linear_attention.cpp
   registration/lora.cpp
   registration/matmul.cpp
+  registration/moe.cpp
   registration/norm.cpp
   registration/optim.cpp
   registration/pooling.cpp

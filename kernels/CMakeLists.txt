@@ -12,6 +12,7 @@ set(cpu_sources
   kv_cache/cpu.cpp
   linear_attention/cpu/run.cpp
   matmul/plan.cpp
+  moe/cpu.cpp
   norm/cpu.cpp
   optim/cpu.cpp
   pooling/cpu.cpp

@@ -44,6 +44,15 @@ void check_indices(const char* name, const Tensor& tensor, const Tensor& q, int6
                   ", which begins with ", length, " here, but has shape ", tensor.sym_sizes());
 }
 
+void check_sinks(const Tensor& sinks, const Tensor& q) {
+  check_same_or_float32(kOp, {"sinks", sinks}, {"q", q});
+  check_same_device(kOp, {"sinks", sinks}, {"q", q});
+  TORCH_CHECK(have_same_sizes(sinks.sym_sizes(), {q.sym_size(-2)}), kOp,
+              "sinks must have one value for each of the ", q.sym_size(-2),
+              " heads, but has shape ", sinks.sym_sizes());
+  check_on_cpu(kOp, {"sinks", sinks});
+}
+
 bool is_float32(double value) { return std::isfinite(static_cast<float>(value)); }
 
 }  // namespace
@@ -52,7 +61,8 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
     const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const Tensor& page_table,
     const Tensor& seq_lens, const std::optional<Tensor>& cu_seqlens_q, std::optional<double> scale,
     bool causal, std::optional<int64_t> window, double softcap, bool batch_invariant,
-    std::optional<c10::SymInt> max_queries, int64_t lookahead, const std::optional<Tensor>& gate) {
+    std::optional<c10::SymInt> max_queries, int64_t lookahead, const std::optional<Tensor>& gate,
+    const std::optional<Tensor>& sinks) {
   const Tensor offsets = cu_seqlens_q.value_or(Tensor());
   const bool is_ragged = offsets.defined();
   check_float(kOp, "q", q);
@@ -82,6 +92,8 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
   }
   const bool is_gated = gate.has_value() && gate->defined();
   if (is_gated) check_alike(kOp, {"gate", *gate}, {"q", q});
+  const bool has_sinks = sinks.has_value() && sinks->defined();
+  if (has_sinks) check_sinks(*sinks, q);
   check_count(kOp, "the number of tokens times heads", q.sym_numel() / q.sym_size(-1));
   check_count(kOp, "the batch size", batch);
   check_count(kOp, "the number of pages", k_cache.sym_size(0));
@@ -100,6 +112,7 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
   };
   const int64_t tokens = queries.size(0);
   const int64_t query_limit = max_queries.has_value() ? max_queries->expect_int() : tokens;
+  const Tensor sink_logits = has_sinks ? sinks->to(at::kFloat).contiguous() : Tensor();
   run_on(q.device(),
          kernels::attention::Params{
              .dtype = dtype_of(q),
@@ -125,6 +138,7 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
              .window = limited(window.value_or(kMaxCount)),
              .lookahead = limited(causal ? lookahead : kMaxCount),
              .batch_invariant = batch_invariant,
+             .sinks = has_sinks ? sink_logits.const_data_ptr<float>() : nullptr,
              .out = out.mutable_data_ptr(),
              .lse = lse.mutable_data_ptr<float>()});
   return {is_gated ? sigmoid_mul(*gate, out) : out, lse};

@@ -14,7 +14,7 @@ std::tuple<at::Tensor, at::Tensor> flash_attention_paged(
     const std::optional<at::Tensor>& cu_seqlens_q, std::optional<double> scale, bool causal,
     std::optional<int64_t> window, double softcap, bool batch_invariant,
     std::optional<c10::SymInt> max_queries, int64_t lookahead,
-    const std::optional<at::Tensor>& gate);
+    const std::optional<at::Tensor>& gate, const std::optional<at::Tensor>& sinks);
 
 void kv_cache_write(const at::Tensor& k_cache, const at::Tensor& v_cache, const at::Tensor& k,
                     const at::Tensor& v, const at::Tensor& slots);

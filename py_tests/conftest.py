@@ -32,9 +32,13 @@ def pytest_addoption(parser):
     )
 
 
+def _row_of(item):
+    return item.callspec.params.get("row") if hasattr(item, "callspec") else None
+
+
 def _family_of(item):
     """By the test's row of the table, or else by its file's name. None for a shared test."""
-    row = item.callspec.params.get("row") if hasattr(item, "callspec") else None
+    row = _row_of(item)
     for family, rows in FAMILIES.items():
         if any(row is own for own in rows) or item.path.name.startswith(f"test_{family}"):
             return family
@@ -43,6 +47,11 @@ def _family_of(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    items[:] = [
+        item
+        for item in items
+        if getattr(_row_of(item), "has_cuda", True) or not item.get_closest_marker("cuda")
+    ]
     if families := config.getoption("family"):
         items[:] = [item for item in items if _family_of(item) in (None, *families)]
     part, parts = map(int, config.getoption("shard").split("/"))

@@ -17,10 +17,12 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
     const Tensor& q, const Tensor& k_cache, const Tensor& v_cache, const Tensor& page_table,
     const Tensor& seq_lens, const std::optional<Tensor>& cu_seqlens_q, std::optional<double> scale,
     bool causal, std::optional<int64_t> window, double softcap, bool batch_invariant,
-    std::optional<c10::SymInt> max_queries, int64_t lookahead, const std::optional<Tensor>& gate) {
-  return call<ops::flash_attention_paged>(
-      "opkiln::flash_attention_paged", q, k_cache, v_cache, page_table, seq_lens, cu_seqlens_q,
-      scale, causal, window, softcap, batch_invariant, std::move(max_queries), lookahead, gate);
+    std::optional<c10::SymInt> max_queries, int64_t lookahead, const std::optional<Tensor>& gate,
+    const std::optional<Tensor>& sinks) {
+  return call<ops::flash_attention_paged>("opkiln::flash_attention_paged", q, k_cache, v_cache,
+                                          page_table, seq_lens, cu_seqlens_q, scale, causal, window,
+                                          softcap, batch_invariant, std::move(max_queries),
+                                          lookahead, gate, sinks);
 }
 
 void kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k, const Tensor& v,
@@ -41,7 +43,7 @@ void registration::register_attention(torch::Library& library) {
       "flash_attention_paged(Tensor q, Tensor k_cache, Tensor v_cache, Tensor page_table, "
       "Tensor seq_lens, Tensor? cu_seqlens_q=None, *, float? scale=None, bool causal=True, "
       "int? window=None, float softcap=0., bool batch_invariant=False, SymInt? max_queries=None, "
-      "int lookahead=0, Tensor? gate=None) -> (Tensor out, Tensor lse)",
+      "int lookahead=0, Tensor? gate=None, Tensor? sinks=None) -> (Tensor out, Tensor lse)",
       autogradNotImplementedFallback());
   define_in_place<ops::kv_cache_write>(library,
                                        "kv_cache_write(Tensor(a!) k_cache, Tensor(b!) v_cache, "

@@ -9,7 +9,7 @@
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include "registration/autocast.h"
-#include "registration/autograd.h"
+#include "registration/gguf.h"
 #include "registration/library.h"
 
 namespace opkiln {
@@ -62,19 +62,32 @@ Tensor dequant_gguf_q4k_batched(const Tensor& packed, const Tensor& scales, cons
 }
 
 namespace registration {
-namespace {
 
-// Only the packed bytes are kept for backward, and only if `dense` needs them.
 void save_weight(AutogradContext* context, const char* name, const Tensor& dense,
-                 const Tensor& data, int64_t type, const std::optional<Tensor>& scale) {
+                 const Tensor& data, int64_t type, const std::optional<Tensor>& scale,
+                 const Tensor& ids) {
   const Tensor factors = scale.value_or(Tensor());
   TORCH_CHECK(!data.requires_grad() && !factors.requires_grad(), "opkiln::", name, ": ",
               data.requires_grad() ? "data" : "scale",
               " has no gradient, so it must not require one");
-  context->save_for_backward(dense.requires_grad() ? variable_list{data, factors}
-                                                   : variable_list(2));
+  context->save_for_backward(dense.requires_grad() ? variable_list{data, factors, ids}
+                                                   : variable_list{{}, {}, ids});
   context->saved_data["type"] = type;
 }
+
+Tensor gate_in_steps(const Tensor& gate, const Tensor& up, kernels::math::Activation activation) {
+  using enum kernels::math::Activation;
+  if (activation == kSilu) return opkiln::silu_mul(gate, up);
+  const auto constants = kernels::math::Gate<double>::of(activation);
+  const at::ScalarType wide = c10::promoteTypes(gate.scalar_type(), at::kFloat);
+  if (activation == kTanhGelu)
+    return opkiln::gelu_forward(gate.to(wide), "tanh").mul(up).to(gate.scalar_type());
+  const Tensor scaled = gate.to(wide).clamp_max(constants.limit).mul(constants.linear);
+  const Tensor shifted = up.to(wide).clamp(-constants.limit, constants.limit).add(constants.shift);
+  return opkiln::silu_mul(scaled, shifted).div(constants.linear).to(gate.scalar_type());
+}
+
+namespace {
 
 struct GgufLinear : Derivative<GgufLinear, gguf_linear> {
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& data, int64_t type,
@@ -119,19 +132,6 @@ struct GgufLinearBackward : Derivative<GgufLinearBackward, gguf_linear_backward>
   }
 };
 
-// From differentiable operators. Where it takes several, they work in at least float32.
-Tensor gate_in_steps(const Tensor& gate, const Tensor& up, kernels::math::Activation activation) {
-  using enum kernels::math::Activation;
-  if (activation == kSilu) return opkiln::silu_mul(gate, up);
-  const auto constants = kernels::math::Gate<double>::of(activation);
-  const at::ScalarType wide = c10::promoteTypes(gate.scalar_type(), at::kFloat);
-  if (activation == kTanhGelu)
-    return opkiln::gelu_forward(gate.to(wide), "tanh").mul(up).to(gate.scalar_type());
-  const Tensor scaled = gate.to(wide).clamp_max(constants.limit).mul(constants.linear);
-  const Tensor shifted = up.to(wide).clamp(-constants.limit, constants.limit).add(constants.shift);
-  return opkiln::silu_mul(scaled, shifted).div(constants.linear).to(gate.scalar_type());
-}
-
 // The derivative needs both products, which the fused kernels never store.
 Tensor record_gated_linear(const Tensor& x, const Tensor& data, int64_t type,
                            const std::optional<Tensor>& bias, std::string_view activation,
@@ -158,9 +158,6 @@ Tensor normed_linear_in_steps(const Tensor& x, const Tensor& norm_weight, double
   const at::TensorList scales = given_scales.value_or(at::TensorList());
   ops::check_normed_linear(x, norm_weight, epsilon, data, types, biases, gated, activation, scales);
   const Tensor normed = opkiln::rms_norm(x, norm_weight, epsilon);
-  const auto nth = [](at::TensorList list, size_t i) {
-    return list.empty() ? std::nullopt : std::optional(list[i]);
-  };
   if (gated)
     return opkiln::gguf_gated_linear(normed, data[0], types[0], nth(biases, 0), activation,
                                      nth(scales, 0));

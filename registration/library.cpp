@@ -51,6 +51,7 @@ TORCH_LIBRARY(opkiln, library) {
   register_linear_attention(library);
   register_lora(library);
   register_matmul(library);
+  register_moe(library);
   register_norm(library);
   register_optim(library);
   register_pooling(library);

@@ -12,6 +12,7 @@ add_runtime_part(opkiln_runtime
   adapter/json.cpp
   adapter/peft.cpp
   engine/cache.cpp
+  engine/channels.cpp
   engine/device.cpp
   engine/engine.cpp
   engine/inputs.cpp
@@ -32,8 +33,10 @@ add_runtime_part(opkiln_runtime
   layers/delta_net.cpp
   layers/linear.cpp
   layers/mlp.cpp
+  layers/moe.cpp
   layers/rope.cpp
   layers/transformer.cpp
+  models/gpt_oss.cpp
   models/llama.cpp
   models/network.cpp
   models/qwen2.cpp

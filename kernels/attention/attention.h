@@ -41,6 +41,7 @@ struct Params {
   int window;     // keys that a query sees up to its own; kMaxCount for all
   int lookahead;  // keys that it sees after its own; kMaxCount for all
   bool batch_invariant;
+  const float* sinks = nullptr;  // CPU alone: for each head, a logit that has no value
 
   void* out;  // dense, at a multiple of 16
   float* lse;

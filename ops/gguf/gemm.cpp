@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "kernels/gguf/cpu/grouped.h"
 #include "kernels/gguf/plan/route.h"
 #include "ops/backend.h"
 #include "ops/elementwise.h"
@@ -152,6 +153,18 @@ void multiply(const Tensor& out, const Tensor& x, const GgufWeight& weight, cons
     multiply_packed(route, results, rows, weight, as_computed(bias));
   }
   if (is_widened) out.copy_(results);
+}
+
+void multiply_together(std::span<const Product> products) {
+  std::vector<GemmParams> packed;
+  for (const auto& [out, x, part] : products) {
+    if (route_for(x, part.weight) == Route::kDense) {
+      multiply_dense(out, x, part.weight, part.bias);
+    } else {
+      packed.push_back(describe(Route::kGemv, out, 0, x, part.weight, part.bias, 0));
+    }
+  }
+  kernels::gguf::run_cpu(packed);
 }
 
 Tensor multiply_gated(const Tensor& x, const WeightPart& part,

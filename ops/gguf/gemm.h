@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "kernels/math/gate.h"
@@ -18,6 +19,15 @@ struct WeightPart {
   GgufWeight weight;
   at::Tensor bias;  // a row, or undefined
 };
+
+struct Product {
+  at::Tensor out;
+  at::Tensor x;
+  WeightPart part;
+};
+
+// On the CPU, in float32 or float64. Every weight is readable, and all rows are dense.
+void multiply_together(std::span<const Product> products);
 
 using MaybeGate = std::optional<kernels::math::Activation>;
 

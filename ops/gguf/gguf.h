@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "kernels/math/gate.h"
+#include "ops/checks.h"
 
 namespace opkiln::ops {
 
@@ -18,6 +19,7 @@ at::Tensor dequant_gguf_q4k_batched(const at::Tensor& packed, const at::Tensor& 
                                     const at::Tensor& mins, c10::SymInt feat_len);
 
 // In linear.cpp.
+kernels::math::Activation activation_named(Operator op, std::string_view name);
 at::Tensor gguf_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
                        const std::optional<at::Tensor>& bias,
                        const std::optional<at::Tensor>& scale);

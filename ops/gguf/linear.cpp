@@ -70,14 +70,6 @@ void check_pairs(Operator op, const Tensor& data) {
                   " rows");
 }
 
-Activation activation_named(Operator op, std::string_view name) {
-  if (name == "gelu_tanh") return Activation::kTanhGelu;
-  if (name == "clamped_swiglu") return Activation::kClampedSwiglu;
-  TORCH_CHECK(name == "silu", op,
-              R"(activation must be "silu", "gelu_tanh" or "clamped_swiglu", but is ")", name, '"');
-  return Activation::kSilu;
-}
-
 WeightPart check_gated(Operator op, const Tensor& x, const Tensor& data, int64_t type,
                        const std::optional<Tensor>& bias, const std::optional<Tensor>& scale) {
   WeightPart part{check_linear(op, x, data, type, scale), bias.value_or(Tensor())};
@@ -132,6 +124,14 @@ std::vector<WeightPart> check_parts(const Tensor& x, const Tensor& norm_weight, 
 }
 
 }  // namespace
+
+Activation activation_named(Operator op, std::string_view name) {
+  if (name == "gelu_tanh") return Activation::kTanhGelu;
+  if (name == "clamped_swiglu") return Activation::kClampedSwiglu;
+  TORCH_CHECK(name == "silu", op,
+              R"(activation must be "silu", "gelu_tanh" or "clamped_swiglu", but is ")", name, '"');
+  return Activation::kSilu;
+}
 
 Tensor gguf_linear(const Tensor& x, const Tensor& data, int64_t type,
                    const std::optional<Tensor>& bias, const std::optional<Tensor>& scale) {

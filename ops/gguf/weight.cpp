@@ -55,14 +55,19 @@ GgufWeight GgufWeight::scaled(Operator op, const std::optional<at::Tensor>& scal
   if (!scale || !scale->defined()) return *this;
   check_dtype(op, "scale", scale->scalar_type(), {at::kFloat});
   check_same_device(op, {"scale", *scale}, {"data", data_});
-  TORCH_CHECK(have_same_sizes(scale->sym_sizes(), data_.sym_sizes().slice(0, 1)), op,
-              "scale must have one value for each of the ", data_.sym_size(0),
+  const c10::SymIntArrayRef rows = data_.sym_sizes().slice(0, data_.dim() - 1);
+  TORCH_CHECK(have_same_sizes(scale->sym_sizes(), rows), op,
+              "scale must have one value for each of the ", c10::Join(" x ", rows),
               " rows of data, but has shape ", scale->sym_sizes());
   // The dispatcher, which would undo a lazy negation, does not look into an optional list.
   return {data_, layout_, scale->is_meta() ? *scale : scale->resolve_neg().contiguous()};
 }
 
 GgufWeight GgufWeight::as_matrix() const { return {data_.reshape({-1, data_.size(-1)}), layout_}; }
+
+GgufWeight GgufWeight::expert(int64_t index) const {
+  return {data_[index], layout_, scale_.defined() ? scale_[index] : scale_};
+}
 
 GgufWeight GgufWeight::rows(int64_t first, int64_t count) const {
   if (count >= data_.size(0)) return *this;

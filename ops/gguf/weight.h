@@ -12,7 +12,7 @@ class GgufWeight {
  public:
   GgufWeight(Operator op, const at::Tensor& data, int64_t type);
 
-  // With a float32 factor for each row of a matrix, if one is given. Only products apply it.
+  // With a float32 factor for each row, if one is given. Only products apply it.
   GgufWeight scaled(Operator op, const std::optional<at::Tensor>& scale) const;
 
   const at::Tensor& scale() const { return scale_; }
@@ -23,6 +23,8 @@ class GgufWeight {
 
   // The rest is for real tensors. This one merges the leading dimensions, which the others need.
   GgufWeight as_matrix() const;
+  // Or this one, of [experts, rows, bytes_per_row].
+  GgufWeight expert(int64_t index) const;
   GgufWeight rows(int64_t first, int64_t count) const;
 
   // Whether kernels can read it where it is. In a file that always holds.

@@ -172,10 +172,13 @@ def test_an_exported_decoder_survives_saving(decoder):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"architecture": "gemma3"}, "has architecture 'gemma3'; opkiln runs llama, qwen2, qwen3"),
+        (
+            {"architecture": "gemma3"},
+            "has architecture 'gemma3'; opkiln runs gpt-oss, llama, qwen2",
+        ),
         ({"keys": {"general.type": "adapter"}}, "is an adapter, not a model"),
         ({"keys": {"prism.hadamard.version": 1}}, "has the setting prism.hadamard.version"),
-        ({"settings": {"expert_count": 8}}, "is a mixture of experts"),
+        ({"settings": {"expert_count": 8}}, "no positive number for llama.expert_used_count"),
         ({"settings": {"attention.causal": False}}, "llama.attention.causal is 0"),
         ({"settings": {"pooling_type": 1}}, "llama.pooling_type is 1"),
         ({"settings": {"logit_scale": 0.5}}, "has the setting llama.logit_scale, which opkiln"),

@@ -5,7 +5,7 @@ import torch
 
 from opkiln import hf, llm
 from opkiln.gguf_file import GgufError, GgufFile
-from py_tests.support.tiny_models import prompts, rewritten, tuned
+from py_tests.support.tiny_models import logits_in_pieces, prompts, rewritten, tuned
 from py_tests.support.tiny_qwen35 import tiny_qwen35
 
 pytestmark = pytest.mark.whole_program
@@ -19,22 +19,6 @@ def model(path):
 @pytest.fixture
 def decoder(model, path, device):
     return llm.Decoder(path, device, torch.float32)
-
-
-def logits_in_pieces(decoder, tokens, ends, call=None):
-    """Those after each of `ends` tokens."""
-    device, batch = decoder.device, len(tokens)
-    table = torch.arange(batch * 8, device=device).view(batch, 8)
-    caches = [cache.fill_(torch.nan) for cache in decoder.new_caches(batch * 8, batch + 1)]
-    logits = []
-    for first, end in zip([0, *ends], ends, strict=False):
-        starts = torch.full((batch,), first, device=device)
-        logits.append(
-            (decoder if call is None else call)(
-                tokens[:, first:end].to(device), starts, table, caches
-            )
-        )
-    return torch.stack(logits, 1).float().cpu()
 
 
 def test_logits_match_transformers(model, path, device):

@@ -133,6 +133,22 @@ def all_logits(decoder, tokens):
     return logits.view(batch, length, -1).float().cpu()
 
 
+def logits_in_pieces(decoder, tokens, ends, call=None):
+    """Those after each of `ends` tokens."""
+    device, batch = decoder.device, len(tokens)
+    table = torch.arange(batch * 8, device=device).view(batch, 8)
+    caches = [cache.fill_(torch.nan) for cache in decoder.new_caches(batch * 8, batch + 1)]
+    logits = []
+    for first, end in zip([0, *ends], ends, strict=False):
+        starts = torch.full((batch,), first, device=device)
+        logits.append(
+            (decoder if call is None else call)(
+                tokens[:, first:end].to(device), starts, table, caches
+            )
+        )
+    return torch.stack(logits, 1).float().cpu()
+
+
 def prompts(*lengths):
     return [torch.randint(300, (length,)).tolist() for length in lengths]
 

@@ -44,9 +44,9 @@ _NAMES = {
 _MERGED = {"attn_qkv_gate": ("attn_qkv", "attn_gate"), "ssm_beta_alpha": ("ssm_beta", "ssm_alpha")}
 
 
-def start_qwen35(path, config):
+def start_qwen35(path, config, architecture="qwen35"):
     """A writer that has the header for a configuration of transformers."""
-    writer = start(path, config, "qwen35")
+    writer = start(path, config, architecture)
     writer.add_rope_dimension_sections([11, 11, 10, 0])
     writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
     writer.add_ssm_state_size(config.linear_key_head_dim)
@@ -54,7 +54,7 @@ def start_qwen35(path, config):
     writer.add_ssm_time_step_rank(config.linear_num_value_heads)
     writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
     recurrent = [kind == "linear_attention" for kind in config.layer_types]
-    writer.add_array("qwen35.attention.recurrent_layers", recurrent)
+    writer.add_array(f"{architecture}.attention.recurrent_layers", recurrent)
     return writer
 
 
@@ -83,13 +83,15 @@ def mixed_types(name):
     return Type.F16 if name.endswith("ssm_out") else odd.get(name, Type.Q5_0)
 
 
-def tiny_qwen35(path, merged_layers=(2,), **changes):
+def tiny_qwen35(path, merged_layers=(2,), kind="qwen3_5_text", add_experts=None, **changes):
     """`merged_layers` have the two merged tensors that newer converters write."""
-    config = transformers.AutoConfig.for_model("qwen3_5_text", **SIZES | changes)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | changes)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     tensors = {}
     for source, parameter in model.named_parameters():
+        if add_experts and ".mlp." in source:
+            continue
         parts = source.removeprefix("model.").removesuffix(".weight").split(".")
         block, parts = (f"blk.{parts[1]}.", parts[2:]) if parts[0] == "layers" else ("", parts)
         name = _NAMES[".".join(parts)]
@@ -110,7 +112,9 @@ def tiny_qwen35(path, merged_layers=(2,), **changes):
             )
             tensors[f"blk.{layer}.{merged}.weight"] = torch.cat(data), types[0]
 
-    writer = start_qwen35(path, config)
+    writer = start_qwen35(path, config, "qwen35moe" if add_experts else "qwen35")
+    if add_experts:
+        add_experts(writer, model)
     for name, (data, type) in tensors.items():
         writer.add_tensor(name, data.numpy(), raw_dtype=type)
     finish(writer)

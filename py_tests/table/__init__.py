@@ -10,6 +10,7 @@ from py_tests.table import (
     linear_attention,
     lora,
     matmul,
+    moe,
     optim,
     pooling,
     rms_norm,
@@ -26,6 +27,7 @@ _MODULES = (
     linear_attention,
     lora,
     matmul,
+    moe,
     optim,
     pooling,
     rms_norm,
@@ -35,6 +37,10 @@ _MODULES = (
 )
 FAMILIES = {module.__name__.rpartition(".")[2]: module.ROWS for module in _MODULES}
 OPERATORS = {row.name: row for rows in FAMILIES.values() for row in rows}
+
+
+def operators_on(device):
+    return [row for row in OPERATORS.values() if row.has_cuda or device == "cpu"]
 
 
 def each_operator(keep=lambda row: True):

@@ -69,6 +69,7 @@ def _invalid_attention(make):
     yield ragged | {"max_queries": -1}, "max_queries must not be negative"
     yield {"max_queries": 2}, "max_queries needs cu_seqlens_q"
     yield {"gate": make.normal(4, 2, 4)}, "gate must have the shape of q"
+    yield {"sinks": make.normal(2)}, "sinks must have one value for each of the 4 heads"
     yield {"window": 0}, "window must be positive, but is 0"
     yield {"window": 3, "causal": False}, "window needs causal=True"
     yield {"lookahead": -1}, "lookahead must not be negative, but is -1"

@@ -141,13 +141,19 @@ def check_gated(result, x, data, type, bias=None, activation="silu", scale=None)
         _assert_gated(result, *product_and_bound(x, _scaled(data, type, scale), bias), activation)
 
 
-def _assert_gated(result, products, errors, activation):
+def gated_and_bound(gates, ups, activation, dtype):
+    """From two products, each with its bound."""
     of_gate, of_up, slope = GATES[activation]
-    gate, up = of_gate(products[..., 0::2]), of_up(products[..., 1::2])
-    exact, stored = gate * up, torch.finfo(result.dtype)
-    bound = slope * errors[..., 0::2] * (up.abs() + errors[..., 1::2])
-    bound += gate.abs() * errors[..., 1::2]
+    gate, up = of_gate(gates[0]), of_up(ups[0])
+    exact, stored = gate * up, torch.finfo(dtype)
+    bound = slope * gates[1] * (up.abs() + ups[1]) + gate.abs() * ups[1]
     bound += (stored.eps / 2 + 4 * min(stored.eps, 2**-23)) * exact.abs().clamp(min=stored.tiny)
+    return exact, bound
+
+
+def _assert_gated(result, products, errors, activation):
+    gates, ups = ((products[..., first::2], errors[..., first::2]) for first in (0, 1))
+    exact, bound = gated_and_bound(gates, ups, activation, result.dtype)
     assert ((result.double() - exact).abs() <= bound).all()
 
 

@@ -41,6 +41,7 @@ from opkiln.gguf import (
 )
 from opkiln.linear_attention import causal_conv1d, gated_delta_rule
 from opkiln.lora import lora_add
+from opkiln.moe import gguf_expert_linear, gguf_expert_linear_backward, gguf_experts, moe_route
 from opkiln.norm import (
     batch_norm_backward,
     batch_norm_forward,
@@ -88,6 +89,9 @@ __all__ = [
     "gelu_forward",
     "gguf_dequantize",
     "gguf_embedding",
+    "gguf_expert_linear",
+    "gguf_expert_linear_backward",
+    "gguf_experts",
     "gguf_gated_linear",
     "gguf_linear",
     "gguf_linear_backward",
@@ -96,6 +100,7 @@ __all__ = [
     "kv_cache_write_combined",
     "library_path",
     "lora_add",
+    "moe_route",
     "matmul",
     "max_pool2d_backward",
     "max_pool2d_forward",

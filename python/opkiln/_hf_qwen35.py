@@ -15,7 +15,7 @@ Linear = Callable[[str, Tensor | None, Tensor | None], torch.nn.Module]
 
 def config_options(file: GgufFile, shape: Architecture) -> dict[str, Any]:
     def setting(key: str) -> Any:
-        return file.metadata(f"qwen35.{key}")
+        return file.metadata(f"{shape.name}.{key}")
 
     rotated = setting("rope.dimension_count") or shape.head_dim
     return {

@@ -19,11 +19,13 @@ def flash_attention_paged(
     max_queries: int | None = None,
     lookahead: int = 0,
     gate: Tensor | None = None,
+    sinks: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the result and its log-sum-exp.
 
     `q` is [batch, q_len, heads, dim], or [tokens, heads, dim] with `cu_seqlens_q`. `seq_lens`
     counts each sequence's keys, the new ones included. The result is multiplied by sigmoid(gate).
+    `sinks` has a logit for each head, which joins the softmax's denominator.
     """
     return torch.ops.opkiln.flash_attention_paged(
         q,
@@ -40,6 +42,7 @@ def flash_attention_paged(
         max_queries=max_queries,
         lookahead=lookahead,
         gate=gate,
+        sinks=sinks,
     )
 
 

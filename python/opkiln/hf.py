@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor
 from tqdm import tqdm
 
-from opkiln import _hf_qwen35
+from opkiln import _hf_moe, _hf_qwen35
 from opkiln.gguf_file import Device, GgufFile
 from opkiln.llm import Architecture
 from opkiln.llm.decoder import default_dtype
@@ -18,14 +18,17 @@ from opkiln.sampling import filter_logits
 
 __all__ = ["FilterLogits", "PackedLinear", "from_gguf"]
 
-_LINEARS = {
+_ATTENTION = {
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",
     "attn_v": "self_attn.v_proj",
     "attn_output": "self_attn.o_proj",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
+}
+_KINDS = {
+    "gpt-oss": "gpt_oss",
+    "qwen3moe": "qwen3_moe",
+    "qwen35": "qwen3_5_text",
+    "qwen35moe": "qwen3_5_moe_text",
 }
 _NORMS = {
     "attn_norm": "input_layernorm",
@@ -66,16 +69,20 @@ def _empty_model(file: GgufFile, shape: Architecture) -> Any:
         f"{name}_token_id": shape.special_tokens[role]
         for name, role in (("bos", "bos"), ("eos", "eos"), ("pad", "padding"))
     }
-    kind, options = shape.name, dict[str, Any]()
+    kind = _KINDS.get(shape.name, shape.name)
+    options: dict[str, Any] = {"intermediate_size": shape.hidden}
+    if kind == "llama" and (shape.experts or shape.window):
+        kind = "mixtral" if shape.experts else "mistral"
     if shape.window:
-        kind, options = "mistral", {"sliding_window": shape.window}
-    elif shape.name == "qwen35":
-        kind, options = "qwen3_5_text", _hf_qwen35.config_options(file, shape)
+        options["sliding_window"] = shape.window
+    if shape.name.startswith("qwen35"):
+        options |= _hf_qwen35.config_options(file, shape)
+    if shape.experts:
+        options |= _hf_moe.config_options(file, shape)
     config = transformers.AutoConfig.for_model(
         kind,
         vocab_size=shape.vocabulary,
         hidden_size=shape.width,
-        intermediate_size=shape.hidden,
         num_hidden_layers=shape.layers,
         num_attention_heads=shape.heads,
         num_key_value_heads=shape.kv_heads,
@@ -112,7 +119,8 @@ def from_gguf(
     model = _empty_model(file, shape)
 
     like = torch.empty(0, dtype=dtype, device=device)
-    is_qwen35 = shape.name == "qwen35"
+    frequencies = shape.load(file, "frequencies", like).float()
+    is_qwen35 = shape.name.startswith("qwen35")
 
     def linear(
         name: str, rows: Tensor | None = None, columns: Tensor | None = None
@@ -127,8 +135,8 @@ def from_gguf(
             packed.register_buffer("columns", columns.to(device), persistent=False)
         return packed
 
-    def block_linear(block: str, name: str) -> PackedLinear:
-        if name not in ("attn_q", "attn_k", "attn_v"):
+    def attention_linear(block: str, name: str) -> PackedLinear:
+        if name == "attn_output":
             return linear(f"{block}.{name}")
         heads = [shape.heads * (1 + is_qwen35), shape.kv_heads, shape.kv_heads]
         place = "qkv".index(name[-1])
@@ -151,14 +159,23 @@ def from_gguf(
         body.layers, "Loading", unit="layer", leave=False, disable=not shows_progress
     ) as layers:
         for index, layer in enumerate(layers):
+            block = f"blk.{index}"
             if hasattr(layer, "linear_attn"):
-                _hf_qwen35.fill_delta_net(layer.linear_attn, file, f"blk.{index}", linear, like)
-            for stored, name in _LINEARS.items():
-                if hasattr(layer, name.partition(".")[0]):
-                    layer.set_submodule(name, block_linear(f"blk.{index}", stored))
+                _hf_qwen35.fill_delta_net(layer.linear_attn, file, block, linear, like)
+            else:
+                for stored, name in _ATTENTION.items():
+                    layer.set_submodule(name, attention_linear(block, stored))
+            if shape.name == "gpt-oss":
+                sinks = file.dense(f"{block}.attn_sinks.weight").to(like)
+                layer.self_attn.sinks = torch.nn.Parameter(sinks)
+            if shape.experts:
+                _hf_moe.fill_mlp(layer.mlp, file, shape, block, linear, like)
+            else:
+                for name in ("gate", "up", "down"):
+                    setattr(layer.mlp, f"{name}_proj", linear(f"{block}.ffn_{name}"))
             for stored, name in _NORMS.items():
-                if f"blk.{index}.{stored}.weight" in file:
-                    fill_norm(layer.get_submodule(name), f"blk.{index}.{stored}")
+                if f"{block}.{stored}.weight" in file:
+                    fill_norm(layer.get_submodule(name), f"{block}.{stored}")
     fill_norm(body.norm, "output_norm")
     body.embed_tokens = table = file.embedding("token_embd", dtype, device)
     if "output.weight" in file:
@@ -167,7 +184,7 @@ def from_gguf(
         bias = file.dense("output.bias", dtype, device) if "output.bias" in file else None
         model.lm_head = _TiedHead(table, bias)
     for name, _ in list(body.rotary_emb.named_buffers()):
-        setattr(body.rotary_emb, name, shape.load(file, "frequencies", like).float())
+        setattr(body.rotary_emb, name, frequencies.clone())
     body.rotary_emb.attention_scaling = shape.rope_scale
     model.config.dtype = dtype
     model.config.name_or_path = model.name_or_path = str(file.path)

@@ -77,7 +77,8 @@ IValue tuple_of(const llm::Output& output) {
       output.request, output.sample, output.token, output.text,
       text_or_none(kFinishes[static_cast<size_t>(output.finish)]), text_or_none(output.error),
       std::optional<double>(output.logprob), top,
-      scores.empty() ? IValue() : IValue(std::vector<double>(scores.begin(), scores.end()))});
+      scores.empty() ? IValue() : IValue(std::vector<double>(scores.begin(), scores.end())),
+      output.reasoning});
 }
 
 IValue run_step(const Handle<PythonEngine>& self, int64_t arrived) {

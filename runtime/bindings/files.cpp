@@ -162,7 +162,10 @@ IValue config_of(const llm::Config& config) {
                    {"rope_base", config.rope_base},
                    {"rope_scale", config.rope_scale},
                    {"is_interleaved", config.has_interleaved_rope},
-                   {"window", config.window}});
+                   {"window", config.window},
+                   {"experts", config.experts},
+                   {"experts_per_token", config.experts_per_token},
+                   {"expert_hidden", config.expert_hidden}});
 }
 
 void bind_network(torch::Library& library) {
@@ -192,8 +195,10 @@ void bind_network(torch::Library& library) {
       // In the dtype and on the device of `like`.
       .def("load",
            [](Self self, const Handle<File>& file, int64_t index, const at::Tensor& like) {
-             return reading(
-                 [&] { return self->value->recipes.at(index).make(file->value, like.options()); });
+             return reading([&] {
+               return self->value->load(self->value->recipes.at(index), file->value,
+                                        like.options());
+             });
            })
       .def_pickle(
           [](Self self) { return self->value->description; },

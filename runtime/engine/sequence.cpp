@@ -137,7 +137,8 @@ Sequence::Sequence(const llm::Model& model, std::shared_ptr<const llm::Request> 
       max_tokens(std::max<int64_t>(
           std::min(request->max_tokens, model.config().context - prompt_length()), 1)),
       tokens(request->prompt),
-      mask(request->mask) {
+      mask(request->mask),
+      channels(model.vocabulary(), tokens) {
   if (request->prompt_logprobs && sample == 0) prompt_logprobs.resize(prompt_length() - 1);
   if (request->repetition_penalty != 1) {
     for (const int64_t token : tokens) seen[token];
@@ -162,7 +163,10 @@ llm::Output Sequence::accept(int64_t token, const llm::Vocabulary& vocabulary) {
       request->stop_tokens ? *request->stop_tokens : vocabulary.end_tokens;
   const bool is_end = ends.contains(token);
   const bool is_last = is_end || generated() == max_tokens;
-  output.text = text.add(is_end ? "" : vocabulary.piece(token), request->stop_strings, is_last);
+  Channels::Bytes bytes = is_end ? Channels::Bytes() : channels.add(token, vocabulary.piece(token));
+  if (is_last) bytes.text += channels.rest();
+  output.text = text.add(bytes.text, request->stop_strings, is_last);
+  output.reasoning = reasoning.add(bytes.reasoning, {}, is_last);
   if (is_end || text.has_stopped()) {
     output.finish = llm::Finish::kStop;
   } else if (is_last) {
@@ -174,7 +178,7 @@ llm::Output Sequence::accept(int64_t token, const llm::Vocabulary& vocabulary) {
 llm::Output Sequence::fail(std::string error) {
   return {.request = id,
           .sample = sample,
-          .text = text.add("", request->stop_strings, /*is_last=*/true),
+          .text = text.add(channels.rest(), request->stop_strings, /*is_last=*/true),
           .finish = llm::Finish::kError,
           .error = std::move(error)};
 }

@@ -4,6 +4,7 @@
 #include <opkiln/llm/engine.h>
 
 #include "runtime/adapter/adapter.h"
+#include "runtime/engine/channels.h"
 #include "runtime/engine/pages.h"
 #include "runtime/engine/states.h"
 #include "runtime/engine/text.h"
@@ -66,7 +67,9 @@ struct Sequence {
   std::unordered_map<int64_t, int> seen;  // with penalties: each token's count in the reply
   std::vector<float> prompt_logprobs;
   int64_t scored = 0;  // how many of those are known
+  Channels channels;
   TextStream text;
+  TextStream reasoning;
 };
 
 // Throws a c10::ValueError that names a bad field. The result has a seed, and its mask as bits.

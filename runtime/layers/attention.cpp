@@ -54,6 +54,10 @@ Attention::Attention(Loader& loader, const llm::Config& config, const Rope& rope
     q_norm_ = load_norm(loader, layer, "attn_q_norm", head_dim_, config.epsilon);
     k_norm_ = load_norm(loader, layer, "attn_k_norm", head_dim_, config.epsilon);
   }
+  if (options.has_sinks) {
+    sinks_ = loader.floats(weight_name(layer, "attn_sinks"),
+                           stored_name(layer, "attn_sinks.weight"), {heads_});
+  }
 }
 
 Tensor Attention::operator()(const Pass& pass, const Tensor& stream) const {
@@ -92,7 +96,8 @@ Tensor Attention::operator()(const Pass& pass, const Tensor& stream) const {
       q, keys, values, batch.page_table, batch.lengths, if_defined(batch.cu_seqlens_q),
       rope_.scale * rope_.scale / std::sqrt(head_dim_), /*causal=*/true, options_.window,
       /*softcap=*/0,
-      /*batch_invariant=*/false, batch.max_queries, /*lookahead=*/0, if_defined(gate)));
+      /*batch_invariant=*/false, batch.max_queries, /*lookahead=*/0, if_defined(gate),
+      if_defined(sinks_ ? pass[sinks_] : Tensor())));
   if (padding_ > 0) x = x.narrow(-1, 0, head_dim_);
   return output_(pass, x.reshape_symint({stream.sym_size(0), heads_ * head_dim_}), stream);
 }

@@ -11,6 +11,7 @@ namespace opkiln::runtime {
 struct AttentionOptions {
   bool has_head_norms = false;   // of Q and K
   bool has_output_gate = false;  // whose rows follow each head of Q
+  bool has_sinks = false;
   std::optional<int64_t> window;
 };
 
@@ -32,6 +33,7 @@ class Attention {
   Linear output_;
   RmsNorm q_norm_;
   RmsNorm k_norm_;
+  Weight sinks_;
   CachePlace cache_;
 };
 

@@ -5,11 +5,15 @@
 namespace opkiln::runtime {
 namespace {
 
-NormedLinear load_gate_and_up(Loader& loader, const llm::Config& config, int layer,
-                              const std::string& norm_name, bool& is_fused) {
-  const RmsNorm norm = load_norm(loader, layer, norm_name, config.width, config.epsilon);
-  std::array both{Matrix(loader, stored_name(layer, "ffn_gate"), config.hidden, config.width),
-                  Matrix(loader, stored_name(layer, "ffn_up"), config.hidden, config.width)};
+Matrix load_matrix(Loader& loader, int layer, std::string_view name, bool is_shared_expert,
+                   int64_t rows, int64_t columns) {
+  return {loader, stored_name(layer, join(name, is_shared_expert ? "_shexp" : "")), rows, columns};
+}
+
+NormedLinear load_gate_and_up(Loader& loader, int layer, RmsNorm norm, int64_t width,
+                              int64_t hidden, bool is_shared_expert, bool& is_fused) {
+  std::array both{load_matrix(loader, layer, "ffn_gate", is_shared_expert, hidden, width),
+                  load_matrix(loader, layer, "ffn_up", is_shared_expert, hidden, width)};
   share_scales(both);
   const auto& [gate, up] = both;
   is_fused = gate.joins(up) && !gate.bias;
@@ -25,18 +29,21 @@ NormedLinear load_gate_and_up(Loader& loader, const llm::Config& config, int lay
 
 }  // namespace
 
-Mlp::Mlp(Loader& loader, const llm::Config& config, int layer, const std::string& norm_name)
-    : gate_and_up_(load_gate_and_up(loader, config, layer, norm_name, is_fused_)),
+Mlp::Mlp(Loader& loader, int layer, RmsNorm norm, int64_t width, int64_t hidden,
+         bool is_shared_expert)
+    : gate_and_up_(
+          load_gate_and_up(loader, layer, norm, width, hidden, is_shared_expert, is_fused_)),
       down_(loader, weight_name(layer, "down"),
-            {loader, stored_name(layer, "ffn_down"), config.width, config.hidden}) {}
+            load_matrix(loader, layer, "ffn_down", is_shared_expert, width, hidden)) {}
 
-at::Tensor Mlp::operator()(const Pass& pass, const at::Tensor& stream) const {
-  at::Tensor x = gate_and_up_(pass, stream, /*gated=*/is_fused_);
+at::Tensor Mlp::operator()(const Pass& pass, const at::Tensor& input,
+                           const at::Tensor& residual) const {
+  at::Tensor x = gate_and_up_(pass, input, /*gated=*/is_fused_);
   if (!is_fused_) {
     const std::vector<at::Tensor> halves = x.chunk(2, 1);
     x = silu_mul(halves[0], halves[1]);
   }
-  return down_(pass, x, stream);
+  return down_(pass, x, residual);
 }
 
 }  // namespace opkiln::runtime

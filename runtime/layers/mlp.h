@@ -9,9 +9,15 @@ namespace opkiln::runtime {
 
 class Mlp {
  public:
-  Mlp(Loader& loader, const llm::Config& config, int layer, const std::string& norm_name);
+  Mlp(Loader& loader, int layer, RmsNorm norm, int64_t width, int64_t hidden,
+      bool is_shared_expert = false);
 
-  at::Tensor operator()(const Pass& pass, const at::Tensor& stream) const;
+  // The residual may be undefined.
+  at::Tensor operator()(const Pass& pass, const at::Tensor& input,
+                        const at::Tensor& residual) const;
+  at::Tensor operator()(const Pass& pass, const at::Tensor& stream) const {
+    return (*this)(pass, stream, stream);
+  }
 
  private:
   bool is_fused_ = false;  // whether gate and up are one weight, whose product applies the gate

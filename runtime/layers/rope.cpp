@@ -21,14 +21,14 @@ struct Ramp {
   double strength = 0;  // 0 is linear scaling
 };
 
-Ramp yarn_ramp(Settings& settings, int64_t head_dim, int64_t context, double base) {
+Ramp yarn_ramp(Settings& settings, int64_t head_dim, int64_t context, double base, bool rounds) {
   const double original = settings.number("rope.scaling.original_context_length", context);
   const auto pair_with = [&](double turns) {
     return head_dim * std::log(original / (2 * std::numbers::pi * turns)) / (2 * std::log(base));
   };
   double low = pair_with(settings.number("rope.scaling.yarn_beta_fast", 32));
   double high = pair_with(settings.number("rope.scaling.yarn_beta_slow", 1));
-  if (settings.text("rope.scaling.yarn_truncate") != "0") {
+  if (settings.text("rope.scaling.yarn_truncate").value_or(rounds ? "1" : "0") != "0") {
     low = std::floor(low);
     high = std::ceil(high);
   }
@@ -54,7 +54,8 @@ double yarn_scale(Settings& settings, double factor) {
 
 }  // namespace
 
-Rope::Rope(Loader& loader, int64_t head_dim, int64_t context, bool is_interleaved)
+Rope::Rope(Loader& loader, int64_t head_dim, int64_t context, bool is_interleaved,
+           bool rounds_yarn_ramp)
     : is_interleaved(is_interleaved), base(loader.settings.number("rope.freq_base", 10000)) {
   Settings& settings = loader.settings;
   settings.expect("rope.dimension_count", head_dim, "rotates only part of a head");
@@ -66,7 +67,8 @@ Rope::Rope(Loader& loader, int64_t head_dim, int64_t context, bool is_interleave
   const double stated =
       settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1));
   const double factor = kind == "none" ? 1 : stated;
-  const Ramp ramp = kind == "yarn" ? yarn_ramp(settings, head_dim, context, base) : Ramp();
+  const Ramp ramp =
+      kind == "yarn" ? yarn_ramp(settings, head_dim, context, base, rounds_yarn_ramp) : Ramp();
   scale = settings.number("rope.scaling.attn_factor", 1);
   if (kind == "yarn") scale *= yarn_scale(settings, factor);
 

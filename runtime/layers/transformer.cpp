@@ -7,8 +7,18 @@ namespace {
 
 constexpr int64_t kMaxMtpBlocks = 64;
 
-llm::Config read_config(Settings& settings) {
-  settings.expect("expert_count", 0, "is a mixture of experts");
+void read_experts(Settings& settings, llm::Config& config) {
+  config.experts = settings.count("expert_count");
+  config.experts_per_token = settings.count("expert_used_count");
+  if (config.experts_per_token > config.experts)
+    settings.refuse(" uses ", config.experts_per_token, " of ", config.experts, " experts");
+  if (settings.count("expert_group_count", 1) > 1)
+    settings.expect("expert_group_count", 1, "chooses its experts in groups");
+  config.hidden = settings.count("feed_forward_length", 0);
+  config.expert_hidden = settings.count("expert_feed_forward_length", config.hidden);
+}
+
+llm::Config read_config(Settings& settings, bool has_experts) {
   settings.expect("attention.causal", 1, "attends in both directions");
   settings.expect("pooling_type", 0, "pools its tokens into an embedding");
   settings.ignore({"vocab_size", "expert_used_count", "expert_group_count",
@@ -18,9 +28,14 @@ llm::Config read_config(Settings& settings) {
                      .layers = settings.count("block_count"),
                      .context = settings.count("context_length"),
                      .width = settings.count("embedding_length"),
-                     .hidden = settings.count("feed_forward_length"),
                      .heads = settings.count("attention.head_count"),
                      .epsilon = settings.number("attention.layer_norm_rms_epsilon")};
+  if (has_experts) {
+    read_experts(settings, config);
+  } else {
+    settings.expect("expert_count", 0, "is a mixture of experts in a dense architecture");
+    config.hidden = settings.count("feed_forward_length");
+  }
   config.kv_heads = settings.count("attention.head_count_kv", config.heads);
   config.head_dim = settings.count("attention.key_length", config.width / config.heads);
   settings.expect("attention.value_length", config.head_dim, "has keys and values of two sizes");
@@ -33,7 +48,7 @@ llm::Config read_config(Settings& settings) {
 
 Transformer::Transformer(Loader& loader, const TransformerOptions& options) {
   Settings& settings = loader.settings;
-  config = read_config(settings);
+  config = read_config(settings, options.experts.has_value());
   if (options.mtp_blocks > 0 && !settings.has_tensor(stored_name(0, "attn_norm.weight")))
     settings.refuse(" has a multi-token prediction head, and not the model that it belongs to");
   if (options.mtp_blocks >= std::min(config.layers, kMaxMtpBlocks))
@@ -47,17 +62,25 @@ Transformer::Transformer(Loader& loader, const TransformerOptions& options) {
   const int64_t rotated = options.rotated_dims > 0 ? options.rotated_dims : config.head_dim;
   if (options.rotated_dims % 2 != 0 || rotated > config.head_dim)
     settings.refuse(" rotates ", rotated, " of a head's ", config.head_dim, " values");
-  const Rope rope(loader, rotated, config.context, options.has_interleaved_rope);
+  const Rope rope(loader, rotated, config.context, options.has_interleaved_rope,
+                  options.rounds_yarn_ramp);
   config.rope_base = rope.base;
   config.rope_scale = rope.scale;
   config.has_interleaved_rope = rope.is_interleaved;
   config.window = options.attention.window;
   for (int layer = 0; layer < config.layers; ++layer) {
+    AttentionOptions attention = options.attention;
+    if (!options.is_windowed(layer)) attention.window.reset();
     using Mixer = decltype(Block::mixer);
-    blocks_.push_back({options.is_recurrent(layer)
-                           ? Mixer(DeltaNet(loader, config, layer))
-                           : Mixer(Attention(loader, config, rope, layer, options.attention)),
-                       {loader, config, layer, options.mlp_norm}});
+    Mixer mixer = options.is_recurrent(layer)
+                      ? Mixer(DeltaNet(loader, config, layer))
+                      : Mixer(Attention(loader, config, rope, layer, attention));
+    const RmsNorm norm = load_norm(loader, layer, options.mlp_norm, config.width, config.epsilon);
+    if (options.experts) {
+      blocks_.push_back({std::move(mixer), Moe(loader, config, layer, norm, *options.experts)});
+    } else {
+      blocks_.push_back({std::move(mixer), Mlp(loader, layer, norm, config.width, config.hidden)});
+    }
   }
   if (loader.caches.empty()) settings.refuse(" has no layer of attention");
 
@@ -76,9 +99,10 @@ Transformer::Transformer(Loader& loader, const TransformerOptions& options) {
 at::Tensor Transformer::states(const Pass& pass, const at::Tensor& tokens) const {
   at::Tensor stream =
       gguf_embedding(tokens, pass[embedding_->weight], embedding_->type, pass.dtype);
+  const auto apply = [&](const auto& layer) { stream = layer(pass, stream); };
   for (const Block& block : blocks_) {
-    stream = std::visit([&](const auto& mixer) { return mixer(pass, stream); }, block.mixer);
-    stream = block.mlp(pass, stream);
+    std::visit(apply, block.mixer);
+    std::visit(apply, block.mlp);
   }
   return norm_(pass, stream);
 }

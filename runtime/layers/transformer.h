@@ -1,22 +1,25 @@
 // The usual decoder-only transformer: an embedding, blocks of attention (or a gated delta net) and
-// an MLP with a norm before each, a last norm, and a head that may be the embedding.
+// an MLP (or experts) with a norm before each, a last norm, and a head that may be the embedding.
 #pragma once
 
 #include <variant>
 
 #include "runtime/layers/attention.h"
 #include "runtime/layers/delta_net.h"
-#include "runtime/layers/mlp.h"
+#include "runtime/layers/moe.h"
 #include "runtime/models/network.h"
 
 namespace opkiln::runtime {
 
 struct TransformerOptions {
   bool has_interleaved_rope = false;
-  int64_t rotated_dims = 0;  // of each head; 0 for all
+  int64_t rotated_dims = 0;      // of each head; 0 for all
+  bool rounds_yarn_ramp = true;  // unless the file says
   AttentionOptions attention;
+  std::function<bool(int layer)> is_windowed = [](int) { return true; };  // if there is a window
   std::function<bool(int layer)> is_recurrent = [](int) { return false; };
   std::string mlp_norm = "ffn_norm";
+  std::optional<MoeOptions> experts;
   int64_t mtp_blocks = 0;  // the file's last blocks, which predict further tokens and are not read
 };
 
@@ -30,7 +33,7 @@ class Transformer : public Network {
  private:
   struct Block {
     std::variant<Attention, DeltaNet> mixer;
-    Mlp mlp;
+    std::variant<Mlp, Moe> mlp;
   };
 
   std::optional<Product> embedding_;

@@ -1,4 +1,4 @@
-// Llama 1 to 3, and the families that files name so: Mistral 7B, SmolLM, OpenLLaMA and others.
+// Llama 1 to 3, and the families that files name so: Mistral 7B, Mixtral, SmolLM and others.
 
 #include "runtime/layers/transformer.h"
 
@@ -10,6 +10,7 @@ std::unique_ptr<Network> make_llama(Loader& loader) {
   // Mistral's window is that of every layer.
   if (const int64_t window = loader.settings.count("attention.sliding_window", 0); window > 0)
     options.attention.window = window;
+  if (loader.settings.count("expert_count", 0) > 0) options.experts = MoeOptions();
   return std::make_unique<Transformer>(loader, options);
 }
 

@@ -4,9 +4,20 @@
 
 namespace opkiln {
 
+at::Tensor runtime::Network::load(const Recipe& recipe, const gguf::File& file,
+                                  at::TensorOptions like) const {
+  if (config.experts > 0 && like.device().is_cuda()) {
+    throw gguf::Error(
+        join(file.path(), " is a mixture of experts, which opkiln runs on the CPU only"));
+  }
+  return recipe.make(file, like);
+}
+
 std::shared_ptr<const runtime::Network> runtime::network_of(Settings settings) {
   static const std::map<std::string, std::unique_ptr<Network> (*)(Loader&)> makers{
-      {"llama", make_llama}, {"qwen2", make_qwen2}, {"qwen3", make_qwen3}, {"qwen35", make_qwen35}};
+      {"gpt-oss", make_gpt_oss}, {"llama", make_llama},   {"qwen2", make_qwen2},
+      {"qwen3", make_qwen3},     {"qwen35", make_qwen35}, {"qwen35moe", make_qwen35},
+      {"qwen3moe", make_qwen3}};
   const auto maker = makers.find(settings.architecture());
   if (maker == makers.end()) {
     std::string names;
@@ -42,7 +53,8 @@ Model Model::load(const std::string& path, at::Device device, std::optional<at::
               .dtype = dtype.value_or(device.is_cpu() ? at::kFloat : at::kBFloat16),
               .vocabulary = std::make_shared<Vocabulary>(file.header())};
   for (const runtime::Recipe& recipe : parts.network->recipes)
-    parts.weights.push_back(recipe.make(file, at::dtype(parts.dtype).device(device)));
+    parts.weights.push_back(
+        parts.network->load(recipe, file, at::dtype(parts.dtype).device(device)));
   return Model(std::move(parts));
 }
 

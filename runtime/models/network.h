@@ -15,6 +15,9 @@ class Network {
   virtual at::Tensor states(const Pass& pass, const at::Tensor& tokens) const = 0;
   virtual at::Tensor logits(const Pass& pass, const at::Tensor& states) const = 0;
 
+  // One of its weights, for activations like those.
+  at::Tensor load(const Recipe& recipe, const gguf::File& file, at::TensorOptions like) const;
+
   llm::Config config;
 
   // What it declared to its loader.
@@ -26,6 +29,7 @@ class Network {
 };
 
 // One for each file of this folder.
+std::unique_ptr<Network> make_gpt_oss(Loader& loader);
 std::unique_ptr<Network> make_llama(Loader& loader);
 std::unique_ptr<Network> make_qwen2(Loader& loader);
 std::unique_ptr<Network> make_qwen3(Loader& loader);

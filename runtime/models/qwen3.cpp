@@ -1,12 +1,13 @@
-// Qwen3, which normalizes each head of Q and K before RoPE.
+// Qwen3, dense or with experts, which normalizes each head of Q and K before RoPE.
 
 #include "runtime/layers/transformer.h"
 
 namespace opkiln::runtime {
 
 std::unique_ptr<Network> make_qwen3(Loader& loader) {
-  return std::make_unique<Transformer>(loader,
-                                       TransformerOptions{.attention = {.has_head_norms = true}});
+  TransformerOptions options{.attention = {.has_head_norms = true}};
+  if (loader.settings.architecture() == "qwen3moe") options.experts = MoeOptions();
+  return std::make_unique<Transformer>(loader, options);
 }
 
 }  // namespace opkiln::runtime

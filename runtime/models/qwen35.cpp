@@ -1,5 +1,5 @@
 // The text of Qwen 3.5 and its successors. Most layers are gated delta nets. The others attend,
-// with a gate on their result and RoPE on part of each head.
+// with a gate on their result and RoPE on part of each head. The MLPs may be experts.
 
 #include "runtime/layers/transformer.h"
 
@@ -17,6 +17,8 @@ std::unique_ptr<Network> make_qwen35(Loader& loader) {
   const int64_t blocks = settings.count("block_count");
   if (!listed.empty() && std::ssize(listed) != blocks)
     settings.refuse(" has ", listed.size(), " attention.recurrent_layers for ", blocks, " blocks");
+  std::optional<MoeOptions> experts;
+  if (settings.architecture() == "qwen35moe") experts = MoeOptions{.has_shared_expert = true};
   return std::make_unique<Transformer>(
       loader, TransformerOptions{.rotated_dims = settings.count("rope.dimension_count", 0),
                                  .attention = {.has_head_norms = true, .has_output_gate = true},
@@ -26,6 +28,7 @@ std::unique_ptr<Network> make_qwen35(Loader& loader) {
                                                              : listed[layer] != 0;
                                      },
                                  .mlp_norm = "post_attention_norm",
+                                 .experts = experts,
                                  .mtp_blocks = settings.count("nextn_predict_layers", 0)});
 }
 

@@ -46,9 +46,18 @@ Sequence checked_sequence(const Params& p, int index) {
   return sequence;
 }
 
-void store(const Params& p, int64_t place, const RowState& state) {
-  const float factor = state.normalizer();
-  p.lse[place] = state.lse();
+constexpr auto kExp = [](float x) { return std::exp(x); };
+
+void store(const Params& p, int64_t place, const RowState& state, bool is_query = true) {
+  SoftmaxState total = state;
+  float factor = 1;
+  if (p.sinks != nullptr && is_query) {
+    const SoftmaxState sink{p.sinks[place % p.heads()], 1};
+    factor = total.raise<1>({sink}, kExp);
+    total.add(sink, kExp);
+  }
+  factor *= total.normalizer();
+  p.lse[place] = total.lse();
   cpu::Floats::dispatch(p.dtype, [&]<class T>() {
     T* out = static_cast<T*>(p.out) + place * p.dim;
     for (int i = 0; i < p.dim; ++i) out[i] = T(state.acc[i] * factor);
@@ -56,9 +65,8 @@ void store(const Params& p, int64_t place, const RowState& state) {
 }
 
 void merge(RowState& state, const RowState& other, int dim) {
-  const auto exp = [](float x) { return std::exp(x); };
-  const float own = state.raise<1>({other}, exp);
-  const float added = state.add(other, exp);
+  const float own = state.raise<1>({other}, kExp);
+  const float added = state.add(other, kExp);
   for (int i = 0; i < dim; ++i) state.acc[i] = state.acc[i] * own + other.acc[i] * added;
 }
 
@@ -100,7 +108,8 @@ void merge_parts(const Params& p, const Work& work, RowState* parts) {
 void fill_stray_tokens(const Params& p) {
   cpu::for_each_stray_token(queries_of(p), [&](int token, bool is_padding) {
     const RowState state{{.row_sum = is_padding ? 0 : NAN}, {}};
-    for (int head = 0; head < p.heads(); ++head) store(p, token * p.heads() + head, state);
+    for (int head = 0; head < p.heads(); ++head)
+      store(p, token * p.heads() + head, state, /*is_query=*/false);
   });
 }
 

@@ -2,19 +2,25 @@
 #include <sys/mman.h>
 
 #include "kernels/gguf/cpu/cpu_tier.h"
+#include "kernels/gguf/cpu/grouped.h"
 #include "kernels/gguf/formats/split_q4_k.h"
 
 namespace opkiln::kernels::gguf {
 namespace {
 
+// Fewer values than this do not repay waking another thread.
+constexpr int64_t kGrain = 32768;
+
+template <class Params>
+void run_here(const Params& params, int64_t begin, int64_t end) {
+  cpu::dispatch_tier(cpu::best_tier(),
+                     [&]<cpu::Tier kTier>() { run_range<kTier>(params, begin, end); });
+}
+
 template <class Params>
 void run_in_parallel(const Params& params, int64_t items, int64_t values_per_item) {
-  // Fewer values than this do not repay waking another thread.
-  constexpr int64_t kGrain = 32768;
-  at::parallel_for(0, items, ceil_div(kGrain, values_per_item), [&](int64_t begin, int64_t end) {
-    cpu::dispatch_tier(cpu::best_tier(),
-                       [&]<cpu::Tier kTier>() { run_range<kTier>(params, begin, end); });
-  });
+  at::parallel_for(0, items, ceil_div(kGrain, values_per_item),
+                   [&](int64_t begin, int64_t end) { run_here(params, begin, end); });
 }
 
 // Faulting in a new result 4 KB at a time takes several times as long as computing it.
@@ -40,6 +46,23 @@ void run_cpu(const SplitDequantizeParams& params) {
 
 void run_cpu(const GemmParams& params) {
   run_in_parallel(params, params.weight.rows, params.rows * params.weight.columns);
+}
+
+// The weights' rows are laid end to end, each as long as its work, and threads take equal lengths.
+void run_cpu(std::span<const GemmParams> products) {
+  const auto work_of_row = [](const GemmParams& p) { return (p.rows + 1) * p.weight.columns; };
+  int64_t total = 0;
+  for (const GemmParams& p : products) total += p.weight.rows * work_of_row(p);
+  at::parallel_for(0, total, 2 * kGrain, [&](int64_t begin, int64_t end) {
+    for (const GemmParams& p : products) {
+      const auto row_at = [&](int64_t work) {
+        return min(ceil_div(max<int64_t>(work, 0), work_of_row(p)), p.weight.rows);
+      };
+      if (row_at(begin) < row_at(end)) run_here(p, row_at(begin), row_at(end));
+      begin -= p.weight.rows * work_of_row(p);
+      end -= p.weight.rows * work_of_row(p);
+    }
+  });
 }
 
 }  // namespace opkiln::kernels::gguf

@@ -130,6 +130,7 @@ def _choice_of(result: llm.Result, with_ids: bool) -> dict[str, Any]:
     choice = {"text": result.text, "finish": result.finish, "tokens": len(result.tokens)}
     extras = {
         "ids": with_ids and result.tokens,
+        "reasoning": result.reasoning,
         "error": result.error,
         "logprobs": result.logprobs,
         "top_logprobs": any(result.top_logprobs) and result.top_logprobs,

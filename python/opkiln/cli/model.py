@@ -143,6 +143,14 @@ class Model:
             while engine.busy:
                 for output in engine.step():
                     times.append(time.perf_counter())
+                    # Reasoning goes to standard error, and its last line ends before the answer.
+                    ends_reasoning = result.reasoning and output.text and not result.text
+                    print(
+                        output.reasoning,
+                        end="\n" * bool(ends_reasoning),
+                        file=sys.stderr,
+                        flush=True,
+                    )
                     result.extend(output)
                     print(output.text, end="", flush=True)
         finally:

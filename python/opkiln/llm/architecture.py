@@ -27,6 +27,9 @@ class Architecture:
     is_interleaved: bool
     """Whether the rows of Q and K are stored so that the pairs that rotate are neighbours."""
     window: int | None
+    experts: int
+    experts_per_token: int
+    expert_hidden: int
 
     def __init__(self, file: GgufFile) -> None:
         self.path = os.path.abspath(file.path)

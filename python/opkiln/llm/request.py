@@ -63,6 +63,7 @@ class Output(NamedTuple):
     logprob: float | None = None
     top_logprobs: dict[int, float] | None = None
     prompt_logprobs: list[float] | None = None
+    reasoning: str = ""
 
 
 @dataclass
@@ -79,6 +80,7 @@ class Result:
     logprobs: list[float] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     prompt_logprobs: list[float] = field(default_factory=list)
+    reasoning: str = ""
 
     @property
     def message(self) -> dict[str, str]:
@@ -87,6 +89,7 @@ class Result:
 
     def extend(self, output: Output) -> None:
         self.text += output.text
+        self.reasoning += output.reasoning
         self.finish, self.error = output.finish, output.error
         if output.token is not None:
             self.tokens.append(output.token)

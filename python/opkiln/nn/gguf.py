@@ -14,13 +14,14 @@ class PackedWeight(torch.nn.Module):
 
     weight: Tensor
     weight_type: Tensor
+    _ranks: tuple[int, ...] = (2, 3)  # a matrix, or one for each expert
 
     def __init__(self, data: Tensor, type: int) -> None:
         torch.nn.Module.__init__(self)  # A subclass may derive from a dense layer too.
         self.ggml_type = int(type)
         # The operator checks the type and the bytes, and knows how many values they make.
         self.shape = list(gguf_dequantize(data.to("meta"), self.ggml_type, torch.float32).shape)
-        if data.dim() != 2:
+        if data.dim() not in self._ranks:
             raise ValueError(
                 f"data must be [rows, bytes_per_row], but has shape {list(data.shape)}"
             )
@@ -50,6 +51,8 @@ class GgufLinear(PackedWeight):
 
     `scale` is a frozen factor for the weight, or for each of its rows. It stays float32.
     """
+
+    _ranks = (2,)
 
     def __init__(
         self, data: Tensor, type: int, bias: Tensor | None = None, scale: Tensor | None = None
@@ -88,6 +91,7 @@ class GgufEmbedding(PackedWeight):
     """
 
     like_result: Tensor
+    _ranks = (2,)
 
     def __init__(self, data: Tensor, type: int, dtype: torch.dtype | None = None) -> None:
         super().__init__(data, type)

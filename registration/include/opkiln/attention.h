@@ -19,7 +19,8 @@ OPKILN_API std::tuple<at::Tensor, at::Tensor> flash_attention_paged(
     std::optional<double> scale = std::nullopt, bool causal = true,
     std::optional<int64_t> window = std::nullopt, double softcap = 0, bool batch_invariant = false,
     std::optional<c10::SymInt> max_queries = std::nullopt, int64_t lookahead = 0,
-    const std::optional<at::Tensor>& gate = std::nullopt);
+    const std::optional<at::Tensor>& gate = std::nullopt,
+    const std::optional<at::Tensor>& sinks = std::nullopt);
 
 // A slot is page * page_size + offset. One that the caches lack is skipped.
 OPKILN_API void kv_cache_write(const at::Tensor& k_cache, const at::Tensor& v_cache,

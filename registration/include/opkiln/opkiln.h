@@ -9,6 +9,7 @@
 #include <opkiln/linear_attention.h>
 #include <opkiln/lora.h>
 #include <opkiln/matmul.h>
+#include <opkiln/moe.h>
 #include <opkiln/norm.h>
 #include <opkiln/optim.h>
 #include <opkiln/pooling.h>

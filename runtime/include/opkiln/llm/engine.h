@@ -62,6 +62,8 @@ struct Output {
   std::vector<std::pair<int64_t, float>> top_logprobs;
   // Of each token of the prompt after its first. They come with the first output of sample 0.
   std::vector<float> prompt_logprobs;
+  // What gpt-oss writes on its analysis channel, which is not in `text`.
+  std::string reasoning;
 };
 
 struct EngineOptions {

@@ -25,7 +25,10 @@ struct Config {
   double rope_base = 0;
   double rope_scale = 1;  // of the rotated queries and keys
   bool has_interleaved_rope = false;
-  std::optional<int64_t> window;
+  std::optional<int64_t> window;  // of the layers that have one
+  int64_t experts = 0;
+  int64_t experts_per_token = 0;
+  int64_t expert_hidden = 0;
 };
 
 // Copies share the weights. Any number of engines and threads may use one model.

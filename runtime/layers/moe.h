@@ -1,0 +1,29 @@
+// A mixture of experts in the place of an MLP, with its norm before and its residual after.
+#pragma once
+
+#include "runtime/layers/mlp.h"
+
+namespace opkiln::runtime {
+
+struct MoeOptions {
+  const char* activation = "silu";
+  bool has_shared_expert = false;  // which every token takes, under a sigmoid gate
+};
+
+class Moe {
+ public:
+  Moe(Loader& loader, const llm::Config& config, int layer, RmsNorm norm, MoeOptions options);
+
+  at::Tensor operator()(const Pass& pass, const at::Tensor& stream) const;
+
+ private:
+  RmsNorm norm_;
+  const char* activation_;
+  int64_t top_k_;
+  Product router_;
+  std::vector<Product> experts_;  // gate, up and down; or the first two as one, and down
+  std::optional<Mlp> shared_;
+  Weight shared_gate_;
+};
+
+}  // namespace opkiln::runtime
