@@ -13,7 +13,7 @@ import opkiln
 from opkiln import llm
 from py_tests.support.memory import no_memory_left
 from py_tests.support.tiny_models import tiny_model
-from py_tests.table import OPERATORS, operators_on
+from py_tests.table import operators_on
 from py_tests.table.row import Make, assert_same, tensors_of
 
 
