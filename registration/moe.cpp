@@ -50,7 +50,6 @@ struct MoeRoute : Derivative<MoeRoute, moe_route> {
   static variable_list forward(AutogradContext* context, const Tensor& logits, int64_t top_k,
                                bool renormalize) {
     const auto [weights, ids] = compute(logits, top_k, renormalize);
-    context->mark_non_differentiable({ids});
     context->save_for_backward({weights, ids, renormalize ? Tensor() : logits});
     context->saved_data["experts"] = logits.sym_size(1);
     return {weights, ids};

@@ -81,7 +81,8 @@ def _mlp_tensors(mlp, merges):
         tensors["ffn_gate_exps.weight"] = _packed(gate, Type.Q5_0)
         tensors["ffn_up_exps.weight"] = _packed(up, Type.Q4_1)
     if hasattr(mlp, "shared_expert"):
-        tensors["ffn_gate_inp_shexp.weight"] = mlp.shared_expert_gate.weight[0]
+        row = mlp.shared_expert_gate.weight  # Files have it with either rank.
+        tensors["ffn_gate_inp_shexp.weight"] = row[0] if merges else row
         for name in ("gate", "up", "down"):
             weight = getattr(mlp.shared_expert, f"{name}_proj").weight
             tensors[f"ffn_{name}_shexp.weight"] = _packed(weight, Type.Q5_0)

@@ -14,7 +14,8 @@ def check_route(result, logits, top_k, renormalize=True):
     torch.testing.assert_close(ids, expected)
     chosen = logits.detach().double().gather(1, ids)
     exact = chosen.softmax(1) if renormalize else logits.detach().double().softmax(1).gather(1, ids)
-    slack = 16 * torch.finfo(weights.dtype).eps
+    # In float64 the reference's own sum rounds as much as the operator's, at each of its terms.
+    slack = 16 * torch.finfo(weights.dtype).eps + logits.shape[1] ** 0.5 * 2**-52
     torch.testing.assert_close(weights.double(), exact, rtol=slack, atol=1e-30, equal_nan=True)
 
 
@@ -136,7 +137,7 @@ def _invalid_weight(make):
     yield {"data": data[0]}, r"data must be \[experts, rows, bytes_per_row\]"
     yield {"data": data[..., 1:]}, "a row of data must be whole Q5_0 blocks"
     yield {"type": 99}, "type must be one of"
-    yield {"scale": make.normal(5)}, "scale must have one value for each of the 5 x 11 rows"
+    yield {"scale": make.normal(5)}, r"scale must have one value for each of the 5 x \d+ rows"
 
 
 def _invalid_linear(make):

@@ -101,4 +101,4 @@ def fill_mlp(
         for name in ("gate", "up", "down"):
             setattr(mlp.shared_expert, f"{name}_proj", linear(f"{block}.ffn_{name}_shexp"))
         gate = parameter("ffn_gate_inp_shexp.weight")
-        mlp.shared_expert_gate.weight = torch.nn.Parameter(gate.detach()[None])
+        mlp.shared_expert_gate.weight = torch.nn.Parameter(gate.detach().view(1, -1))

@@ -67,8 +67,10 @@ Moe::Moe(Loader& loader, const llm::Config& config, int layer, RmsNorm norm, Moe
 
   const int64_t hidden = loader.settings.count("expert_shared_feed_forward_length", config.hidden);
   shared_.emplace(loader, layer, norm, config.width, hidden, /*is_shared_expert=*/true);
-  shared_gate_ = loader.floats(weight_name(layer, "shared_gate"),
-                               stored_name(layer, "ffn_gate_inp_shexp.weight"), {config.width});
+  const std::string gate = stored_name(layer, "ffn_gate_inp_shexp.weight");
+  const bool is_matrix = loader.settings.tensor(gate).shape.size() == 2;  // Converters differ.
+  shared_gate_ = loader.floats(weight_name(layer, "shared_gate"), gate,
+                               is_matrix ? Shape{1, config.width} : Shape{config.width});
 }
 
 Tensor Moe::operator()(const Pass& pass, const Tensor& stream) const {
@@ -80,7 +82,7 @@ Tensor Moe::operator()(const Pass& pass, const Tensor& stream) const {
                 top_k_);
   Tensor residual = stream;
   if (shared_) {
-    const Tensor gate = sigmoid_forward(gguf_linear(wide, pass[shared_gate_].unsqueeze(0), kF32));
+    const Tensor gate = sigmoid_forward(gguf_linear(wide, pass[shared_gate_].view({1, -1}), kF32));
     residual = (*shared_)(pass, stream, {}).mul(gate).add(stream).to(pass.dtype);
   }
 
