@@ -20,7 +20,7 @@ def _case(table: str, label: str, operator: str, arguments: dict[str, Any], stat
     arguments["state"] = arguments["state"][:batch].clone()
     arguments["slots"] = torch.randperm(batch).to(arguments["slots"])
     tensors = {name: each for name, each in arguments.items() if torch.is_tensor(each)}
-    size = bytes_of(*tensors.values(), tensors["state"], tensors.get("v", tensors.get("x")))
+    size = bytes_of(*tensors.values(), tensors["state"], tensors["v" if "v" in tensors else "x"])
     copies = copies_for(size // 2) if arguments["state"].is_cuda else 1
     inputs = [
         arguments | {name: each.clone() for name, each in tensors.items()} for _ in range(copies)

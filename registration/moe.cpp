@@ -149,9 +149,9 @@ Tensor record_experts(const Tensor& x, const Tensor& ids, const Tensor& weights,
 }
 
 // Unquantized data may come as floats, and must not be cast.
-Tensor linear_in_lower_precision(const Tensor& x, const Tensor& data, int64_t type,
-                                 const Tensor& ids, const std::optional<Tensor>& bias,
-                                 const std::optional<Tensor>& scale) {
+Tensor expert_linear_in_lower_precision(const Tensor& x, const Tensor& data, int64_t type,
+                                        const Tensor& ids, const std::optional<Tensor>& bias,
+                                        const std::optional<Tensor>& scale) {
   const LowerPrecision cast(at::kCPU);
   return opkiln::gguf_expert_linear(cast(x), data, type, ids, cast(bias), scale);
 }
@@ -181,7 +181,7 @@ void register_moe(torch::Library& library) {
                                   "Tensor? bias=None, Tensor? scale=None) -> Tensor",
                                   ExpertLinear::kernel());
   library.impl("gguf_expert_linear",
-               torch::dispatch(c10::DispatchKey::AutocastCPU, &linear_in_lower_precision));
+               torch::dispatch(c10::DispatchKey::AutocastCPU, &expert_linear_in_lower_precision));
   define<ops::gguf_expert_linear_backward>(
       library,
       "gguf_expert_linear_backward(Tensor grad_output, Tensor data, int type, Tensor ids, "

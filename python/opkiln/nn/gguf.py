@@ -80,7 +80,7 @@ class GgufLinear(PackedWeight):
         bias: Tensor | None = self.bias
         if bias is not None:
             bias = bias.to(x.dtype)
-        scale: Tensor | None = self.scale
+        scale: Tensor | None = self.scale  # type: ignore[assignment]
         return gguf_linear(x, self.weight, self.ggml_type, bias, scale)
 
 
