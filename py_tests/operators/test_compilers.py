@@ -41,10 +41,16 @@ def test_opcheck(row, device):
         torch.library.opcheck(row.op, tuple(leading), ordered)
 
 
+@pytest.fixture
+def state_rows_stand_alone(row):
+    """Dynamo would tie the 3 rows of a convolution's state to the first batch of 3."""
+    with torch.fx.experimental._config.patch(use_duck_shape=row.name != "causal_conv1d"):
+        yield
+
+
 @each_operator()
-def test_compiles_once_for_all_sizes(row, device, monkeypatch):
-    if row.name == "causal_conv1d":  # Dynamo would tie its state's 3 rows to the first batch of 3.
-        monkeypatch.setattr("torch.fx.experimental._config.use_duck_shape", False)
+@pytest.mark.usefixtures("state_rows_stand_alone")
+def test_compiles_once_for_all_sizes(row, device):
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(row.function, backend=counter, fullgraph=True, dynamic=True)
     counts = set()  # A float argument makes the first call reach the back end twice.
