@@ -20,9 +20,11 @@ def main() -> None:
     parser.add_argument("--context", type=int, default=512, help="the tokens in a chunk")
     parser.add_argument("--chunks", type=int, help="at most this many")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--float8", action="store_true", help="with a cache of 8 bits")
     options = parser.parse_args()
 
-    engine, size = llm.Engine(llm.Decoder(options.model, options.device)), options.context
+    decoder, size = llm.Decoder(options.model, options.device), options.context
+    engine = llm.Engine(decoder, cache_dtype=torch.float8_e4m3fn if options.float8 else None)
     text = options.text.read_text(encoding="utf-8-sig")
     tokens = engine.tokenizer.encode(text, split_special_tokens=True)
     # If the model wants a start token, it takes the place of each chunk's first.

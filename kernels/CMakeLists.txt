@@ -10,6 +10,7 @@ set(cpu_sources
   gguf/plan/gemv.cpp
   gguf/plan/route.cpp
   kv_cache/cpu.cpp
+  kv_cache/float8.cpp
   linear_attention/cpu/run.cpp
   matmul/plan.cpp
   moe/cpu.cpp

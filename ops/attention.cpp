@@ -14,6 +14,7 @@ namespace {
 
 using at::Tensor;
 using kernels::attention::kMaxCount;
+using kernels::attention::kMaxCudaDims;
 using kernels::attention::kMaxDims;
 
 constexpr Operator kOp{"flash_attention_paged"};
@@ -23,6 +24,9 @@ void check_heads(const Tensor& q, const Tensor& k_cache) {
   TORCH_SYM_CHECK((dim % 8).sym_eq(0) & dim.sym_ge(8) & dim.sym_le(kMaxDims), kOp,
                   "the head size must be a multiple of 8 up to ", kMaxDims, ", but q has shape ",
                   q.sym_sizes());
+  TORCH_CHECK_NOT_IMPLEMENTED(!q.is_cuda() || dim <= kMaxCudaDims, kOp,
+                              "on CUDA the head size must be at most ", kMaxCudaDims,
+                              ", but q has shape ", q.sym_sizes());
   TORCH_SYM_CHECK(k_cache.sym_size(3).sym_eq(dim), kOp,
                   "k_cache must have the head size of q, but their shapes are ",
                   k_cache.sym_sizes(), " and ", q.sym_sizes());
@@ -62,14 +66,16 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
     const Tensor& seq_lens, const std::optional<Tensor>& cu_seqlens_q, std::optional<double> scale,
     bool causal, std::optional<int64_t> window, double softcap, bool batch_invariant,
     std::optional<c10::SymInt> max_queries, int64_t lookahead, const std::optional<Tensor>& gate,
-    const std::optional<Tensor>& sinks) {
+    const std::optional<Tensor>& sinks, const std::optional<Tensor>& k_scale,
+    const std::optional<Tensor>& v_scale) {
+  const CacheScales scales(k_scale, v_scale);
   const Tensor offsets = cu_seqlens_q.value_or(Tensor());
   const bool is_ragged = offsets.defined();
   check_float(kOp, "q", q);
   check_rank(kOp, "q", q, is_ragged ? 3 : 4,
              is_ragged ? "[tokens, heads, dim] with cu_seqlens_q"
                        : "[batch, q_len, heads, dim] without cu_seqlens_q");
-  check_caches(kOp, k_cache, v_cache, {"q", q});
+  check_caches(kOp, k_cache, v_cache, {"q", q}, scales);
   check_heads(q, k_cache);
   check_rank(kOp, "seq_lens", seq_lens, 1, "[batch]");
   const c10::SymInt batch = is_ragged ? seq_lens.sym_size(0) : q.sym_size(0);
@@ -113,6 +119,9 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
   const int64_t tokens = queries.size(0);
   const int64_t query_limit = max_queries.has_value() ? max_queries->expect_int() : tokens;
   const Tensor sink_logits = has_sinks ? sinks->to(at::kFloat).contiguous() : Tensor();
+  const bool is_scaled = is_float8(k_cache);
+  const Tensor k_scales = is_scaled ? scale_by_head(scales.k, k_cache) : Tensor();
+  const Tensor v_scales = is_scaled ? scale_by_head(scales.v, v_cache) : Tensor();
   run_on(q.device(),
          kernels::attention::Params{
              .dtype = dtype_of(q),
@@ -140,7 +149,9 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
              .batch_invariant = batch_invariant,
              .sinks = has_sinks ? sink_logits.const_data_ptr<float>() : nullptr,
              .out = out.mutable_data_ptr(),
-             .lse = lse.mutable_data_ptr<float>()});
+             .lse = lse.mutable_data_ptr<float>(),
+             .k_scales = is_scaled ? k_scales.const_data_ptr<float>() : nullptr,
+             .v_scales = is_scaled ? v_scales.const_data_ptr<float>() : nullptr});
   return {is_gated ? sigmoid_mul(*gate, out) : out, lse};
 }
 

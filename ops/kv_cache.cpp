@@ -1,7 +1,11 @@
 #include "ops/kv_cache.h"
 
+#include <ATen/ops/empty.h>
+#include <ATen/ops/ones.h>
+
 #include <algorithm>
 
+#include "kernels/kv_cache/float8.h"
 #include "ops/attention.h"
 #include "ops/backend.h"
 #include "ops/mutation.h"
@@ -33,10 +37,31 @@ void check_sources(Operator op, const Tensor& cache, const Tensor& k, const Tens
   check_same_shape(op, {"v", v}, {"k", k});
 }
 
-void write(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k, const Tensor& v,
-           const Tensor& slots) {
-  if (has_work(k) && has_work(k_cache))
-    run_on(k.device(), PreparedWrite(k_cache, v_cache, k, v, slots).params);
+Tensor as_float8(const Tensor& source, const Tensor& scale, const Tensor& cache) {
+  const Tensor x = readable_heads(source);
+  const Tensor scales = scale_by_head(scale, cache);
+  Tensor out = at::empty(x.sizes(), cache.options());
+  run_cpu(kernels::kv_cache::Float8Rounding{.dtype = dtype_of(x),
+                                            .x = vectors_of(x),
+                                            .tokens = x.size(0),
+                                            .heads = x.size(1),
+                                            .dim = x.size(2),
+                                            .scales = scales.const_data_ptr<float>(),
+                                            .out = static_cast<uint8_t*>(out.mutable_data_ptr())});
+  return out;
+}
+
+void check_scales(Operator op, const CacheScales& scales, const Tensor& cache) {
+  for (const Named scale : {Named{"k_scale", scales.k}, Named{"v_scale", scales.v}}) {
+    if (!scale.tensor.defined()) continue;
+    TORCH_CHECK(is_float8(cache), op, scale.name, " needs a float8_e4m3fn cache");
+    check_dtype(op, scale.name, scale.tensor.scalar_type(), {at::kFloat});
+    check_same_device(op, scale, {"the cache", cache});
+    TORCH_CHECK(
+        scale.tensor.dim() == 0 || have_same_sizes(scale.tensor.sym_sizes(), {cache.sym_size(2)}),
+        op, scale.name, " must have shape [] or [", cache.sym_size(2),
+        "], for the KV heads, but has ", scale.tensor.sym_sizes());
+  }
 }
 
 // The buffer as [2, pages, page_size, kv_heads, dim].
@@ -64,7 +89,12 @@ Tensor in_standard_order(const Tensor& kv_cache, std::string_view layout) {
 }
 
 void check_cache(Operator op, Named cache, Named like) {
-  check_same_dtype(op, cache, like);
+  if (is_float8(cache.tensor)) {
+    TORCH_CHECK_NOT_IMPLEMENTED(!cache.tensor.is_cuda(), op, cache.name,
+                                " is float8, for which there is no CUDA kernel");
+  } else {
+    check_same_dtype(op, cache, like);
+  }
   check_same_device(op, cache, like);
   const Tensor& tensor = cache.tensor;
   TORCH_SYM_CHECK(tensor.sym_stride(-1).sym_eq(1) | tensor.sym_size(-1).sym_le(1) |
@@ -76,11 +106,19 @@ void check_cache(Operator op, Named cache, Named like) {
 
 }  // namespace
 
-void check_caches(Operator op, const Tensor& k_cache, const Tensor& v_cache, Named like) {
+Tensor scale_by_head(const Tensor& scale, const Tensor& cache) {
+  return scale.defined() ? scale.expand({cache.size(2)}).contiguous()
+                         : at::ones({cache.size(2)}, cache.options().dtype(at::kFloat));
+}
+
+void check_caches(Operator op, const Tensor& k_cache, const Tensor& v_cache, Named like,
+                  const CacheScales& scales) {
   check_rank(op, "k_cache", k_cache, 4, "[pages, page_size, kv_heads, dim]");
   check_same_shape(op, {"v_cache", v_cache}, {"k_cache", k_cache});
   check_cache(op, {"k_cache", k_cache}, like);
   check_cache(op, {"v_cache", v_cache}, like);
+  check_same_dtype(op, {"v_cache", v_cache}, {"k_cache", k_cache});
+  check_scales(op, scales, k_cache);
 }
 
 kernels::kv_cache::Cache cache_of(const Tensor& cache) {
@@ -94,9 +132,9 @@ kernels::Vectors vectors_of(const Tensor& tensor) {
 }
 
 void check_write(Operator op, const Tensor& k_cache, const Tensor& v_cache, const Tensor& k,
-                 const Tensor& v, const Tensor& slots) {
+                 const Tensor& v, const Tensor& slots, const CacheScales& scales) {
   check_float(op, "k", k);
-  check_caches(op, k_cache, v_cache, {"k", k});
+  check_caches(op, k_cache, v_cache, {"k", k}, scales);
   check_sources(op, k_cache, k, v, slots);
   check_elements_distinct(op, {"k_cache", k_cache});
   check_elements_distinct(op, {"v_cache", v_cache});
@@ -126,24 +164,39 @@ PreparedWrite::PreparedWrite(const Tensor& k_cache, const Tensor& v_cache, const
              .pages = k_cache.size(0),
              .page_size = k_cache.size(1)} {}
 
+void write_checked(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k, const Tensor& v,
+                   const Tensor& slots, const CacheScales& scales) {
+  if (!has_work(k) || !has_work(k_cache)) return;
+  const bool rounds = is_float8(k_cache);
+  run_on(k.device(), PreparedWrite(k_cache, v_cache, rounds ? as_float8(k, scales.k, k_cache) : k,
+                                   rounds ? as_float8(v, scales.v, v_cache) : v, slots)
+                         .params);
+}
+
 void kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k, const Tensor& v,
-                    const Tensor& slots) {
-  check_write(kWrite, k_cache, v_cache, k, v, slots);
+                    const Tensor& slots, const std::optional<Tensor>& k_scale,
+                    const std::optional<Tensor>& v_scale) {
+  const CacheScales scales(k_scale, v_scale);
+  check_write(kWrite, k_cache, v_cache, k, v, slots, scales);
   mark_changed(k_cache);
   mark_changed(v_cache);
-  write(k_cache, v_cache, k, v, slots);
+  write_checked(k_cache, v_cache, k, v, slots, scales);
 }
 
 void kv_cache_write_combined(const Tensor& kv_cache, const Tensor& k, const Tensor& v,
-                             const Tensor& slots, std::string_view layout) {
+                             const Tensor& slots, std::string_view layout,
+                             const std::optional<Tensor>& k_scale,
+                             const std::optional<Tensor>& v_scale) {
+  const CacheScales scales(k_scale, v_scale);
   check_float(kWrite, "k", k);
   const Tensor pair = in_standard_order(kv_cache, layout);
   check_cache(kWrite, {"kv_cache", kv_cache}, {"k", k});
   const Tensor k_cache = pair.select(0, 0);
+  check_scales(kWrite, scales, k_cache);
   check_sources(kWrite, k_cache, k, v, slots);
   check_elements_distinct(kWrite, {"kv_cache", kv_cache});
   mark_changed(kv_cache);
-  write(k_cache, pair.select(0, 1), k, v, slots);
+  write_checked(k_cache, pair.select(0, 1), k, v, slots, scales);
 }
 
 }  // namespace opkiln::ops

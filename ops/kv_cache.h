@@ -7,14 +7,32 @@
 
 namespace opkiln::ops {
 
-// `like` gives the dtype and the device.
-void check_caches(Operator op, const at::Tensor& k_cache, const at::Tensor& v_cache, Named like);
+inline bool is_float8(const at::Tensor& cache) { return cache.scalar_type() == at::kFloat8_e4m3fn; }
+
+// The factors of float8 caches, as they were given. Either may be undefined, for 1.
+struct CacheScales {
+  CacheScales(const std::optional<at::Tensor>& k_scale, const std::optional<at::Tensor>& v_scale)
+      : k(k_scale.value_or(at::Tensor())), v(v_scale.value_or(at::Tensor())) {}
+
+  at::Tensor k;
+  at::Tensor v;
+};
+
+// Dense, with a value for each of the cache's heads.
+at::Tensor scale_by_head(const at::Tensor& scale, const at::Tensor& cache);
+
+// `like` gives the device, and the dtype unless the caches are float8.
+void check_caches(Operator op, const at::Tensor& k_cache, const at::Tensor& v_cache, Named like,
+                  const CacheScales& scales);
 
 kernels::kv_cache::Cache cache_of(const at::Tensor& cache);
 kernels::Vectors vectors_of(const at::Tensor& tensor);
 
 void check_write(Operator op, const at::Tensor& k_cache, const at::Tensor& v_cache,
-                 const at::Tensor& k, const at::Tensor& v, const at::Tensor& slots);
+                 const at::Tensor& k, const at::Tensor& v, const at::Tensor& slots,
+                 const CacheScales& scales);
+void write_checked(const at::Tensor& k_cache, const at::Tensor& v_cache, const at::Tensor& k,
+                   const at::Tensor& v, const at::Tensor& slots, const CacheScales& scales);
 
 // [..., heads, dim] as [tokens, heads, dim], copied unless it is dense in dim and apart from
 // `written`.

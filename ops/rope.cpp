@@ -85,9 +85,11 @@ Tensor rope_kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const T
                            const Tensor& k, const Tensor& v, const Tensor& slots,
                            const Tensor& positions, const Tensor& frequencies, bool interleaved,
                            const std::optional<Tensor>& q_norm, const std::optional<Tensor>& k_norm,
-                           double epsilon) {
+                           double epsilon, const std::optional<Tensor>& k_scale,
+                           const std::optional<Tensor>& v_scale) {
+  const CacheScales scales(k_scale, v_scale);
   const Operator op{"rope_kv_cache_write"};
-  check_write(op, k_cache, v_cache, k, v, slots);
+  check_write(op, k_cache, v_cache, k, v, slots, scales);
   check_rotation(op, {"q", q}, positions, frequencies);
   check_same_dtype(op, {"q", q}, {"k", k});
   check_same_device(op, {"q", q}, {"k", k});
@@ -105,6 +107,15 @@ Tensor rope_kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const T
 
   Tensor out = at::empty_symint(q.sym_sizes(), q.options());
   if (!has_work(out) && !has_work(k)) return out;
+  if (is_float8(k_cache)) {
+    const auto rotated = [&](const Tensor& heads, const Tensor& weight) {
+      return ops::rope(weight.defined() ? ops::rms_norm(heads, weight, epsilon) : heads, positions,
+                       frequencies, interleaved);
+    };
+    out = rotated(q, q_weight);
+    write_checked(k_cache, v_cache, rotated(k, k_weight), v, slots, scales);
+    return out;
+  }
   const PreparedWrite write(k_cache, v_cache, k, v, slots);
   Rotation rotation(out, readable_heads(q, {k_cache, v_cache}), positions, frequencies, interleaved,
                     write.params);
@@ -113,7 +124,7 @@ Tensor rope_kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const T
     if (!q.is_cuda() || q_weight.dtype() != k_weight.dtype() || !rotation.params.can_normalize()) {
       return ops::rope_kv_cache_write(k_cache, v_cache, ops::rms_norm(q, q_weight, epsilon),
                                       ops::rms_norm(k, k_weight, epsilon), v, slots, positions,
-                                      frequencies, interleaved, {}, {}, epsilon);
+                                      frequencies, interleaved, {}, {}, epsilon, {}, {});
     }
     weights = {aligned_dense(q_weight), aligned_dense(k_weight)};
     rotation.params.q_norm = weights[0].const_data_ptr();

@@ -11,6 +11,8 @@ at::Tensor rope_kv_cache_write(const at::Tensor& k_cache, const at::Tensor& v_ca
                                const at::Tensor& slots, const at::Tensor& positions,
                                const at::Tensor& frequencies, bool interleaved,
                                const std::optional<at::Tensor>& q_norm,
-                               const std::optional<at::Tensor>& k_norm, double epsilon);
+                               const std::optional<at::Tensor>& k_norm, double epsilon,
+                               const std::optional<at::Tensor>& k_scale,
+                               const std::optional<at::Tensor>& v_scale);
 
 }  // namespace opkiln::ops

@@ -22,10 +22,11 @@ Tensor rope_kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const T
                            const Tensor& k, const Tensor& v, const Tensor& slots,
                            const Tensor& positions, const Tensor& frequencies, bool interleaved,
                            const std::optional<Tensor>& q_norm, const std::optional<Tensor>& k_norm,
-                           double epsilon) {
+                           double epsilon, const std::optional<Tensor>& k_scale,
+                           const std::optional<Tensor>& v_scale) {
   return call<ops::rope_kv_cache_write>("opkiln::rope_kv_cache_write", k_cache, v_cache, q, k, v,
                                         slots, positions, frequencies, interleaved, q_norm, k_norm,
-                                        epsilon);
+                                        epsilon, k_scale, v_scale);
 }
 
 namespace registration {
@@ -77,7 +78,8 @@ void register_rope(torch::Library& library) {
       library,
       "rope_kv_cache_write(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor q, Tensor k, Tensor v, "
       "Tensor slots, Tensor positions, Tensor frequencies, bool interleaved=False, "
-      "Tensor? q_norm=None, Tensor? k_norm=None, float epsilon=1e-06) -> Tensor");
+      "Tensor? q_norm=None, Tensor? k_norm=None, float epsilon=1e-06, Tensor? k_scale=None, "
+      "Tensor? v_scale=None) -> Tensor");
 }
 
 }  // namespace registration

@@ -25,20 +25,26 @@ add_runtime_part(opkiln_runtime
   engine/sequence.cpp
   engine/states.cpp
   engine/text.cpp
+  engine/windows.cpp
   gguf/file.cpp
   gguf/loader.cpp
   gguf/mapping.cpp
   gguf/settings.cpp
   layers/attention.cpp
+  layers/config.cpp
   layers/delta_net.cpp
+  layers/embedding.cpp
   layers/linear.cpp
   layers/mlp.cpp
   layers/moe.cpp
   layers/rope.cpp
   layers/transformer.cpp
+  models/gemma3.cpp
+  models/gemma4.cpp
   models/gpt_oss.cpp
   models/llama.cpp
   models/network.cpp
+  models/phi3.cpp
   models/qwen2.cpp
   models/qwen3.cpp
   models/qwen35.cpp)

@@ -9,7 +9,8 @@
 
 namespace opkiln::kernels::attention {
 
-inline constexpr int kMaxDims = 256;
+inline constexpr int kMaxDims = 512;
+inline constexpr int kMaxCudaDims = 256;
 // Of tokens times heads, sequences, pages and a sequence's keys. The difference of two fits an int.
 inline constexpr int kMaxCount = 1 << 30;
 
@@ -46,6 +47,9 @@ struct Params {
   void* out;  // dense, at a multiple of 16
   float* lse;
   void* workspace = nullptr;
+  // CPU alone. With these the caches are float8 (e4m3), and have a factor for each KV head.
+  const float* k_scales = nullptr;
+  const float* v_scales = nullptr;
 
   OPKILN_HOST_DEVICE int heads() const { return kv_heads * group; }
   OPKILN_HOST_DEVICE bool is_ragged() const { return offsets.is_given(); }

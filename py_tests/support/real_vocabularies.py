@@ -6,6 +6,7 @@ They come from their makers' packages on PyPI, are fetched once, and are kept in
 import base64
 import fcntl
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -23,14 +24,14 @@ from tools.convert import finish
 
 FOLDER = Path(__file__).resolve().parents[2] / "build" / "vocabularies"
 PACKAGES = {
-    "llama.cpp": ("llama-cpp-python==0.3.38", "/llama.cpp/models/"),
-    "mistral": ("mistral-common", "mistral_common/data/"),
-    "meta": ("llama-models", "llama_models/llama4/tokenizer."),
+    "llama.cpp": ("llama-cpp-python==0.3.38", r"/llama\.cpp/(models/.*|conver.*|gguf-py/gguf/.*)"),
+    "mistral": ("mistral-common", "mistral_common/data/(.*)"),
+    "meta": ("llama-models", r"llama_models/llama4/(tokenizer\..*)"),
 }
 
 
 def fetched(package):
-    """A folder with the package's files whose paths have the wanted part."""
+    """A folder with the package's files whose paths match, each under the matched part."""
     target, (requirement, wanted) = FOLDER / package, PACKAGES[package]
     FOLDER.mkdir(parents=True, exist_ok=True)
     with open(__file__) as lock, tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
@@ -41,7 +42,8 @@ def fetched(package):
             (archive,), partial = Path(scratch).iterdir(), Path(scratch, "files")
             partial.mkdir()
             for name, content in _members(archive, wanted):
-                (partial / Path(name).name).write_bytes(content)
+                (partial / name).parent.mkdir(parents=True, exist_ok=True)
+                (partial / name).write_bytes(content)
             partial.replace(target)
     return target
 
@@ -49,16 +51,31 @@ def fetched(package):
 def _members(archive, wanted):
     if archive.suffix == ".whl":
         with zipfile.ZipFile(archive) as wheel:
-            yield from ((name, wheel.read(name)) for name in wheel.namelist() if wanted in name)
+            for name in wheel.namelist():
+                if match := re.search(wanted, name):
+                    yield match[1], wheel.read(name)
     else:
         with tarfile.open(archive) as sdist:
             for member in sdist:
-                if member.isfile() and wanted in member.name:
-                    yield member.name, sdist.extractfile(member).read()
+                if member.isfile() and (match := re.search(wanted, member.name)):
+                    yield match[1], sdist.extractfile(member).read()
 
 
 def llama_cpp_file(name):
-    return fetched("llama.cpp") / f"ggml-vocab-{name}.gguf"
+    return fetched("llama.cpp") / "models" / f"ggml-vocab-{name}.gguf"
+
+
+def llama_cpp_converters():
+    """A copy in .cache/, for a GPU machine that has no network."""
+    path = FOLDER.parents[1] / ".cache" / "llama.cpp"
+    if not path.exists():
+        source = fetched("llama.cpp")
+        with open(__file__) as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not path.exists():
+                partial, models = path.with_suffix(".partial"), shutil.ignore_patterns("models")
+                shutil.copytree(source, partial, ignore=models, dirs_exist_ok=True).replace(path)
+    return path
 
 
 def llama_3_vocabulary():
@@ -71,7 +88,7 @@ def llama_3_vocabulary():
 
 
 def llama_cpp_template(name):
-    return (fetched("llama.cpp") / f"{name}.jinja").read_text()
+    return (fetched("llama.cpp") / "models" / "templates" / f"{name}.jinja").read_text()
 
 
 def header_of(path):

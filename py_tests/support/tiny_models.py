@@ -149,6 +149,16 @@ def logits_in_pieces(decoder, tokens, ends, call=None):
     return torch.stack(logits, 1).float().cpu()
 
 
+def assert_scores_match(model, results):
+    """Each reply's log-probabilities against one pass of transformers over all its tokens."""
+    for result in results:
+        assert result.error is None
+        tokens, first = torch.tensor([*result.prompt, *result.tokens]), len(result.prompt)
+        scores = model(tokens[None, :-1]).logits[0].log_softmax(1).gather(1, tokens[1:, None])
+        ours = torch.tensor(result.logprobs)
+        torch.testing.assert_close(ours, scores[first - 1 :, 0], rtol=0, atol=5e-4)
+
+
 def prompts(*lengths):
     return [torch.randint(300, (length,)).tolist() for length in lengths]
 

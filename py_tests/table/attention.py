@@ -40,6 +40,7 @@ def _invalid_caches(make, like):
         {"k_cache": cache, "v_cache": cache.half()},
         rf"v_cache must have the dtype of {like} \(float32\), but is float16",
     )
+    yield {"v_scale": make.normal(2)}, "v_scale needs a float8_e4m3fn cache"
     yield (
         {"k_cache": make.normal(8, 4, 8, 2).mT, "v_cache": cache},
         "k_cache is never copied, so its last stride must be 1",
@@ -57,8 +58,8 @@ def _invalid_attention(make):
     yield {"cu_seqlens_q": make.integers(5)}, r"q must be \[tokens, heads, dim\] with"
     yield {"q": make.normal(4, 2, 4, 8).double()}, "q must be .*float32, but is float64"
     yield {"q": make.normal(4, 2, 4, 16)}, "k_cache must have the head size of q"
-    for dim in (0, 12, 264):
-        yield shaped(4, 8, 4, 2, dim), "head size must be a multiple of 8 up to 256"
+    for dim in (0, 12, 520):
+        yield shaped(4, 8, 4, 2, dim), "head size must be a multiple of 8 up to 512"
     yield shaped(5, 8, 4, 2, 8), "q's heads must be a multiple of k_cache's, but they are 5 and 2"
     yield shaped(4, 8, 0, 2, 8), "page size and a number of KV heads of at least 1"
     yield shaped(4, 8, 4, 0, 8), "page size and a number of KV heads of at least 1"

@@ -1,4 +1,7 @@
-"""Attention over a paged cache, for inference. Caches are [pages, page_size, kv_heads, dim]."""
+"""Attention over a paged cache, for inference. Caches are [pages, page_size, kv_heads, dim].
+
+On the CPU they may be float8_e4m3fn, and then hold each key and value over its scale.
+"""
 
 import torch
 from torch import Tensor
@@ -20,6 +23,8 @@ def flash_attention_paged(
     lookahead: int = 0,
     gate: Tensor | None = None,
     sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the result and its log-sum-exp.
 
@@ -43,16 +48,36 @@ def flash_attention_paged(
         lookahead=lookahead,
         gate=gate,
         sinks=sinks,
+        k_scale=k_scale,
+        v_scale=v_scale,
     )
 
 
-def kv_cache_write(k_cache: Tensor, v_cache: Tensor, k: Tensor, v: Tensor, slots: Tensor) -> None:
+def kv_cache_write(
+    k_cache: Tensor,
+    v_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> None:
     """Stores each token at slot page * page_size + offset. Slots out of range are skipped."""
-    torch.ops.opkiln.kv_cache_write(k_cache, v_cache, k, v, slots=slots)
+    torch.ops.opkiln.kv_cache_write(
+        k_cache, v_cache, k, v, slots=slots, k_scale=k_scale, v_scale=v_scale
+    )
 
 
 def kv_cache_write_combined(
-    kv_cache: Tensor, k: Tensor, v: Tensor, slots: Tensor, layout: str
+    kv_cache: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+    layout: str,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> None:
     """The same for one buffer that holds both, whose axes `layout` names, such as "P2NHD"."""
-    torch.ops.opkiln.kv_cache_write(kv_cache, k, v, slots, layout=layout)
+    torch.ops.opkiln.kv_cache_write(
+        kv_cache, k, v, slots, layout=layout, k_scale=k_scale, v_scale=v_scale
+    )

@@ -64,6 +64,11 @@ class GgufFile:
         with reading():
             return tuple(self._native.type_and_shape(name)[1])
 
+    def type_and_bytes(self, name: str) -> tuple[str, int]:
+        """The name of the tensor's ggml type, and its size in the file."""
+        with reading():
+            return self._native.type_and_bytes(name)
+
     def packed(self, name: str, device: Device = "cpu") -> PackedTensor:
         """The tensor's bytes as uint8 [..., bytes_per_row], and its ggml type."""
         with reading():

@@ -115,6 +115,8 @@ def from_gguf(
     """
     file = GgufFile(path)
     shape = Architecture(file)
+    if shape.name.startswith(("gemma", "mistral3", "phi3", "qwen3vl")):
+        raise ValueError(f"{file.path}: from_gguf does not load {shape.name}")
     dtype = dtype or default_dtype(device)
     model = _empty_model(file, shape)
 

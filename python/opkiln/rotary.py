@@ -27,6 +27,8 @@ def rope_kv_cache_write(
     q_norm: Tensor | None = None,
     k_norm: Tensor | None = None,
     epsilon: float = 1e-6,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
 ) -> Tensor:
     """Returns rope(q), and stores rope(k) and v as kv_cache_write does. For inference."""
     return torch.ops.opkiln.rope_kv_cache_write(
@@ -42,4 +44,6 @@ def rope_kv_cache_write(
         q_norm,
         k_norm,
         epsilon,
+        k_scale,
+        v_scale,
     )

@@ -112,6 +112,7 @@ llm::Adapter assemble(const llm::Model& model, const LoraUpdates& updates, RowOr
       a = reordered(a.t(), target.column_order).t();
       b = reordered(b, target.row_order);
     }
+    if (rank > 0) b = reordered(b, target.loaded_order);
     sites[target.site].a.narrow(0, first, rank).copy_(a);
     sites[target.site]
         .b

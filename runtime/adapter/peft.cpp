@@ -57,6 +57,10 @@ std::string gguf_name_of(std::string_view module) {
       {"self_attn.k_proj", "attn_k"},
       {"self_attn.v_proj", "attn_v"},
       {"self_attn.o_proj", "attn_output"},
+      {"self_attn.qkv_proj", "attn_qkv"},
+      {"mlp.gate_up_proj", "ffn_up"},
+      {"per_layer_input_gate", "inp_gate"},
+      {"per_layer_projection", "proj"},
       {"mlp.gate_proj", "ffn_gate"},
       {"mlp.up_proj", "ffn_up"},
       {"mlp.down_proj", "ffn_down"},
@@ -69,9 +73,10 @@ std::string gguf_name_of(std::string_view module) {
       {"mlp.shared_expert.up_proj", "ffn_up_shexp"},
       {"mlp.shared_expert.down_proj", "ffn_down_shexp"}};
   if (module == "lm_head") return "output.weight";
-  for (const std::string_view wrapper : {"model.", "language_model."}) {
+  for (const std::string_view wrapper : {"model.", "language_model.", "model."}) {
     if (module.starts_with(wrapper)) module.remove_prefix(wrapper.size());
   }
+  if (module == "per_layer_model_projection") return "per_layer_model_proj.weight";
   if (!module.starts_with("layers.")) return "";
   module.remove_prefix(std::strlen("layers."));
   const size_t dot = module.find('.');

@@ -80,9 +80,15 @@ Tensor decoder(std::string_view description, at::TensorList weights, at::TensorL
                     " sequences, but tokens has ", tokens.sym_size(0), " rows");
   }
   const c10::SymInt length = tokens.sym_size(1);
-  const Pass pass{
+  Pass pass{
       weights, caches[0].scalar_type(), caches.slice(0, paged), caches.slice(paged),
       batch_of(starts.to(at::kLong), length, page_table, caches[0].sym_size(1), recurrent > 0)};
+  if (const std::optional<int64_t> longest = network->config.short_context) {
+    // All keys of a sequence need the same factors, so its room decides, and not its length so far.
+    const Tensor& positions = pass.batch.positions;
+    const Tensor room = positions.new_zeros({}).add(page_table.sym_size(1) * caches[0].sym_size(1));
+    pass.batch.long_positions = positions.mul(room.gt(*longest));
+  }
   const Tensor states = network->states(pass, tokens.flatten());
   return network->logits(
       pass, states.view_symint({tokens.sym_size(0), length, states.sym_size(1)}).select(1, -1));

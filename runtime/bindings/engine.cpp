@@ -122,15 +122,18 @@ void bind_engine(torch::Library& library) {
   bind_model(library);
   using Self = const Handle<PythonEngine>&;
   library.class_<Bound<PythonEngine>>("Engine")
-      .def_static("of",
-                  [](const Handle<llm::Model>& model, std::optional<int64_t> memory, int64_t chunk,
-                     int64_t max_batch) {
-                    return bound(PythonEngine{
-                        llm::Engine(model->value, {.memory = memory,
-                                                   .chunk = chunk,
-                                                   .max_batch = max_batch,
-                                                   .around_capture = with_interpreter_lock})});
-                  })
+      .def_static(
+          "of",
+          [](const Handle<llm::Model>& model, std::optional<int64_t> memory, int64_t chunk,
+             int64_t max_batch, const std::optional<at::Tensor>& like_cache) {
+            return bound(PythonEngine{llm::Engine(
+                model->value, {.memory = memory,
+                               .chunk = chunk,
+                               .max_batch = max_batch,
+                               .around_capture = with_interpreter_lock,
+                               .cache_dtype = like_cache ? std::optional(like_cache->scalar_type())
+                                                         : std::nullopt})});
+          })
       .def("add", &add_request)
       .def("step", &run_step)
       .def("cancel", [](Self self, int64_t request) { return self->value.engine.cancel(request); })

@@ -2,6 +2,7 @@
 #include <opkiln/build.h>
 
 #include "runtime/bindings/bindings.h"
+#include "runtime/engine/cache.h"
 #include "runtime/gguf/utf8.h"
 
 namespace opkiln::runtime {
@@ -65,6 +66,11 @@ void bind_file(torch::Library& library) {
            [](Self self, const std::string& name) {
              const gguf::TensorInfo tensor = reading([&] { return self->value.tensor(name); });
              return std::tuple(tensor.type, tensor.shape);
+           })
+      .def("type_and_bytes",
+           [](Self self, const std::string& name) {
+             const gguf::TensorInfo tensor = reading([&] { return self->value.tensor(name); });
+             return std::tuple(std::string(tensor.type_name), int64_t(tensor.data.size()));
            })
       .def("packed", [](Self self, const std::string& name) {
         return reading([&] { return self->value.packed(name); });
@@ -165,7 +171,8 @@ IValue config_of(const llm::Config& config) {
                    {"window", config.window},
                    {"experts", config.experts},
                    {"experts_per_token", config.experts_per_token},
-                   {"expert_hidden", config.expert_hidden}});
+                   {"expert_hidden", config.expert_hidden},
+                   {"short_context", config.short_context}});
 }
 
 void bind_network(torch::Library& library) {
@@ -180,10 +187,18 @@ void bind_network(torch::Library& library) {
       .def("cache_shapes",
            [](Self self) {
              std::vector<Numbers> shapes;
-             for (const auto [heads, dim] : self->value->caches)
-               shapes.push_back({llm::kPageSize, heads, dim});
+             for (const CacheShape& cache : self->value->caches)
+               shapes.push_back({llm::kPageSize, cache.kv_heads, cache.head_dim});
              return shapes;
            })
+      // Of one sequence in an engine with the default options.
+      .def("cache_bytes",
+           [](Self self, int64_t tokens, const at::Tensor& like, const at::Tensor& like_cache) {
+             const llm::EngineOptions options{.cache_dtype = like_cache.scalar_type()};
+             const Cache cache(*self->value, like.options(), options);
+             return cache.bytes_of(cache.size_for(tokens));
+           })
+      .def("cuda_obstacle", [](Self self) { return self->value->cuda_obstacle(); })
       .def("state_shapes", [](Self self) { return self->value->state_shapes; })
       .def("names_and_types",
            [](Self self) {

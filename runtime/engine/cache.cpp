@@ -1,6 +1,9 @@
 #include "runtime/engine/cache.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include "runtime/engine/device.h"
+#include "runtime/engine/windows.h"
 
 namespace opkiln::runtime {
 namespace {
@@ -9,22 +12,49 @@ constexpr int64_t kLeastPages = 64;
 // The default budget leaves this for a step's activations, its logits and the graphs.
 constexpr int64_t kSpareBytes = int64_t{1} << 30;
 
-std::vector<Shape> page_shapes(const Network& network) {
+Pool pool_of_pages(const Network& network, bool is_windowed, at::TensorOptions like,
+                   const llm::EngineOptions& options) {
+  const at::ScalarType own = like.dtype().toScalarType();
+  const at::ScalarType dtype = options.cache_dtype.value_or(own);
+  TORCH_CHECK_VALUE(dtype == own || dtype == at::kFloat8_e4m3fn,
+                    "cache_dtype must be float8_e4m3fn or the model's ",
+                    c10::getDtypeNames(own).first, ", but is ", c10::getDtypeNames(dtype).first);
+  TORCH_CHECK_VALUE(dtype == own || !like.device().is_cuda(),
+                    "opkiln runs a float8 cache on the CPU only");
   std::vector<Shape> shapes;
-  for (const auto [kv_heads, head_dim] : network.caches)
-    shapes.push_back({llm::kPageSize, kv_heads, head_dim});
-  return shapes;
+  for (const CacheShape& cache : network.caches) {
+    if (cache.is_windowed == is_windowed)
+      shapes.push_back({llm::kPageSize, cache.kv_heads, cache.head_dim});
+  }
+  return {shapes, 2, like.dtype(dtype)};
+}
+
+// torch keeps the memory of each smaller size, so the steps are few and large.
+int64_t ample_size(int64_t now, int64_t wanted, int64_t least) {
+  return wanted > now ? std::max({wanted + wanted / 8, 2 * now, least}) : now;
 }
 
 }  // namespace
 
-Cache::Cache(llm::Model model, std::optional<int64_t> budget)
-    : model_(std::move(model)),
-      budget_(budget),
-      pages_(page_shapes(*model_.parts().network), 2,
-             at::dtype(model_.dtype()).device(model_.device())),
-      states_(model_.parts().network->state_shapes, 1,
-              at::dtype(at::kFloat).device(model_.device())) {}
+Cache::Cache(const Network& network, at::TensorOptions like, const llm::EngineOptions& options)
+    : network_(network),
+      options_(options),
+      device_(like.device()),
+      pages_(pool_of_pages(network, /*is_windowed=*/false, like, options)),
+      states_(network.state_shapes, 1, like.dtype(at::kFloat)),
+      windows_(pool_of_pages(network, /*is_windowed=*/true, like, options)) {}
+
+CacheSize Cache::size_for(int64_t tokens) const {
+  const int64_t pages = pages_for(tokens);
+  const int64_t most = pages_for_window(window()) + pages_for(std::min(options_.chunk, tokens));
+  return {pages, has_states() ? 1 : 0, has_windows() ? std::min(pages, most) : 0};
+}
+
+int64_t Cache::max_tokens() const {
+  const int64_t tokens = pages_.size() * kPageSize;
+  const bool has_every_window = windows_.size() >= size_for(tokens).windows;
+  return has_every_window ? tokens : windows_.size() * kPageSize;
+}
 
 int64_t Cache::least_pages() const {
   return has_states()
@@ -33,20 +63,18 @@ int64_t Cache::least_pages() const {
 }
 
 int64_t Cache::room() const {
-  if (budget_) return *budget_;
-  const int64_t bytes = free_memory(model_.device());
+  if (options_.memory) return *options_.memory;
+  const int64_t bytes = free_memory(device_);
   const int64_t more = bytes - std::min(bytes / 2, kSpareBytes + bytes / 16);
-  return model_.device().is_cpu() ? more : bytes_of(size()) + more;
+  return device_.is_cpu() ? more : bytes_of(size()) + more;
 }
 
 CacheSize Cache::next_size(const CacheDemand& demand) const {
+  if (has_windows()) return next_size_with_windows(demand);
   const auto [needed, wanted, snapshots] = demand;
   const CacheSize now = size();
   const int64_t room = this->room();
-  // torch keeps the memory of each smaller size, so the steps are few and large.
-  CacheSize next = now;
-  if (wanted.pages > now.pages)
-    next.pages = std::max({wanted.pages + wanted.pages / 8, 2 * now.pages, least_pages()});
+  CacheSize next{ample_size(now.pages, wanted.pages, least_pages()), now.states};
   if (wanted.states > now.states) {
     next.states = std::max(wanted.states, now.states + now.states / 2);
     // If both cannot have what they want, each gets the same share of it beyond what it needs.
@@ -67,29 +95,77 @@ CacheSize Cache::next_size(const CacheDemand& demand) const {
       next.states = most;
   }
   next.states = std::max(std::min(next.states, states_.limit()), now.states);
-  next.pages = std::min(
-      {next.pages, (room - bytes_of({0, next.states})) / pages_.unit_bytes(), pages_.limit()});
-  const bool is_worthwhile = budget_ || next.pages >= now.pages + now.pages / 8 ||
-                             (next.pages >= needed.pages && needed.pages > now.pages);
-  if (next.pages < now.pages || !is_worthwhile) next.pages = now.pages;
+  next.pages = if_worthwhile(
+      pages_, std::min(next.pages, (room - bytes_of({0, next.states})) / pages_.unit_bytes()),
+      needed.pages);
   return next;
 }
 
+CacheSize Cache::next_size_with_windows(const CacheDemand& demand) const {
+  const auto [needed, wanted, snapshots] = demand;
+  const CacheSize now = size();
+  const int64_t room = this->room();
+  const CacheSize least{.pages = std::max(now.pages, needed.pages),
+                        .windows = std::max(now.windows, needed.windows)};
+  CacheSize next{.pages = ample_size(now.pages, wanted.pages, kLeastPages),
+                 .windows = ample_size(now.windows, wanted.windows, kLeastPages)};
+  if (bytes_of(least) > room) {
+    next = now;
+  } else if (bytes_of(next) > room) {
+    // Windows stop growing with a sequence, so any room beyond what is wanted goes to the pages. If
+    // there is too little, each gets the same share of what it wants beyond what it needs.
+    const CacheSize enough{.pages = std::max(least.pages, wanted.pages),
+                           .windows = std::max(least.windows, wanted.windows)};
+    const double share = bytes_of(enough) <= room ? 1
+                                                  : double(room - bytes_of(least)) /
+                                                        double(bytes_of(enough) - bytes_of(least));
+    next.windows = least.windows + int64_t(share * double(enough.windows - least.windows));
+    if (next.windows > now.windows && now.windows > 0)  // but not a few pages at a time
+      next.windows += std::clamp<int64_t>((room - bytes_of(enough)) / 2 / windows_.unit_bytes(), 0,
+                                          now.windows);
+    if (pages_.unit_bytes() > 0) {
+      next.pages =
+          std::min(next.pages, (room - bytes_of({.windows = next.windows})) / pages_.unit_bytes());
+    }
+  }
+  return {.pages = if_worthwhile(pages_, next.pages, needed.pages),
+          .windows = if_worthwhile(windows_, next.windows, needed.windows)};
+}
+
+int64_t Cache::if_worthwhile(const Pool& pool, int64_t next, int64_t needed) const {
+  const int64_t now = pool.size();
+  next = std::min(next, pool.limit());
+  const bool is_worthwhile =
+      options_.memory || next >= now + now / 8 || (next >= needed && needed > now);
+  return is_worthwhile ? std::max(next, now) : now;
+}
+
 void Cache::grow(CacheSize size) {
-  // Without one slot, pages would be of no use.
+  keys_and_values_.clear();  // It would keep each old tensor until all have grown.
+  const auto listing = c10::make_scope_exit([&] { list_tensors(); });
+  // Without one slot or a window, pages would be of no use.
   states_.grow(std::min<int64_t>(size.states, 1));
+  windows_.grow(size.windows);
   pages_.grow(size.pages);
   states_.grow(size.states);
 }
 
+void Cache::list_tensors() {
+  std::array next{pages_.tensors().begin(), windows_.tensors().begin()};
+  for (const CacheShape& cache : network_.caches) {
+    auto& pair = next[cache.is_windowed];
+    keys_and_values_.insert(keys_and_values_.end(), pair, pair + 2);
+    pair += 2;
+  }
+}
+
 void Cache::release() {
-  pages_.release();
-  states_.release();
+  keys_and_values_.clear();
+  for (Pool* pool : {&pages_, &states_, &windows_}) pool->release();
 }
 
 void Cache::forget_refusal() {
-  pages_.forget_refusal();
-  states_.forget_refusal();
+  for (Pool* pool : {&pages_, &states_, &windows_}) pool->forget_refusal();
 }
 
 }  // namespace opkiln::runtime

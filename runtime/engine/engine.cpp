@@ -111,11 +111,11 @@ class Engine::State {
  private:
   // Of one sequence.
   int64_t bytes_for(int64_t tokens) const {
-    return runner_.cache().bytes_of({runtime::pages_for(tokens), 1});
+    return runner_.cache().bytes_of(runner_.cache().size_for(tokens));
   }
 
   void advance() {
-    // Neither part of the cache can shrink, so both start again.
+    // No part of the cache can shrink, so all start again.
     if (std::exchange(is_lopsided_, false)) release_memory();
     if (!ahead_) ahead_ = launch(at::Tensor());
     if (!ahead_) return;
@@ -132,10 +132,9 @@ class Engine::State {
     runtime::Schedule schedule = scheduler_.next();
     is_lopsided_ |= schedule.is_lopsided;
     for (const std::shared_ptr<Sequence>& sequence : schedule.too_long) {
-      outputs_.push_back(
-          sequence->fail(runtime::join("the request has reached ", grouped(sequence->length()),
-                                       " tokens, and the cache has memory for ",
-                                       grouped(runner_.cache().size().pages * kPageSize))));
+      outputs_.push_back(sequence->fail(runtime::join(
+          "the request has reached ", grouped(sequence->length()),
+          " tokens, and the cache has memory for ", grouped(runner_.cache().max_tokens()))));
       end(*sequence);
     }
     if (schedule.works.empty()) return std::nullopt;

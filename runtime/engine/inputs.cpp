@@ -25,6 +25,9 @@ int64_t width_class(int64_t pages) { return std::bit_ceil<uint64_t>(std::max<int
 StepInputs::StepInputs(const std::vector<Work>& works, bool pads_decode) {
   measure(works, pads_decode);
   if (works[0].slot != kNoSlot) write_states(works);
+  write_pages(works, /*of_windows=*/false, slots_, table_);
+  if (!works[0].sequence->window.pages.empty())
+    write_pages(works, /*of_windows=*/true, window_slots_, window_table_);
   write_network(works);
   write_sampler(works);
 }
@@ -39,6 +42,7 @@ void StepInputs::measure(const std::vector<Work>& works, bool pads_decode) {
     const std::optional<llm::Adapter>& adapter = work.sequence->request->adapter;
     if (adapter) by_serial.try_emplace(adapter->parts()->serial, adapter->parts());
     has_plain |= !adapter;
+    shape.has_long_rope |= work.sequence->needs_long_rope();
   }
   shape.sequences = std::ssize(works);
   if (pads_decode && shape.max_queries == 1) {
@@ -70,15 +74,30 @@ void StepInputs::write_states(const std::vector<Work>& works) {
   }
 }
 
+void StepInputs::write_pages(const std::vector<Work>& works, bool of_windows, Span& slots,
+                             Span& table) {
+  slots = reserve(shape.tokens, -1);  // Padding stores no keys.
+  table = reserve(shape.sequences * shape.table_width);
+  int64_t token = 0;
+  for (int64_t row = 0; row < std::ssize(works); ++row) {
+    const Work& work = works[row];
+    // Attention reads no entry that has left the window.
+    const std::vector<int>& pages =
+        of_windows ? work.sequence->window.pages : work.sequence->pages.pages;
+    const int64_t end = work.start + work.count;
+    for (int64_t position = work.start; position < end; ++position, ++token)
+      words_[slots.start + token] = pages[position / kPageSize] * kPageSize + position % kPageSize;
+    std::copy_n(pages.begin(), pages_for(end), &words_[table.start + row * shape.table_width]);
+  }
+}
+
 void StepInputs::write_network(const std::vector<Work>& works) {
-  // Padding has no keys, and stores none.
   tokens_ = reserve(shape.tokens);
   positions_ = reserve(shape.tokens);
-  slots_ = reserve(shape.tokens, -1);
+  long_positions_ = reserve(shape.has_long_rope ? shape.tokens : 0);
   adapter_ids_ = reserve(shape.has_adapter_ids ? shape.tokens : 0, -1);
   lengths_ = reserve(shape.sequences);
   cu_seqlens_ = reserve(shape.is_ragged() ? shape.sequences + 1 : 0);
-  table_ = reserve(shape.sequences * shape.table_width);
   drawn_rows_ = reserve(
       std::ranges::count_if(works, [](const Work& work) { return work.sequence->drawn_row >= 0; }));
 
@@ -86,7 +105,6 @@ void StepInputs::write_network(const std::vector<Work>& works) {
   for (int64_t row = 0; row < std::ssize(works); ++row) {
     const Work& work = works[row];
     const Sequence& sequence = *work.sequence;
-    const std::vector<int>& pages = sequence.pages.pages;
     const int64_t end = work.start + work.count;
     if (sequence.drawn_row >= 0) words_[drawn_rows_.start + row] = sequence.drawn_row;
     if (shape.has_adapter_ids && sequence.adapter() != nullptr) {
@@ -96,11 +114,10 @@ void StepInputs::write_network(const std::vector<Work>& works) {
     for (int64_t position = work.start; position < end; ++position, ++token) {
       if (sequence.drawn_row < 0) words_[tokens_.start + token] = sequence.tokens[position];
       words_[positions_.start + token] = position;
-      words_[slots_.start + token] = pages[position / kPageSize] * kPageSize + position % kPageSize;
+      if (sequence.needs_long_rope()) words_[long_positions_.start + token] = position;
     }
     words_[lengths_.start + row] = end;
     if (shape.is_ragged()) words_[cu_seqlens_.start + row + 1] = token;
-    std::copy_n(pages.begin(), pages_for(end), &words_[table_.start + row * shape.table_width]);
   }
 }
 
@@ -147,6 +164,11 @@ Batch StepInputs::batch() const {
     batch.cu_seqlens_q = view(cu_seqlens_);
     batch.max_queries = shape.max_queries;
   }
+  if (window_slots_.size > 0) {
+    batch.window_slots = view(window_slots_);
+    batch.window_table = view(window_table_).view({shape.sequences, shape.table_width});
+  }
+  if (shape.has_long_rope) batch.long_positions = view(long_positions_);
   if (state_slots_.size > 0) {
     batch.state_slots = view(state_slots_);
     batch.initial_slots = view(initial_slots_);

@@ -15,10 +15,12 @@ struct StepShape {
   int64_t max_queries = 0;
   std::vector<uint64_t> adapters;  // their serial numbers
   bool has_adapter_ids = false;
+  bool has_long_rope = false;
 
   bool is_ragged() const { return tokens != sequences * max_queries; }
   auto key() const {
-    return std::tie(tokens, sequences, table_width, max_queries, adapters, has_adapter_ids);
+    return std::tie(tokens, sequences, table_width, max_queries, adapters, has_adapter_ids,
+                    has_long_rope);
   }
   bool operator<(const StepShape& other) const { return key() < other.key(); }
 };
@@ -60,6 +62,7 @@ class StepInputs {
   void measure(const std::vector<Work>& works, bool pads_decode);
   void write_network(const std::vector<Work>& works);
   void write_states(const std::vector<Work>& works);
+  void write_pages(const std::vector<Work>& works, bool of_windows, Span& slots, Span& table);
   void write_sampler(const std::vector<Work>& works);
   Span reserve(int64_t size, int64_t fill = 0);
   at::Tensor view(Span span) const { return buffer_.narrow(0, span.start, span.size); }
@@ -68,6 +71,7 @@ class StepInputs {
   std::vector<int64_t> words_;
   at::Tensor buffer_;
   Span tokens_, positions_, slots_, adapter_ids_, lengths_, cu_seqlens_, table_, drawn_rows_;
+  Span window_slots_, window_table_, long_positions_;
   Span state_slots_, initial_slots_, checkpoints_;
   Span last_tokens_, seeds_, offsets_, top_k_, temperature_, top_p_, min_p_;
 };

@@ -10,7 +10,7 @@ size_t PageManager::Hash::operator()(const Key& key) const {
 }
 
 PageManager::Key PageManager::next_key(const PageList& list, std::span<const int64_t> tokens) {
-  Key key{list.serials.empty() ? list.root : list.serials.back(), list.adapter, {}};
+  Key key{list.serials.empty() ? list.root : list.serials.back(), list.variant, {}};
   std::copy_n(tokens.begin() + list.published() * kPageSize, kPageSize, key.tokens.begin());
   return key;
 }
@@ -20,8 +20,8 @@ void PageManager::grow(int64_t capacity) {
   pages_.resize(capacity);
 }
 
-PageList PageManager::match(std::span<const int64_t> tokens, uint64_t adapter) {
-  PageList list{.root = root_, .adapter = adapter};
+PageList PageManager::match(std::span<const int64_t> tokens, uint64_t variant) {
+  PageList list{.root = root_, .variant = variant};
   while (list.published() < std::ssize(tokens) / kPageSize) {
     const auto found = index_.find(next_key(list, tokens));
     if (found == index_.end()) break;

@@ -23,7 +23,7 @@ struct PageList {
   std::vector<int> pages;
   std::vector<uint64_t> serials;  // of those that are in the index
   uint64_t root = 0;
-  uint64_t adapter = 0;
+  uint64_t variant = 0;  // whatever else the keys depend on
 
   int64_t published() const { return std::ssize(serials); }
 };
@@ -36,7 +36,7 @@ class PageManager {
 
   void grow(int64_t capacity);
   // The full pages that `tokens` starts with, as far as they are known.
-  PageList match(std::span<const int64_t> tokens, uint64_t adapter);
+  PageList match(std::span<const int64_t> tokens, uint64_t variant);
   // Adds `count` of the available pages.
   void extend(PageList& list, int64_t count);
   // `tokens` are those that the pages hold, or will hold before any later launch reads them.
@@ -49,7 +49,7 @@ class PageManager {
  private:
   struct Key {
     uint64_t parent;
-    uint64_t adapter;
+    uint64_t variant;
     std::array<int32_t, kPageSize> tokens;
 
     bool operator==(const Key&) const = default;

@@ -18,7 +18,7 @@ constexpr int kStepsBeforeRetry = 64;
 Runner::Runner(const llm::Model& model, const llm::EngineOptions& options)
     : model_(model),
       options_(options),
-      cache_(model, options.memory),
+      cache_(*model.parts().network, at::dtype(model.dtype()).device(model.device()), options),
       last_event_(model.device().type()) {}
 
 Runner::~Runner() {

@@ -15,10 +15,21 @@ constexpr int64_t kExpectedTokens = 256;
 constexpr int64_t kLeastSnapshots = 4;
 constexpr int64_t kMostSnapshots = 16;
 constexpr int64_t kLeastBudgetedSnapshots = 32;
+// What a page counts for if no layer is global, so that the index of prefixes has a bound too.
+constexpr int64_t kLeastPageBytes = 4096;
 
 int64_t common_start(const Sequence& first, const Sequence& second) {
-  if (first.adapter() != second.adapter()) return 0;
+  if (first.variant() != second.variant()) return 0;
   return std::ranges::mismatch(first.tokens, second.tokens).in1 - first.tokens.begin();
+}
+
+bool is_decoding(const Sequence& sequence) {
+  return sequence.length() - sequence.computed == 1 && sequence.generated() > 0;
+}
+
+// Of its next work, if prompts may take `budget` more in this step.
+int64_t next_count(const Sequence& sequence, int64_t budget) {
+  return is_decoding(sequence) ? 1 : std::min(sequence.length() - sequence.computed, budget);
 }
 
 bool has_ended(const std::shared_ptr<Sequence>& sequence) { return sequence->has_ended; }
@@ -47,21 +58,26 @@ Schedule Scheduler::next() {
 }
 
 void Scheduler::go_on(Schedule& schedule, int64_t& budget, bool& has_preempted) {
-  for (size_t i = 0; i < running_.size(); ++i) {
+  for (int64_t i = 0; i < std::ssize(running_); ++i) {
     const std::shared_ptr<Sequence> sequence = running_[i];
     if (sequence->generated() == sequence->max_tokens) continue;  // Its last token is being drawn.
-    const int64_t missing = pages_for(sequence->length()) - std::ssize(sequence->pages.pages);
-    while (i < running_.size() && !can_take(missing)) {
+    if (sequence->variant() !=
+        sequence->pages.variant) {  // It has outgrown LongRoPE's short factors.
+      preempt(i--);
+      has_preempted = true;
+      continue;
+    }
+    if (cache_.has_windows()) windows_.slide(sequence->window, sequence->computed);
+    while (i < std::ssize(running_) && !can_take(missing(*sequence, budget))) {
       if (running_.size() == 1) {
         if (sequence->drawn_row < 0) refuse(schedule, sequence);
         has_preempted = true;
         return;
       }
-      preempt_youngest();
+      preempt(std::ssize(running_) - 1);
       has_preempted = true;
     }
-    if (i == running_.size()) return;
-    pages_.extend(sequence->pages, missing);
+    if (i == std::ssize(running_)) return;
     assign(schedule, sequence, budget);
   }
 }
@@ -72,20 +88,23 @@ void Scheduler::admit(Schedule& schedule, int64_t& budget) {
     const std::shared_ptr<Sequence>& sequence = waiting_.front();
     if (sequence->has_ended) continue;
     if (!has_room_for_adapter(*sequence)) return;
-    if (!find_start(*sequence)) return pages_.release(sequence->pages);
-    const int64_t missing = pages_for(sequence->length()) - sequence->pages.published();
+    if (!find_start(*sequence)) return release_pages(*sequence);
     // With no pages to spare for those that run, it would soon be preempted.
-    const int64_t pages = missing + std::ssize(running_);
-    if (!can_take(pages)) {
-      pages_.release(sequence->pages);
+    const int64_t spare = std::ssize(running_);
+    const CacheSize most = cache_.size_for(sequence->length());
+    const int64_t pages = most.pages - sequence->pages.published();
+    const int64_t windows = std::min(pages, most.windows - sequence->window.held());
+    if (!can_take(
+            {.pages = pages + spare, .windows = cache_.has_windows() ? windows + spare : 0})) {
+      release_pages(*sequence);
       if (running_.empty()) refuse(schedule, sequence);
+      schedule.is_lopsided |= !running_.empty() && are_windows_lopsided();
       return;
     }
-    if (cache_.has_states() && !take_slot(*sequence, pages, schedule))
-      return pages_.release(sequence->pages);
+    if (cache_.has_states() && !take_slot(*sequence, pages + spare, schedule))
+      return release_pages(*sequence);
     sequence->computed = sequence->pages.published() * kPageSize;
     totals_.reused_tokens += sequence->computed;
-    pages_.extend(sequence->pages, missing);
     assign(schedule, running_.emplace_back(sequence), budget);
   }
 }
@@ -94,15 +113,18 @@ void Scheduler::admit(Schedule& schedule, int64_t& budget) {
 bool Scheduler::find_start(Sequence& sequence) {
   // The last token is always read, since its logits are needed.
   const int64_t reusable = sequence.needs_scores() ? sequence.scored : sequence.length() - 1;
-  sequence.pages = pages_.match(std::span(sequence.tokens).first(reusable),
-                                sequence.adapter() ? sequence.adapter()->serial : 0);
-  return !cache_.has_states() ||
-         recurrence_.find_start(
-             sequence, waiting_.size() > 1 ? common_start(sequence, *waiting_[1]) : 0, pages_);
+  sequence.pages = pages_.match(std::span(sequence.tokens).first(reusable), sequence.variant());
+  if (!cache_.has_states() && !cache_.has_windows()) return true;
+  const int64_t common = waiting_.size() > 1 ? common_start(sequence, *waiting_[1]) : 0;
+  if (cache_.has_states()) return recurrence_.find_start(sequence, common, pages_);
+  sequence.window = windows_.match(sequence.pages, sequence.length(), common);
+  pages_.shorten(sequence.pages, sequence.window.published);
+  return true;
 }
 
 void Scheduler::refuse(Schedule& schedule, const std::shared_ptr<Sequence>& sequence) const {
-  if (cache_.size().states > 1 && sequence->replanned_at < sequence->length()) {
+  const bool is_divided = cache_.size().states > 1 || cache_.size().windows > 0;
+  if (is_divided && sequence->replanned_at < sequence->length()) {
     sequence->replanned_at = sequence->length();
     schedule.is_lopsided = true;
   } else {
@@ -113,8 +135,11 @@ void Scheduler::refuse(Schedule& schedule, const std::shared_ptr<Sequence>& sequ
 void Scheduler::assign(Schedule& schedule, const std::shared_ptr<Sequence>& sequence,
                        int64_t& budget) {
   const int64_t left = sequence->length() - sequence->computed;
-  const bool is_decode = left == 1 && sequence->generated() > 0;
-  const int64_t count = is_decode ? 1 : std::min(left, budget);
+  const bool is_decode = is_decoding(*sequence);
+  const int64_t count = next_count(*sequence, budget);
+  const CacheSize more = missing(*sequence, budget);
+  pages_.extend(sequence->pages, more.pages);
+  windows_.extend(sequence->window, more.windows);
   if (count == 0) return;
   Work& work = schedule.works.emplace_back(Work{sequence, sequence->computed, count});
   if (cache_.has_states()) recurrence_.assign(work, is_decode);
@@ -130,36 +155,55 @@ void Scheduler::assign(Schedule& schedule, const std::shared_ptr<Sequence>& sequ
 void Scheduler::publish(Sequence& sequence) {
   const int64_t known = std::min(sequence.computed, std::ssize(sequence.tokens));
   pages_.publish(sequence.pages, std::span(sequence.tokens).first(known));
+  if (cache_.has_windows()) windows_.publish(sequence.window, sequence.pages);
   recurrence_.publish(sequence);
 }
 
 void Scheduler::release(Sequence& sequence) {
   publish(sequence);
-  pages_.release(sequence.pages);
+  release_pages(sequence);
   recurrence_.release(sequence);
 }
 
-void Scheduler::preempt_youngest() {
-  Sequence& youngest = *waiting_.emplace_front(std::move(running_.back()));
-  running_.pop_back();
-  release(youngest);
-  youngest.computed = 0;
+void Scheduler::release_pages(Sequence& sequence) {
+  pages_.release(sequence.pages);
+  windows_.release(sequence.window);
+}
+
+void Scheduler::preempt(int64_t place) {
+  Sequence& sequence = *waiting_.emplace_front(std::move(running_[place]));
+  running_.erase(running_.begin() + place);
+  release(sequence);
+  sequence.computed = 0;
   ++totals_.preemptions;
 }
 
-bool Scheduler::can_take(int64_t count) {
-  // A stated budget is there to be used, so with one the cache grows before it drops a prefix. With
-  // recurrent layers, that leaves half for their states.
-  const bool keeps_prefixes =
-      options_.memory &&
-      (!cache_.has_states() || cache_.bytes_of({4 * pages_.capacity()}) <= *options_.memory);
-  const bool is_short = count > (keeps_prefixes ? pages_.empty() : pages_.available());
-  if (is_short && (!is_full_ || running_.size() <= 1)) {
-    const int64_t before = pages_.capacity();
-    grow(count, 0);
-    is_full_ = pages_.capacity() == before;
+// Global pages are taken for all of its tokens at once, and windowed ones for its next work.
+CacheSize Scheduler::missing(const Sequence& sequence, int64_t budget) const {
+  const int64_t end = sequence.computed + next_count(sequence, budget);
+  return {.pages = pages_for(sequence.length()) - std::ssize(sequence.pages.pages),
+          .windows = cache_.has_windows() ? pages_for(end) - std::ssize(sequence.window.pages) : 0};
+}
+
+bool Scheduler::can_take(CacheSize count) {
+  // A stated budget is there to be used, so with one the cache grows before it drops a prefix. If
+  // it has two parts, each does so within half.
+  const CacheSize before{.pages = pages_.capacity(), .windows = windows_.capacity()};
+  const auto keeps_prefixes = [&](CacheSize part) {
+    if (!options_.memory || !(cache_.has_states() || cache_.has_windows()))
+      return options_.memory.has_value();
+    return std::max(cache_.bytes_of(part), part.pages * kLeastPageBytes) <= *options_.memory / 4;
+  };
+  const int64_t pages =
+      keeps_prefixes({.pages = before.pages}) ? pages_.empty() : pages_.available();
+  const int64_t windows =
+      keeps_prefixes({.windows = before.windows}) ? windows_.spare() : windows_.available();
+  if ((count.pages > pages || count.windows > windows) && (!is_full_ || running_.size() <= 1)) {
+    grow(count, {.pages = before.pages + count.pages - pages,
+                 .windows = before.windows + count.windows - windows});
+    is_full_ = pages_.capacity() == before.pages && windows_.capacity() == before.windows;
   }
-  return count <= pages_.available();
+  return count.pages <= pages_.available() && count.windows <= windows_.available();
 }
 
 // `pages` are those that it is about to take.
@@ -167,7 +211,7 @@ bool Scheduler::take_slot(Sequence& sequence, int64_t pages, Schedule& schedule)
   const int64_t live = std::ssize(running_) + 1;
   if (cache_.size().states < live + (is_full_ ? 0 : snapshots_for(live) / 2)) {
     const CacheSize old = cache_.size();
-    grow(pages, 1);
+    grow({pages, 1}, {});
     is_full_ = cache_.size() == old;
   }
   if (recurrence_.take_slot(sequence)) return true;
@@ -181,33 +225,65 @@ bool Scheduler::take_slot(Sequence& sequence, int64_t pages, Schedule& schedule)
   return false;
 }
 
+// Whether one kind of page could use twice its memory, and the other has that much to spare.
+bool Scheduler::are_windows_lopsided() const {
+  if (!cache_.has_windows() || !is_full_) return false;
+  const CacheSize size = cache_.size();
+  const CacheSize more = wanted();
+  const int64_t pages = used().pages + more.pages;
+  const int64_t windows = used().windows + more.windows;
+  return (pages >= 2 * size.pages &&
+          cache_.bytes_of({.pages = -size.pages, .windows = size.windows - 2 * windows}) > 0) ||
+         (windows >= 2 * size.windows &&
+          cache_.bytes_of({.pages = size.pages - 2 * pages, .windows = -size.windows}) > 0);
+}
+
 int64_t Scheduler::snapshots_for(int64_t sequences) const {
   return options_.memory ? std::max(2 * sequences, kLeastBudgetedSnapshots)
                          : std::clamp(2 * sequences, kLeastSnapshots, kMostSnapshots);
 }
 
-// For want of so many more pages, or of one more state beside them.
-void Scheduler::grow(int64_t pages, int64_t states) {
-  const int64_t used = pages_.capacity() - pages_.available();
-  CacheDemand demand{.needed = {used + pages}, .wanted = wanted()};
-  demand.wanted.pages = std::max(used + std::max(pages, demand.wanted.pages),
-                                 states == 0 ? pages_.capacity() + 1 : 0);
+// For want of `more`, and to at least the pages of `least` if there is room.
+void Scheduler::grow(CacheSize more, CacheSize least) {
+  const CacheSize held = used();
+  CacheDemand demand{.needed = {held.pages + more.pages, 0, held.windows + more.windows},
+                     .wanted = wanted()};
+  demand.wanted.pages =
+      std::max({demand.needed.pages, held.pages + demand.wanted.pages, least.pages});
+  demand.wanted.windows =
+      std::max({demand.needed.windows, held.windows + demand.wanted.windows, least.windows});
   if (cache_.has_states()) {
-    demand.needed.states = std::max<int64_t>(std::ssize(running_) + states, 1);
+    demand.needed.states = std::max<int64_t>(std::ssize(running_) + more.states, 1);
     demand.snapshots = snapshots_for(demand.wanted.states);
   }
   grow_(demand);
   pages_.grow(cache_.size().pages);
+  windows_.grow(cache_.size().windows);
   recurrence_.states().grow(cache_.size().states);
+}
+
+CacheSize Scheduler::used() const {
+  return {.pages = pages_.capacity() - pages_.available(),
+          .windows = windows_.capacity() - windows_.available()};
 }
 
 // The further pages and all the states of those that run, or could with more room.
 CacheSize Scheduler::wanted() const {
-  int64_t pages = 0;
+  CacheSize size;
+  int64_t beyond_windows = 0;  // pages of prompts, of which one chunk is held at a time
   int64_t left = options_.max_batch;
   const auto add = [&](const Sequence& sequence, int64_t held) {
     const int64_t more = std::min(sequence.max_tokens - sequence.generated(), kExpectedTokens);
-    pages += pages_for(sequence.length() + more) - held;
+    const int64_t pages = pages_for(sequence.length() + more);
+    size.pages += pages - held;
+    // A running prompt has all its global pages, and windowed ones only as far as it has been read.
+    const int64_t read = sequence.window.pages.empty() && sequence.pages.pages.empty()
+                             ? held
+                             : std::ssize(sequence.window.pages);
+    const int64_t windows = std::clamp<int64_t>(
+        pages_for_window(cache_.window()) - sequence.window.held(), 0, pages - read);
+    size.windows += windows;
+    if (!is_decoding(sequence)) beyond_windows += pages - read - windows;
     --left;
   };
   for (const auto& sequence : running_) add(*sequence, std::ssize(sequence->pages.pages));
@@ -219,7 +295,11 @@ CacheSize Scheduler::wanted() const {
                                     : common_start(sequence, *before) / kPageSize);
     before = &sequence;
   }
-  return {pages, cache_.has_states() ? options_.max_batch - left : 0};
+  size.states = cache_.has_states() ? options_.max_batch - left : 0;
+  size.windows = cache_.has_windows()
+                     ? size.windows + std::min(beyond_windows, (options_.chunk - 1) / kPageSize + 1)
+                     : 0;
+  return size;
 }
 
 bool Scheduler::has_room_for_adapter(const Sequence& sequence) const {
@@ -231,9 +311,9 @@ bool Scheduler::has_room_for_adapter(const Sequence& sequence) const {
 
 void Scheduler::restart() {
   std::erase_if(running_, has_ended);
-  while (!running_.empty()) preempt_youngest();
+  while (!running_.empty()) preempt(std::ssize(running_) - 1);
   for (const auto& sequence : waiting_) {
-    pages_.release(sequence->pages);
+    release_pages(*sequence);
     recurrence_.release(*sequence);
     sequence->drawn_row = -1;
   }
@@ -242,12 +322,14 @@ void Scheduler::restart() {
 
 void Scheduler::forget_prefixes() {
   pages_.forget();
+  windows_.forget();
   recurrence_.states().forget();
 }
 
 void Scheduler::restart_without_pages() {
   restart();
   pages_ = {};
+  windows_ = WindowManager(cache_.window());
   recurrence_ = {};
 }
 
@@ -256,7 +338,7 @@ llm::EngineStats Scheduler::stats() const {
   stats.running = std::ssize(running_) - std::ranges::count_if(running_, has_ended);
   stats.waiting = std::ssize(waiting_) - std::ranges::count_if(waiting_, has_ended);
   stats.pages = pages_.capacity();
-  stats.used_pages = pages_.capacity() - pages_.available();
+  stats.used_pages = used().pages;
   return stats;
 }
 

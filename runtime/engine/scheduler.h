@@ -14,7 +14,7 @@ struct Schedule {
   std::vector<Work> works;
   // Sequences that the cache cannot hold even alone.
   std::vector<std::shared_ptr<Sequence>> too_long;
-  // Pages or states are short, and the other kind has memory that it does not need.
+  // One part of the cache is short, and another has memory that it does not need.
   bool is_lopsided = false;
 };
 
@@ -22,7 +22,7 @@ class Scheduler {
  public:
   Scheduler(const llm::EngineOptions& options, const Cache& cache,
             std::function<void(const CacheDemand&)> grow)
-      : options_(options), cache_(cache), grow_(std::move(grow)) {}
+      : options_(options), cache_(cache), grow_(std::move(grow)), windows_(cache.window()) {}
 
   void add(std::shared_ptr<Sequence> sequence) { waiting_.push_back(std::move(sequence)); }
   void end(Sequence& sequence);
@@ -42,13 +42,17 @@ class Scheduler {
   void assign(Schedule& schedule, const std::shared_ptr<Sequence>& sequence, int64_t& budget);
   bool find_start(Sequence& sequence);
   void refuse(Schedule& schedule, const std::shared_ptr<Sequence>& sequence) const;
-  void preempt_youngest();
+  void preempt(int64_t place);
   void release(Sequence& sequence);
+  void release_pages(Sequence& sequence);
   void publish(Sequence& sequence);
-  bool can_take(int64_t count);
+  CacheSize missing(const Sequence& sequence, int64_t budget) const;
+  bool can_take(CacheSize count);
   bool take_slot(Sequence& sequence, int64_t pages, Schedule& schedule);
+  bool are_windows_lopsided() const;
   int64_t snapshots_for(int64_t sequences) const;
-  void grow(int64_t pages, int64_t states);
+  void grow(CacheSize more, CacheSize least);
+  CacheSize used() const;
   CacheSize wanted() const;
   bool has_room_for_adapter(const Sequence& sequence) const;
 
@@ -57,6 +61,7 @@ class Scheduler {
   std::function<void(const CacheDemand&)> grow_;
   PageManager pages_;
   Recurrence recurrence_;
+  WindowManager windows_;
   // Both may still have sequences that have ended.
   std::deque<std::shared_ptr<Sequence>> waiting_;
   std::vector<std::shared_ptr<Sequence>> running_;

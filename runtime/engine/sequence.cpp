@@ -136,6 +136,7 @@ Sequence::Sequence(const llm::Model& model, std::shared_ptr<const llm::Request> 
       seed(seed_of(*request->seed, sample)),
       max_tokens(std::max<int64_t>(
           std::min(request->max_tokens, model.config().context - prompt_length()), 1)),
+      short_context(model.config().short_context.value_or(INT64_MAX)),
       tokens(request->prompt),
       mask(request->mask),
       channels(model.vocabulary(), tokens) {

@@ -8,6 +8,7 @@
 #include "runtime/engine/pages.h"
 #include "runtime/engine/states.h"
 #include "runtime/engine/text.h"
+#include "runtime/engine/windows.h"
 
 namespace opkiln::runtime {
 
@@ -37,10 +38,13 @@ struct Sequence {
   int64_t length() const { return std::ssize(tokens) + (drawn_row >= 0); }
   int64_t generated() const { return length() - prompt_length(); }
   bool needs_scores() const { return scored < std::ssize(prompt_logprobs); }
+  bool needs_long_rope() const { return length() > short_context; }
   bool has_penalties() const {
     return request->repetition_penalty != 1 || request->presence_penalty != 0 ||
            request->frequency_penalty != 0;
   }
+  // Sequences can share keys only if this is the same.
+  uint64_t variant() const { return 2 * (adapter() ? adapter()->serial : 0) + needs_long_rope(); }
   const llm::Adapter::Parts* adapter() const {
     return request->adapter ? request->adapter->parts().get() : nullptr;
   }
@@ -54,11 +58,13 @@ struct Sequence {
   int64_t sample;
   int64_t seed;
   int64_t max_tokens;  // within the context, and at least 1
+  int64_t short_context;
 
   std::vector<int64_t> tokens;  // the prompt and the reply
   int64_t drawn_row = -1;       // where its next token is among those being drawn
   int64_t computed = 0;         // tokens whose keys are in its pages, or have been launched
   PageList pages;
+  WindowList window;
   RecurrentState state;
   int64_t replanned_at = 0;  // its length when the cache was last divided anew for it
   bool has_ended = false;

@@ -54,6 +54,7 @@ constexpr uint64_t kMaxElements = 1 << 24;
 constexpr uint64_t kMaxNameBytes = 65535;
 
 struct Block {
+  const char* name;
   int64_t values;
   int64_t bytes;
 };
@@ -61,14 +62,18 @@ struct Block {
 // Of every ggml type, with kernels or without.
 std::optional<Block> block_of(uint32_t type) {
   static const std::map<uint32_t, Block> blocks{
-      {0, {1, 4}},      {1, {1, 2}},      {2, {32, 18}},    {3, {32, 20}},    {6, {32, 22}},
-      {7, {32, 24}},    {8, {32, 34}},    {9, {32, 36}},    {10, {256, 84}},  {11, {256, 110}},
-      {12, {256, 144}}, {13, {256, 176}}, {14, {256, 210}}, {15, {256, 292}}, {16, {256, 66}},
-      {17, {256, 74}},  {18, {256, 98}},  {19, {256, 50}},  {20, {32, 18}},   {21, {256, 110}},
-      {22, {256, 82}},  {23, {256, 136}}, {24, {1, 1}},     {25, {1, 2}},     {26, {1, 4}},
-      {27, {1, 8}},     {28, {1, 8}},     {29, {256, 56}},  {30, {1, 2}},     {34, {256, 54}},
-      {35, {256, 66}},  {39, {32, 17}},   {40, {64, 36}},   {41, {128, 18}},  {42, {64, 18}},
-      {43, {1, 1}}};
+      {0, {"F32", 1, 4}},         {1, {"F16", 1, 2}},         {2, {"Q4_0", 32, 18}},
+      {3, {"Q4_1", 32, 20}},      {6, {"Q5_0", 32, 22}},      {7, {"Q5_1", 32, 24}},
+      {8, {"Q8_0", 32, 34}},      {9, {"Q8_1", 32, 36}},      {10, {"Q2_K", 256, 84}},
+      {11, {"Q3_K", 256, 110}},   {12, {"Q4_K", 256, 144}},   {13, {"Q5_K", 256, 176}},
+      {14, {"Q6_K", 256, 210}},   {15, {"Q8_K", 256, 292}},   {16, {"IQ2_XXS", 256, 66}},
+      {17, {"IQ2_XS", 256, 74}},  {18, {"IQ3_XXS", 256, 98}}, {19, {"IQ1_S", 256, 50}},
+      {20, {"IQ4_NL", 32, 18}},   {21, {"IQ3_S", 256, 110}},  {22, {"IQ2_S", 256, 82}},
+      {23, {"IQ4_XS", 256, 136}}, {24, {"I8", 1, 1}},         {25, {"I16", 1, 2}},
+      {26, {"I32", 1, 4}},        {27, {"I64", 1, 8}},        {28, {"F64", 1, 8}},
+      {29, {"IQ1_M", 256, 56}},   {30, {"BF16", 1, 2}},       {34, {"TQ1_0", 256, 54}},
+      {35, {"TQ2_0", 256, 66}},   {39, {"MXFP4", 32, 17}},    {40, {"NVFP4", 64, 36}},
+      {41, {"Q1_0", 128, 18}},    {42, {"Q2_0", 64, 18}},     {43, {"F8_E4M3", 1, 1}}};
   const auto found = blocks.find(type);
   return found == blocks.end() ? std::nullopt : std::optional(found->second);
 }
@@ -189,6 +194,7 @@ Extent read_tensor(Cursor& cursor, TensorInfo& tensor) {
   tensor.type = cursor.read<uint32_t>();
   const std::optional<Block> block = block_of(tensor.type);
   if (!block) fail(" has the unknown ggml type ", tensor.type);
+  tensor.type_name = block->name;
   if (tensor.shape.back() % block->values != 0) fail(" has rows that are not whole blocks");
   uint64_t bytes = tensor.row_bytes = tensor.shape.back() / block->values * block->bytes;
   for (size_t i = 0; i + 1 < tensor.shape.size(); ++i) bytes *= tensor.shape[i];

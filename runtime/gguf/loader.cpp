@@ -2,6 +2,7 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
+#include <ATen/ops/stack.h>
 
 namespace opkiln::runtime {
 
@@ -16,7 +17,12 @@ Weight Loader::packed(const std::string& name, const std::vector<StoredTensor>& 
                       Rows order) {
   return add({name, matrices[0].type, [=](const gguf::File& file, at::TensorOptions like) {
                 const Tensor first = file.packed(matrices[0].name);
-                if (matrices.size() == 1) return first.to(like.device());
+                if (matrices.size() == 1) {
+                  const Tensor whole = first.to(like.device());
+                  return order == Rows::kStacked
+                             ? whole
+                             : at::stack(whole.chunk(2), 1).flatten(0, 1).detach();
+                }
                 int64_t rows = 0;
                 for (const StoredTensor& matrix : matrices) rows += matrix.shape[0];
                 Tensor all = at::empty({rows, first.size(1)}, like.dtype(at::kByte));

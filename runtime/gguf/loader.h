@@ -22,11 +22,14 @@ using Shape = std::vector<int64_t>;
 struct CacheShape {
   int64_t kv_heads;
   int64_t head_dim;
+  bool is_windowed;  // whether only the model's window of them is read
 };
 
 // Places in the lists of those, and of what layers keep for each sequence.
 struct CachePlace {
   int index;
+  Weight k_scale;  // for a float8 cache, if the file has them
+  Weight v_scale;
 };
 struct StatePlace {
   int index;
@@ -40,7 +43,7 @@ struct Recipe {
   static constexpr int64_t kDense = -1;
 };
 
-// How the rows of several matrices make one.
+// How the rows of several matrices make one. A single matrix is interleaved by its two halves.
 enum class Rows : uint8_t { kStacked, kInterleaved };
 
 // How a converter has reordered transformers' rows or columns. From `first` on, each [outer, inner]
@@ -62,13 +65,14 @@ struct LoraTarget {
   int64_t columns;
   HeadOrder row_order;
   HeadOrder column_order;
+  HeadOrder loaded_order;  // how the loader then reorders the file's rows
 };
 
 class Loader {
  public:
   explicit Loader(Settings settings) : settings(std::move(settings)) {}
 
-  // The matrices have one type. A single one stays a view of the file on the CPU.
+  // The matrices have one type. A single stacked one stays a view of the file on the CPU.
   Weight packed(const std::string& name, const std::vector<StoredTensor>& matrices,
                 Rows order = Rows::kStacked);
   Weight bias(const std::string& name, const std::vector<StoredTensor>& parts);

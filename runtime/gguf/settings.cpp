@@ -123,11 +123,31 @@ double Settings::number(const std::string& key, std::optional<double> absent) {
   return stated;
 }
 
-int64_t Settings::count(const std::string& key, std::optional<int64_t> absent) {
-  const double value = number(key, absent);
+int64_t Settings::as_count(const std::string& key, double value) const {
   if (value != std::floor(value) || value > 1 << 30)
     refuse(" must have a whole number up to 2^30 for ", architecture_, '.', key, ", not ", value);
   return static_cast<int64_t>(value);
+}
+
+int64_t Settings::count(const std::string& key, std::optional<int64_t> absent) {
+  return as_count(key, number(key, absent));
+}
+
+int64_t Settings::layer_count(const std::string& key, int64_t layer,
+                              std::optional<int64_t> absent) {
+  const std::optional<double> value = listed(key, layer);
+  if (!value) return count(key, absent);
+  if (*value <= 0)
+    refuse(" has no positive number for block ", layer, " in ", architecture_, '.', key);
+  return as_count(key, *value);
+}
+
+std::optional<double> Settings::listed(const std::string& key, int64_t layer) {
+  if (!text(key).value_or("").starts_with('[')) return std::nullopt;
+  const std::vector<double> values = numbers(key);
+  if (const int64_t blocks = count("block_count"); std::ssize(values) != blocks)
+    refuse(" has ", values.size(), ' ', key, " for ", blocks, " blocks");
+  return values[layer];
 }
 
 std::vector<double> Settings::numbers(const std::string& key) {

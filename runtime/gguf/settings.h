@@ -40,6 +40,10 @@ class Settings {
   std::optional<std::string> text(const std::string& key);
   double number(const std::string& key, std::optional<double> absent = {});
   int64_t count(const std::string& key, std::optional<int64_t> absent = {});
+  // Of a key that has one count, or a list with one for each block.
+  int64_t layer_count(const std::string& key, int64_t layer, std::optional<int64_t> absent = {});
+  // The number for one block in such a list, if the key has a list.
+  std::optional<double> listed(const std::string& key, int64_t layer);
   // None if the key is missing.
   std::vector<double> numbers(const std::string& key);
   // Refuses the file with `cause` unless the key is missing or has this value.
@@ -57,6 +61,7 @@ class Settings {
 
  private:
   std::optional<double> find_number(const std::string& key);
+  int64_t as_count(const std::string& key, double value) const;
 
   std::string path_ = "the model's description";
   std::string architecture_;

@@ -3,6 +3,7 @@
 #include <ATen/ops/cat.h>
 #include <ATen/ops/ones.h>
 #include <ATen/ops/stack.h>
+#include <opkiln/elementwise.h>
 #include <opkiln/gguf.h>
 #include <opkiln/lora.h>
 #include <opkiln/norm.h>
@@ -17,15 +18,18 @@ Tensor RmsNorm::operator()(const Pass& pass, const Tensor& x) const {
   return rms_norm(x, pass[weight], epsilon);
 }
 
+Tensor apply_gate(const Tensor& gate, const Tensor& up, std::string_view activation) {
+  return activation == "silu" ? silu_mul(gate, up) : vector_mul(gelu_forward(gate, "tanh"), up);
+}
+
 Matrix::Matrix(Loader& loader, const std::string& name, int64_t rows, int64_t columns)
     : weight(loader.settings.use(name + ".weight", {rows, columns})) {
   if (loader.settings.has_tensor(name + ".bias"))
     bias = loader.settings.use(name + ".bias", {rows});
   if (loader.settings.has_tensor(name + ".scale"))
     scale = loader.settings.use(name + ".scale", {1}).name;
-  // These are for quantizing activations and the cache, which stay in 16 bits here.
-  for (const char* suffix : {".input_scale", ".k_scale", ".v_scale"})
-    loader.settings.ignore_tensors(name + suffix);
+  // It is for quantizing activations, which stay in 16 bits here.
+  loader.settings.ignore_tensors(name + ".input_scale");
 }
 
 void share_scales(std::span<Matrix> matrices) {
@@ -75,6 +79,7 @@ LoraSite::LoraSite(Loader& loader, const std::vector<Matrix>& matrices, Rows ord
     : site_(loader.lora_sites++) {
   int64_t rows = 0;
   for (const Matrix& matrix : matrices) rows += matrix.weight.shape[0];
+  const bool has_halves = order == Rows::kInterleaved && matrices.size() == 1;
   int64_t first = 0;
   for (const Matrix& matrix : matrices) {
     const std::vector<int64_t>& shape = matrix.weight.shape;
@@ -84,7 +89,8 @@ LoraSite::LoraSite(Loader& loader, const std::vector<Matrix>& matrices, Rows ord
         .first_row = first,
         .row_step = order == Rows::kStacked ? 1 : std::ssize(matrices),
         .rows = shape[0],
-        .columns = shape[1]};
+        .columns = shape[1],
+        .loaded_order = has_halves ? HeadOrder{.outer = 2, .inner = rows / 2} : HeadOrder()};
     first += order == Rows::kStacked ? shape[0] : 1;
   }
 }
@@ -116,6 +122,13 @@ Tensor Linear::operator()(const Pass& pass, const Tensor& x, const Tensor& resid
       pass, gguf_linear(x, pass[product_.weight], product_.type, added, if_defined(scale)), x);
 }
 
+Tensor Linear::operator()(const Pass& pass, const Tensor& x, const RmsNorm& norm,
+                          const Tensor& residual) const {
+  if (!norm.weight) return (*this)(pass, x, residual);
+  const Tensor branch = norm(pass, (*this)(pass, x));
+  return residual.defined() ? vector_add(residual, branch) : branch;
+}
+
 NormedLinear::NormedLinear(Loader& loader, RmsNorm norm, const std::string& name,
                            std::vector<Matrix> matrices, std::span<const MatrixPart> parts)
     : norm_(norm), lora_(loader, matrices) {
@@ -136,7 +149,8 @@ NormedLinear::NormedLinear(Loader& loader, RmsNorm norm, const std::string& name
   }
 }
 
-Tensor NormedLinear::operator()(const Pass& pass, const Tensor& x, bool gated) const {
+Tensor NormedLinear::operator()(const Pass& pass, const Tensor& x,
+                                std::string_view activation) const {
   const bool has_bias =
       std::ranges::any_of(products_, [](const Product& one) { return bool(one.bias); });
   c10::SmallVector<Tensor, 3> data;
@@ -152,9 +166,13 @@ Tensor NormedLinear::operator()(const Pass& pass, const Tensor& x, bool gated) c
                                     : x.new_zeros_symint({data.back().sym_size(0)}));
     }
   }
-  const Tensor y = gguf_normed_linear(x, pass[norm_.weight], norm_.epsilon, data, types, biases,
-                                      gated && !lora_.is_used(pass), "silu", scales);
-  return lora_.add(pass, y, x, norm_, gated);
+  const bool is_fused = !activation.empty() && !lora_.is_used(pass);
+  Tensor y = gguf_normed_linear(x, pass[norm_.weight], norm_.epsilon, data, types, biases, is_fused,
+                                is_fused ? activation : "silu", scales);
+  if (is_fused) return y;
+  y = lora_.add(pass, y, x, norm_, /*gated=*/activation == "silu");
+  if (activation.empty() || activation == "silu") return y;
+  return apply_gate(y.slice(1, 0, {}, 2), y.slice(1, 1, {}, 2), activation);
 }
 
 }  // namespace opkiln::runtime

@@ -14,6 +14,9 @@ struct RmsNorm {
   double epsilon = 0;
 };
 
+// activation(gate) * up, for "silu" and "gelu_tanh".
+at::Tensor apply_gate(const at::Tensor& gate, const at::Tensor& up, std::string_view activation);
+
 // A layer's tensor as the file names it, and as a state dict does.
 inline std::string stored_name(int layer, std::string_view name) {
   return join("blk.", layer, '.', name);
@@ -90,6 +93,9 @@ class Linear {
 
   at::Tensor operator()(const Pass& pass, const at::Tensor& x,
                         const at::Tensor& residual = {}) const;
+  // The end of a branch: the residual, plus the result or, if `norm` has a weight, its norm.
+  at::Tensor operator()(const Pass& pass, const at::Tensor& x, const RmsNorm& norm,
+                        const at::Tensor& residual) const;
 
  private:
   Product product_;
@@ -105,8 +111,9 @@ class NormedLinear {
   NormedLinear(Loader& loader, RmsNorm norm, const std::string& name, std::vector<Matrix> matrices,
                std::span<const MatrixPart> parts);
 
-  // With `gated`, SwiGLU of one product whose rows are interleaved.
-  at::Tensor operator()(const Pass& pass, const at::Tensor& x, bool gated = false) const;
+  // With an activation, the gated result of one product whose rows are gate and up in turn.
+  at::Tensor operator()(const Pass& pass, const at::Tensor& x,
+                        std::string_view activation = {}) const;
 
  private:
   RmsNorm norm_;

@@ -1,4 +1,4 @@
-// A SwiGLU feed-forward layer, with its norm before and its residual after.
+// A gated feed-forward layer (SwiGLU or GeGLU), with its norm before and its residual after.
 #pragma once
 
 #include <opkiln/llm/model.h>
@@ -7,10 +7,17 @@
 
 namespace opkiln::runtime {
 
+struct MlpOptions {
+  const char* activation = "silu";
+  const char* post_norm = nullptr;  // the file's name for a norm of the result
+  bool has_merged_gate = false;     // whether `ffn_up` begins with the gate's rows
+  bool is_shared_expert = false;
+};
+
 class Mlp {
  public:
   Mlp(Loader& loader, int layer, RmsNorm norm, int64_t width, int64_t hidden,
-      bool is_shared_expert = false);
+      const MlpOptions& options);
 
   // The residual may be undefined.
   at::Tensor operator()(const Pass& pass, const at::Tensor& input,
@@ -20,9 +27,11 @@ class Mlp {
   }
 
  private:
+  const char* activation_;
   bool is_fused_ = false;  // whether gate and up are one weight, whose product applies the gate
   NormedLinear gate_and_up_;
   Linear down_;
+  RmsNorm post_norm_;
 };
 
 }  // namespace opkiln::runtime

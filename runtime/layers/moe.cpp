@@ -5,6 +5,7 @@
 #include <opkiln/moe.h>
 
 #include <algorithm>
+#include <cmath>
 
 namespace opkiln::runtime {
 namespace {
@@ -63,27 +64,36 @@ Moe::Moe(Loader& loader, const llm::Config& config, int layer, RmsNorm norm, Moe
     add("up", config.expert_hidden, config.width);
   }
   add("down", config.width, config.expert_hidden);
+  if (options.has_router_norm) {
+    const std::string stored = stored_name(layer, "ffn_gate_inp.scale");
+    loader.settings.use(stored, {config.width});
+    const auto make = [stored, root = std::sqrt(config.width)](const gguf::File& file) {
+      return file.dense(stored).div(root);
+    };
+    router_norm_ = {loader.computed(weight_name(layer, "router_norm"), make), norm.epsilon};
+  }
   if (!options.has_shared_expert) return;
 
   const int64_t hidden = loader.settings.count("expert_shared_feed_forward_length", config.hidden);
-  shared_.emplace(loader, layer, norm, config.width, hidden, /*is_shared_expert=*/true);
+  shared_.emplace(loader, layer, norm, config.width, hidden, MlpOptions{.is_shared_expert = true});
   const std::string gate = stored_name(layer, "ffn_gate_inp_shexp.weight");
   const bool is_matrix = loader.settings.tensor(gate).shape.size() == 2;  // Converters differ.
   shared_gate_ = loader.floats(weight_name(layer, "shared_gate"), gate,
                                is_matrix ? Shape{1, config.width} : Shape{config.width});
 }
 
-Tensor Moe::operator()(const Pass& pass, const Tensor& stream) const {
-  const Tensor x = norm_(pass, stream);
-  const Tensor wide = x.to(at::kFloat);  // A rounded logit would change the choice.
+Tensor Moe::operator()(const Pass& pass, const Tensor& input, Tensor residual) const {
+  const Tensor x = norm_(pass, input);
+  // A rounded logit would change the choice.
+  const Tensor wide =
+      router_norm_.weight ? router_norm_(pass, input.to(at::kFloat)) : x.to(at::kFloat);
   const auto [weights, ids] =
       moe_route(gguf_linear(wide, pass[router_.weight], router_.type,
                             if_defined(router_.bias ? pass[router_.bias] : Tensor())),
                 top_k_);
-  Tensor residual = stream;
   if (shared_) {
     const Tensor gate = sigmoid_forward(gguf_linear(wide, pass[shared_gate_].view({1, -1}), kF32));
-    residual = (*shared_)(pass, stream, {}).mul(gate).add(stream).to(pass.dtype);
+    residual = (*shared_)(pass, input, {}).mul(gate).add(residual).to(pass.dtype);
   }
 
   const bool has_bias = std::ranges::any_of(experts_, [](auto& one) { return bool(one.bias); });
@@ -105,7 +115,8 @@ Tensor Moe::operator()(const Pass& pass, const Tensor& stream) const {
       add(biases, product.bias ? pass[product.bias].to(pass.dtype) : x.new_zeros_symint(rows));
     if (has_scale) add(scales, product.scale ? pass[product.scale] : wide.new_ones_symint(rows));
   }
-  return gguf_experts(x, ids, weights, data, types, biases, activation_, scales, residual);
+  return gguf_experts(x, ids, weights, data, types, biases, activation_, scales,
+                      if_defined(residual));
 }
 
 }  // namespace opkiln::runtime

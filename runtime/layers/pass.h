@@ -15,6 +15,16 @@ struct Batch {
   at::Tensor cu_seqlens_q;
   std::optional<int64_t> max_queries;
 
+  // For windowed layers, if they have pages of their own.
+  at::Tensor window_slots;
+  at::Tensor window_table;
+
+  // [tokens]: the positions in sequences that take LongRoPE's long factors, and 0 in the others.
+  // Undefined if there are none.
+  at::Tensor long_positions;
+  // [tokens, 1, 1], if the network scales its queries by their positions.
+  at::Tensor query_scales;
+
   // For recurrent layers, as opkiln::StateSlots has them. There may be no checkpoints.
   at::Tensor state_slots;
   at::Tensor initial_slots;

@@ -1,5 +1,6 @@
 #include "runtime/layers/rope.h"
 
+#include <ATen/ops/ones.h>
 #include <ATen/ops/tensor.h>
 
 #include <algorithm>
@@ -52,39 +53,93 @@ double yarn_scale(Settings& settings, double factor) {
                   " or multiply it");
 }
 
+at::Tensor scaled_frequencies(int64_t dims, double base, double factor = 1, const Ramp& ramp = {}) {
+  std::vector<double> values(dims / 2);
+  for (int64_t pair = 0; pair < dims / 2; ++pair) {
+    const double share = ramp.slowed_share(pair);
+    values[pair] = std::pow(base, -2.0 * pair / dims) * (1 - share + share / factor);
+  }
+  return at::tensor(values, at::dtype(at::kDouble));
+}
+
+int64_t rotated_dims(Settings& settings, int64_t head_dim, bool may_be_partial) {
+  constexpr const char* kKey = "rope.dimension_count";
+  if (!may_be_partial) settings.expect(kKey, head_dim, "rotates only part of a head");
+  const int64_t dims = settings.count(kKey, head_dim);
+  if (dims != head_dim && (dims % 2 != 0 || dims > head_dim))
+    settings.refuse(" rotates ", dims, " of a head's ", head_dim, " values");
+  return dims;
+}
+
 }  // namespace
 
-Rope::Rope(Loader& loader, int64_t head_dim, int64_t context, bool is_interleaved,
-           bool rounds_yarn_ramp)
-    : is_interleaved(is_interleaved), base(loader.settings.number("rope.freq_base", 10000)) {
+Rope Rope::load(Loader& loader, llm::Config& config, const RopeOptions& options) {
+  constexpr const char* kLongDivisors = "rope_factors_long.weight";
   Settings& settings = loader.settings;
-  settings.expect("rope.dimension_count", head_dim, "rotates only part of a head");
+  const int64_t dims = rotated_dims(settings, config.head_dim, options.may_be_partial);
+  const double base = settings.number("rope.freq_base", 10000);
   settings.ignore({"rope.scaling.finetuned", "rope.scaling.original_context_length"});
+  const bool is_long = options.may_be_long && settings.has_tensor(kLongDivisors);
   const std::string kind = settings.text("rope.scaling.type").value_or("linear");
-  if (kind != "none" && kind != "linear" && kind != "yarn")
+  if (kind != "none" && kind != "linear" && kind != "yarn" && (kind != "longrope" || !is_long))
     settings.refuse(" has ", kind, " RoPE scaling, which opkiln does not run");
 
   const double stated =
       settings.number("rope.scaling.factor", settings.number("rope.scale_linear", 1));
-  const double factor = kind == "none" ? 1 : stated;
-  const Ramp ramp =
-      kind == "yarn" ? yarn_ramp(settings, head_dim, context, base, rounds_yarn_ramp) : Ramp();
-  scale = settings.number("rope.scaling.attn_factor", 1);
+  const double factor = kind == "linear" || kind == "yarn" ? stated : 1;
+  const Ramp ramp = kind == "yarn"
+                        ? yarn_ramp(settings, dims, config.context, base, options.rounds_yarn_ramp)
+                        : Ramp();
+  double scale = settings.number("rope.scaling.attn_factor", 1);
   if (kind == "yarn") scale *= yarn_scale(settings, factor);
+  config.rope_base = base;
+  config.rope_scale = scale;
+  config.has_interleaved_rope = options.is_interleaved;
 
-  // Llama 3.1 stores a divisor for each frequency.
-  constexpr const char* kDivisors = "rope_freqs.weight";
-  const bool has_divisors = settings.has_tensor(kDivisors);
-  if (has_divisors) settings.use(kDivisors, {head_dim / 2});
-  frequencies = loader.computed("frequencies", [=, base = base](const gguf::File& file) {
-    std::vector<double> values(head_dim / 2);
-    for (int64_t pair = 0; pair < head_dim / 2; ++pair) {
-      const double share = ramp.slowed_share(pair);
-      values[pair] = std::pow(base, -2.0 * pair / head_dim) * (1 - share + share / factor);
-    }
-    const at::Tensor plain = at::tensor(values, at::dtype(at::kDouble));
-    return has_divisors ? plain.div(file.dense(kDivisors)) : plain;
-  });
+  // Llama 3.1, Gemma 4 and LongRoPE store a divisor for each frequency.
+  const std::string divisors = is_long ? "rope_factors_short.weight" : "rope_freqs.weight";
+  const bool has_divisors = is_long || settings.has_tensor(divisors);
+  if (has_divisors) settings.use(divisors, {dims / 2});
+  const auto divided = [=](const gguf::File& file, const std::string& name) {
+    const at::Tensor plain = scaled_frequencies(dims, base, factor, ramp);
+    return has_divisors ? plain.div(file.dense(name)) : plain;
+  };
+  Rope rope{.frequencies = loader.computed(
+                "frequencies", [=](const gguf::File& file) { return divided(file, divisors); }),
+            .is_interleaved = options.is_interleaved};
+  if (is_long) {
+    settings.use(kLongDivisors, {dims / 2});
+    config.short_context = settings.count("rope.scaling.original_context_length");
+    rope.long_shifts = loader.computed("long_frequency_shifts", [=](const gguf::File& file) {
+      return divided(file, kLongDivisors).sub(divided(file, divisors));
+    });
+  }
+  if (dims == config.head_dim || scale == 1) {
+    rope.score_scale = scale * scale;
+  } else {
+    rope.query_scales =
+        loader.computed("query_scales", [=, head_dim = config.head_dim](const gguf::File&) {
+          const at::Tensor scales = at::ones({head_dim}, at::kFloat);
+          scales.narrow(0, 0, dims).fill_(scale * scale);
+          return scales;
+        });
+  }
+  return rope;
+}
+
+Rope Rope::load_for_windows(Loader& loader, int64_t head_dim) {
+  loader.settings.expect("rope.dimension_count_swa", head_dim, "rotates only part of a head");
+  const double base = loader.settings.number("rope.freq_base_swa", 10000);
+  return {.frequencies = loader.computed("window_frequencies", [=](const gguf::File&) {
+    return scaled_frequencies(head_dim, base);
+  })};
+}
+
+void check_rope_sections(Settings& settings) {
+  // Each section of a head turns by a position of its own, and in text the first three are equal.
+  if (const std::vector<double> sections = settings.numbers("rope.dimension_sections");
+      sections.size() > 3 && sections[3] != 0)
+    settings.refuse(" has a fourth section in rope.dimension_sections, which opkiln does not run");
 }
 
 }  // namespace opkiln::runtime

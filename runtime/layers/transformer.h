@@ -6,20 +6,26 @@
 
 #include "runtime/layers/attention.h"
 #include "runtime/layers/delta_net.h"
+#include "runtime/layers/embedding.h"
 #include "runtime/layers/moe.h"
 #include "runtime/models/network.h"
 
 namespace opkiln::runtime {
 
 struct TransformerOptions {
-  bool has_interleaved_rope = false;
-  int64_t rotated_dims = 0;      // of each head; 0 for all
-  bool rounds_yarn_ramp = true;  // unless the file says
+  RopeOptions rope;
+  bool has_window_rope = false;  // whether windowed layers have a RoPE of their own
   AttentionOptions attention;
   std::function<bool(int layer)> is_windowed = [](int) { return true; };  // if there is a window
   std::function<bool(int layer)> is_recurrent = [](int) { return false; };
+  // A query at position p is multiplied by 1 + temperature * ln(1 + floor(p / temperature_length)).
+  double temperature = 0;
+  int64_t temperature_length = 1;
   std::string mlp_norm = "ffn_norm";
+  MlpOptions mlp;
   std::optional<MoeOptions> experts;
+  bool scales_embedding = false;  // by sqrt(width)
+  double logit_softcap = 0;
   int64_t mtp_blocks = 0;  // the file's last blocks, which predict further tokens and are not read
 };
 
@@ -27,7 +33,7 @@ class Transformer : public Network {
  public:
   Transformer(Loader& loader, const TransformerOptions& options);
 
-  at::Tensor states(const Pass& pass, const at::Tensor& tokens) const override;
+  at::Tensor states(const Pass& given, const at::Tensor& tokens) const override;
   at::Tensor logits(const Pass& pass, const at::Tensor& states) const override;
 
  private:
@@ -36,10 +42,11 @@ class Transformer : public Network {
     std::variant<Mlp, Moe> mlp;
   };
 
-  std::optional<Product> embedding_;
+  double temperature_;
+  int64_t temperature_length_;
+  std::optional<Embedding> embedding_;
   std::vector<Block> blocks_;
-  RmsNorm norm_;
-  std::optional<Linear> head_;
+  std::optional<Head> head_;
 };
 
 }  // namespace opkiln::runtime

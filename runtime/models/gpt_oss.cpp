@@ -7,7 +7,7 @@ namespace opkiln::runtime {
 std::unique_ptr<Network> make_gpt_oss(Loader& loader) {
   // Its YaRN was trained with an unrounded ramp, which the first files do not state.
   const TransformerOptions options{
-      .rounds_yarn_ramp = false,
+      .rope = {.rounds_yarn_ramp = false},
       .attention = {.has_sinks = true, .window = loader.settings.count("attention.sliding_window")},
       .is_windowed = [](int layer) { return layer % 2 == 0; },
       .mlp_norm = "post_attention_norm",

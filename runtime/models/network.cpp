@@ -4,20 +4,29 @@
 
 namespace opkiln {
 
+std::string runtime::Network::cuda_obstacle() const {
+  constexpr int64_t kMaxCudaHeadDim = 256;
+  if (config.experts > 0) return "is a mixture of experts";
+  for (const CacheShape& cache : caches) {
+    if (cache.head_dim > kMaxCudaHeadDim) return join("has heads of size ", cache.head_dim);
+  }
+  return "";
+}
+
 at::Tensor runtime::Network::load(const Recipe& recipe, const gguf::File& file,
                                   at::TensorOptions like) const {
-  if (config.experts > 0 && like.device().is_cuda()) {
-    throw gguf::Error(
-        join(file.path(), " is a mixture of experts, which opkiln runs on the CPU only"));
-  }
+  if (const std::string cause = cuda_obstacle(); like.device().is_cuda() && !cause.empty())
+    throw gguf::Error(join(file.path(), ' ', cause, ", which opkiln runs on the CPU only"));
   return recipe.make(file, like);
 }
 
 std::shared_ptr<const runtime::Network> runtime::network_of(Settings settings) {
   static const std::map<std::string, std::unique_ptr<Network> (*)(Loader&)> makers{
-      {"gpt-oss", make_gpt_oss}, {"llama", make_llama},   {"qwen2", make_qwen2},
-      {"qwen3", make_qwen3},     {"qwen35", make_qwen35}, {"qwen35moe", make_qwen35},
-      {"qwen3moe", make_qwen3}};
+      {"gemma3", make_gemma3},    {"gemma4", make_gemma4},  {"gpt-oss", make_gpt_oss},
+      {"llama", make_llama},      {"mistral3", make_llama}, {"phi3", make_phi3},
+      {"qwen2", make_qwen2},      {"qwen3", make_qwen3},    {"qwen35", make_qwen35},
+      {"qwen35moe", make_qwen35}, {"qwen3moe", make_qwen3}, {"qwen3vl", make_qwen3},
+      {"qwen3vlmoe", make_qwen3}};
   const auto maker = makers.find(settings.architecture());
   if (maker == makers.end()) {
     std::string names;

@@ -15,6 +15,8 @@ class Network {
   virtual at::Tensor states(const Pass& pass, const at::Tensor& tokens) const = 0;
   virtual at::Tensor logits(const Pass& pass, const at::Tensor& states) const = 0;
 
+  // Why it runs on the CPU only, or empty.
+  std::string cuda_obstacle() const;
   // One of its weights, for activations like those.
   at::Tensor load(const Recipe& recipe, const gguf::File& file, at::TensorOptions like) const;
 
@@ -29,8 +31,11 @@ class Network {
 };
 
 // One for each file of this folder.
+std::unique_ptr<Network> make_gemma3(Loader& loader);
+std::unique_ptr<Network> make_gemma4(Loader& loader);
 std::unique_ptr<Network> make_gpt_oss(Loader& loader);
 std::unique_ptr<Network> make_llama(Loader& loader);
+std::unique_ptr<Network> make_phi3(Loader& loader);
 std::unique_ptr<Network> make_qwen2(Loader& loader);
 std::unique_ptr<Network> make_qwen3(Loader& loader);
 std::unique_ptr<Network> make_qwen35(Loader& loader);

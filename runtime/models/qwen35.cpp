@@ -7,11 +7,7 @@ namespace opkiln::runtime {
 
 std::unique_ptr<Network> make_qwen35(Loader& loader) {
   Settings& settings = loader.settings;
-  // Each section of a head turns by a position of its own, and in text the first three are equal.
-  if (const std::vector<double> sections = settings.numbers("rope.dimension_sections");
-      sections.size() > 3 && sections[3] != 0)
-    settings.refuse(" has a fourth section in rope.dimension_sections, which opkiln does not run");
-
+  check_rope_sections(settings);
   const int64_t interval = settings.count("full_attention_interval", 4);
   const std::vector<double> listed = settings.numbers("attention.recurrent_layers");
   const int64_t blocks = settings.count("block_count");
@@ -20,7 +16,7 @@ std::unique_ptr<Network> make_qwen35(Loader& loader) {
   std::optional<MoeOptions> experts;
   if (settings.architecture() == "qwen35moe") experts = MoeOptions{.has_shared_expert = true};
   return std::make_unique<Transformer>(
-      loader, TransformerOptions{.rotated_dims = settings.count("rope.dimension_count", 0),
+      loader, TransformerOptions{.rope = {.may_be_partial = true},
                                  .attention = {.has_head_norms = true, .has_output_gate = true},
                                  .is_recurrent =
                                      [&](int layer) {

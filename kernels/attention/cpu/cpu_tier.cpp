@@ -4,6 +4,8 @@
 
 #include "kernels/attention/cpu/cpu_tier.h"
 
+#include <c10/util/Float8_e4m3fn.h>
+
 #include <cfloat>
 #include <cmath>
 #include <cstring>
@@ -20,6 +22,11 @@ constexpr int kLanes = Vector::size();
 constexpr int kKeys = 32;  // in a tile
 constexpr int kRowsAtOnce = 4;
 constexpr int kStep = 2 * kLanes;  // rows are padded with zeros to a multiple of this
+
+using Float8 = c10::Float8_e4m3fn;
+
+// Moved to a float16's places, the bits of a float8 are its value over this. Subnormals are too.
+constexpr float kFloat8Shift = 256;
 
 // Rows of float32, as close together as the head size allows.
 template <int kRows>
@@ -49,6 +56,17 @@ class Tile {
     }
   }
 
+  // Over kFloat8Shift.
+  void widen_float8(int row, const char* source) {
+    alignas(64) uint16_t halves[kMaxDims];
+    for (int i = 0; i < dim_; ++i) {
+      const uint16_t byte = static_cast<uint8_t>(source[i]);
+      const uint16_t magnitude = byte & 0x7f;
+      halves[i] = (byte & 0x80) << 8 | (magnitude == 0x7f ? 0x7e00 : magnitude << 7);
+    }
+    widen<c10::Half>(row, reinterpret_cast<const char*>(halves));
+  }
+
   void clear(int row) { std::memset(values_ + row * pitch_, 0, pitch_ * sizeof(float)); }
 
  private:
@@ -76,7 +94,13 @@ void widen_tile(Tile<kKeys>& tile, const Params& p, const Cache& cache, const Ta
       for (size_t byte = 0; byte < p.dim * sizeof(T); byte += 64)
         __builtin_prefetch(later + byte, 0, 2);
     }
-    key < task.keys.end ? tile.widen<T>(i, address(key)) : tile.clear(i);
+    if (key >= task.keys.end) {
+      tile.clear(i);
+    } else if constexpr (std::is_same_v<T, Float8>) {
+      tile.widen_float8(i, address(key));
+    } else {
+      tile.widen<T>(i, address(key));
+    }
   }
 }
 
@@ -101,9 +125,9 @@ void multiply_keys(Scores* scores, const float* queries, const Tile<kKeys>& keys
 }
 
 // Replaces a row's products by their probabilities, and returns the factor for its accumulators.
-float weigh(Scores& scores, RowState& state, const Params& p, Range visible) {
+float weigh(Scores& scores, RowState& state, const Params& p, float scale, Range visible) {
   for (int i = 0; i < kKeys; i += kLanes) {
-    Vector score = Vector::loadu(scores + i) * Vector(p.scale);
+    Vector score = Vector::loadu(scores + i) * Vector(scale);
     if (p.softcap > 0) score = (score / Vector(p.softcap)).tanh() * Vector(p.softcap);
     score.store(scores + i);
   }
@@ -159,8 +183,10 @@ void for_each_group(int count, Body body) {
   if (count - row == 1) body.template operator()<1>(row);
 }
 
-template <class T>
+template <class T, class Stored>
 __attribute__((flatten)) void attend(const Params& p, const Task& task, RowState* states) {
+  constexpr bool kIsFloat8 = std::is_same_v<Stored, Float8>;
+  const float scale = kIsFloat8 ? p.scale * p.k_scales[task.rows.kv_head] * kFloat8Shift : p.scale;
   Tile<kCpuRows> queries(p);
   Tile<kKeys> tile(p);
   alignas(64) Scores scores[kCpuRows];
@@ -173,18 +199,22 @@ __attribute__((flatten)) void attend(const Params& p, const Task& task, RowState
     std::memset(states[row].acc, 0, tile.pitch() * sizeof(float));
   }
   for (int first = task.keys.begin; first < task.keys.end; first += kKeys) {
-    widen_tile<T>(tile, p, p.k, task, first);
+    widen_tile<Stored>(tile, p, p.k, task, first);
     for_each_group(
         rows, [&]<int kRows>(int row) { multiply_keys<kRows>(scores + row, queries[row], tile); });
     for (int row = 0; row < rows; ++row) {
       const Range visible = task.keys_of(p, row);
       rescales[row] =
-          weigh(scores[row], states[row], p, {visible.begin - first, visible.end - first});
+          weigh(scores[row], states[row], p, scale, {visible.begin - first, visible.end - first});
     }
-    widen_tile<T>(tile, p, p.v, task, first);
+    widen_tile<Stored>(tile, p, p.v, task, first);
     for_each_group(rows, [&]<int kRows>(int row) {
       multiply_values<kRows>(states + row, rescales + row, scores + row, tile);
     });
+  }
+  for (int row = 0; kIsFloat8 && row < rows; ++row) {
+    const float factor = p.v_scales[task.rows.kv_head] * kFloat8Shift;
+    for (int i = 0; i < p.dim; ++i) states[row].acc[i] *= factor;
   }
 }
 
@@ -192,7 +222,9 @@ __attribute__((flatten)) void attend(const Params& p, const Task& task, RowState
 
 template <>
 void run_task<cpu::Tier::OPKILN_TIER>(const Params& p, const Task& task, RowState* states) {
-  cpu::Floats::dispatch(p.dtype, [&]<class T>() { attend<T>(p, task, states); });
+  cpu::Floats::dispatch(p.dtype, [&]<class T>() {
+    (p.k_scales == nullptr ? attend<T, T> : attend<T, Float8>)(p, task, states);
+  });
 }
 
 }  // namespace opkiln::kernels::attention

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cmath>
+#include <memory>
 #include <vector>
 
 #include "kernels/attention/cpu/cpu_tier.h"
@@ -131,18 +132,18 @@ void run_cpu(const Params& p) {
     works.push_back(work);
   }
 
-  std::vector<RowState> parts(states);
+  const auto parts = std::make_unique_for_overwrite<RowState[]>(states);
   std::atomic<int64_t> claimed = 0;
   at::parallel_for(0, std::min<int64_t>(tasks, at::get_num_threads()), 1, [&](int64_t, int64_t) {
     RowState own[kCpuRows];
     auto work = works.begin();
     for (int64_t task = claimed++; task < tasks; task = claimed++) {
       while (work + 1 != works.end() && work[1].first_task <= task) ++work;
-      run_numbered(p, *work, static_cast<int>(task - work->first_task), own, parts.data());
+      run_numbered(p, *work, static_cast<int>(task - work->first_task), own, parts.get());
     }
   });
   for (const Work& work : works) {
-    if (work.parts > 1) merge_parts(p, work, parts.data());
+    if (work.parts > 1) merge_parts(p, work, parts.get());
   }
   if (p.is_ragged()) fill_stray_tokens(p);
 }

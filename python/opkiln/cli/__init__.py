@@ -1,4 +1,4 @@
-"""Runs and exports Llama and Qwen GGUF files, with their weights kept packed."""
+"""Runs and exports GGUF models, with their weights kept packed."""
 
 import argparse
 import sys
@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import torch
 
-from opkiln import _info, llm
-from opkiln.cli import chat, generate, model, settings
+from opkiln import llm
+from opkiln.cli import chat, generate, info, model, settings
 
 
 def _export(options: argparse.Namespace) -> None:
@@ -16,11 +16,6 @@ def _export(options: argparse.Namespace) -> None:
     model.report("Compiling, which takes a minute or more")
     llm.export(decoder, options.package)
     model.report(f"Wrote {options.package}, for {decoder.device.type}")
-
-
-def _show_info(_options: argparse.Namespace) -> None:
-    """Print versions, architectures and the kernels in use."""
-    print(*_info.lines(), sep="\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -42,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     export = add_command("export", _export)
     model.add_options(export)
     export.add_argument("package", metavar="OUT.pt2")
-    add_command("info", _show_info)
+    info.add_options(add_command("info", info.run))
     return parser
 
 

@@ -149,6 +149,7 @@ def run(options: argparse.Namespace) -> None:
         options.system,
         options.raw,
         values,
+        *[options.cache_dtype] * bool(options.cache_dtype),
     ]
     digests = {
         number: hashlib.sha256(json.dumps([job, record], sort_keys=True).encode()).hexdigest()[:16]

@@ -37,8 +37,13 @@ def check_is_text(text: str, name: str) -> None:
         raise ValueError(f"{name} is not valid text in this terminal's encoding")
 
 
-def add_options(command: argparse.ArgumentParser) -> None:
-    command.add_argument("model", metavar="MODEL", help="a GGUF file, or org/repo:Q4_K_M")
+def add_options(command: argparse.ArgumentParser, needs_model: bool = True) -> None:
+    command.add_argument(
+        "model",
+        metavar="MODEL",
+        nargs=None if needs_model else "?",
+        help="a GGUF file, or org/repo:Q4_K_M",
+    )
     command.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     command.add_argument(
         "--dtype",
@@ -47,7 +52,18 @@ def add_options(command: argparse.ArgumentParser) -> None:
     )
 
 
+def add_cache_option(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--cache-dtype", choices=("float8",), help="keeps keys and values in 8 bits (CPU only)"
+    )
+
+
+def cache_dtype(options: argparse.Namespace) -> torch.dtype | None:
+    return torch.float8_e4m3fn if options.cache_dtype else None
+
+
 def add_engine_options(command: argparse.ArgumentParser) -> None:
+    add_cache_option(command)
     command.add_argument("--system", help="a system prompt")
     command.add_argument("--adapter", help="a LoRA: a folder that PEFT saved, or a GGUF adapter")
     command.add_argument("--tokenizer", help="a hub name or a folder, in place of the file's own")
@@ -59,8 +75,7 @@ def add_engine_options(command: argparse.ArgumentParser) -> None:
     )
 
 
-def open_file(options: argparse.Namespace) -> tuple[GgufFile, str]:
-    """The model's file, and the device for it."""
+def chosen_device(options: argparse.Namespace) -> str:
     gpus = _info.gpu_count()
     devices = ["cpu", *["cuda"][:gpus], *(f"cuda:{index}" for index in range(gpus))]
     device = options.device or ("cuda" if gpus else "cpu")
@@ -72,6 +87,12 @@ def open_file(options: argparse.Namespace) -> tuple[GgufFile, str]:
         )
     if device != "cpu" and _info.cuda_path(torch.device(device).index) is None:
         raise ValueError(f"this build has no kernels for {device}; see `opkiln info`")
+    return device
+
+
+def open_file(options: argparse.Namespace) -> tuple[GgufFile, str]:
+    """The model's file, and the device for it."""
+    device = chosen_device(options)
     report(f"Reading {options.model}")
     return GgufFile(options.model), device
 
@@ -132,7 +153,10 @@ class Model:
         self.device = str(decoder.device)
         memory = options.memory and int(options.memory * 1e9)
         adapter = llm.Adapter(decoder, options.adapter) if options.adapter else None
-        return llm.Engine(decoder, tokenizer=self.tokenizer, memory=memory), adapter
+        engine = llm.Engine(
+            decoder, tokenizer=self.tokenizer, memory=memory, cache_dtype=cache_dtype(options)
+        )
+        return engine, adapter
 
     def reply(self, engine: llm.Engine, request: llm.Request, lead: str = "") -> llm.Result:
         """Streams `lead` and the request's text, and reports the speed."""

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from opkiln._native import native, reading
@@ -30,6 +31,8 @@ class Architecture:
     experts: int
     experts_per_token: int
     expert_hidden: int
+    short_context: int | None
+    """With LongRoPE, the most tokens of a sequence that takes its short factors."""
 
     def __init__(self, file: GgufFile) -> None:
         self.path = os.path.abspath(file.path)
@@ -52,6 +55,18 @@ class Architecture:
 
     def __deepcopy__(self, _memo: Any) -> "Architecture":
         return self
+
+    @property
+    def cuda_obstacle(self) -> str:
+        """Why the model runs on the CPU only, or nothing."""
+        return self._network.cuda_obstacle()
+
+    def cache_bytes(
+        self, tokens: int, dtype: torch.dtype, cache_dtype: torch.dtype | None = None
+    ) -> int:
+        """The `memory` that an engine with the default `chunk` needs for one sequence."""
+        likes = (torch.empty(0, dtype=each) for each in (dtype, cache_dtype or dtype))
+        return self._network.cache_bytes(tokens, *likes)
 
     def load(self, file: GgufFile, name: str, like: Tensor) -> Tensor:
         """One of the network's weights, for activations of the dtype and device of `like`."""

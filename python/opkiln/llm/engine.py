@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from tokenizers.decoders import DecodeStream
 from torch import Tensor
 from tqdm import tqdm
@@ -55,7 +56,8 @@ class Engine:
     """Serves many requests on one model, by continuous batching.
 
     `memory` is the cache's budget in bytes, `chunk` the most tokens of prompts in a step, and
-    `max_batch` the most samples that run at once. `tokenizer` replaces the file's own.
+    `max_batch` the most samples that run at once. `tokenizer` replaces the file's own. With
+    `cache_dtype=torch.float8_e4m3fn`, keys and values are kept in 8 bits.
     """
 
     def __init__(
@@ -66,6 +68,7 @@ class Engine:
         memory: int | None = None,
         chunk: int = 2048,
         max_batch: int = 512,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
         if not isinstance(decoder, Decoder):
             raise TypeError(f"an Engine takes an llm.Decoder, but got {type(decoder).__name__}")
@@ -74,7 +77,8 @@ class Engine:
         if tokenizer is not None and "end_token_ids" not in tokenizer.init_kwargs:  # not a file's
             self._ends = sorted(self._shape.end_tokens | stop_tokens(tokenizer))
         budget = None if memory is None else int(memory)
-        self._native = native("Engine").of(decoder._model(), budget, chunk, max_batch)
+        like = None if cache_dtype is None else torch.empty(0, dtype=cache_dtype)
+        self._native = native("Engine").of(decoder._model(), budget, chunk, max_batch, like)
         self._live: dict[int, _Live] = {}
         self._stale_masks: set[tuple[int, int]] = set()
         self._steps = 0

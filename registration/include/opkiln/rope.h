@@ -13,13 +13,12 @@ OPKILN_API at::Tensor rope(const at::Tensor& input, const at::Tensor& positions,
 
 // Returns rope(q), and stores rope(k) and v as kv_cache_write does. For inference. With the two
 // weights, each head of q and k first goes through rms_norm.
-OPKILN_API at::Tensor rope_kv_cache_write(const at::Tensor& k_cache, const at::Tensor& v_cache,
-                                          const at::Tensor& q, const at::Tensor& k,
-                                          const at::Tensor& v, const at::Tensor& slots,
-                                          const at::Tensor& positions,
-                                          const at::Tensor& frequencies, bool interleaved = false,
-                                          const std::optional<at::Tensor>& q_norm = {},
-                                          const std::optional<at::Tensor>& k_norm = {},
-                                          double epsilon = 1e-6);
+OPKILN_API at::Tensor rope_kv_cache_write(
+    const at::Tensor& k_cache, const at::Tensor& v_cache, const at::Tensor& q, const at::Tensor& k,
+    const at::Tensor& v, const at::Tensor& slots, const at::Tensor& positions,
+    const at::Tensor& frequencies, bool interleaved = false,
+    const std::optional<at::Tensor>& q_norm = {}, const std::optional<at::Tensor>& k_norm = {},
+    double epsilon = 1e-6, const std::optional<at::Tensor>& k_scale = {},
+    const std::optional<at::Tensor>& v_scale = {});
 
 }  // namespace opkiln

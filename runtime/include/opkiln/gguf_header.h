@@ -46,6 +46,7 @@ struct TensorInfo {
   std::vector<int64_t> shape;  // in values, in torch's order
   int64_t row_bytes;
   std::string_view data;
+  std::string_view type_name;  // such as "Q4_K"
 };
 
 class OPKILN_API Header {

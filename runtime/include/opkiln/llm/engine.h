@@ -78,12 +78,16 @@ struct EngineOptions {
   // out, as by a lock, while it runs the function that it is given.
   bool graphs = true;
   std::function<void(const std::function<void()>&)> around_capture;
+
+  // at::kFloat8_e4m3fn keeps keys and values in 8 bits, on the CPU only. By default they have the
+  // model's dtype.
+  std::optional<at::ScalarType> cache_dtype;
 };
 
 struct EngineStats {
   int64_t running = 0;  // samples
   int64_t waiting = 0;
-  int64_t pages = 0;       // that the cache has
+  int64_t pages = 0;       // that the cache has, apart from those of windowed layers
   int64_t used_pages = 0;  // by running samples
   int64_t cache_bytes = 0;
   int64_t graphs = 0;

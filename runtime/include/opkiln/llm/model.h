@@ -11,6 +11,7 @@ namespace opkiln::llm {
 // The tokens in a page of the cache.
 inline constexpr int64_t kPageSize = 16;
 
+// Where layers differ, the sizes are those of the last.
 struct Config {
   std::string architecture;
   int64_t layers = 0;
@@ -29,6 +30,8 @@ struct Config {
   int64_t experts = 0;
   int64_t experts_per_token = 0;
   int64_t expert_hidden = 0;
+  // With LongRoPE, the most tokens of a sequence that takes its short factors.
+  std::optional<int64_t> short_context;
 };
 
 // Copies share the weights. Any number of engines and threads may use one model.

@@ -1,0 +1,104 @@
+"""The float8 cache and heads of more than 256 values, which only the CPU has."""
+
+import pytest
+import torch
+
+import opkiln
+from py_tests.support.attention_reference import check_attention, paged_batch
+
+FLOAT8 = torch.float8_e4m3fn
+each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+
+
+def new_cache(*shape):
+    return torch.full(shape, 0x7F, dtype=torch.uint8).view(FLOAT8)  # NaN
+
+
+@each_dtype
+@pytest.mark.parametrize("dim", [264, 512])
+def test_large_heads(dim, dtype):
+    batch = paged_batch([1, 70, 3], [900, 100, 3], "cpu", dtype, heads=(8, 2), dim=dim)
+    for options in ({}, {"window": 33}):
+        check_attention(opkiln.flash_attention_paged(**batch, **options), **batch, **options)
+
+
+@each_dtype
+@pytest.mark.parametrize("dim", [8, 72, 512])
+def test_attention_is_that_of_the_stored_values(dim, dtype):
+    batch = paged_batch([1, 70, 3], [900, 100, 3], "cpu", dtype, dim=dim)
+    scales = {"k_scale": torch.tensor([0.01, 30.0]), "v_scale": torch.tensor(0.3)}
+    stored, exact = {}, {}
+    for name, scale in zip(("k_cache", "v_cache"), scales.values(), strict=True):
+        stored[name] = (batch[name] / scale[..., None]).clamp(-448, 448).to(FLOAT8)
+        exact[name] = stored[name].double() * scale[..., None]
+    result = opkiln.flash_attention_paged(**batch | stored, **scales)
+    check_attention(result, **batch | exact)
+
+
+def test_attention_reads_every_byte_as_torch_does():
+    values = torch.arange(256, dtype=torch.uint8).view(FLOAT8).view(1, 1, 1, 256)
+    keys, index = torch.zeros_like(values), torch.zeros(1, 1).long()
+    out, _ = opkiln.flash_attention_paged(
+        torch.ones(1, 1, 1, 256), keys, values, index, index[0] + 1
+    )
+    torch.testing.assert_close(out, values.float(), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("scale", [None, 0.37])
+def test_a_write_rounds_every_value_once(scale, dtype):
+    values = torch.arange(-(2**15), 2**15).short().view(dtype).view(512, 2, 64)
+    caches, factor = new_cache(2, 32, 16, 2, 64), scale and torch.tensor(scale)
+    opkiln.kv_cache_write_combined(caches, values, values, torch.arange(512), "2PNHD", factor)
+    for cache, divisor in zip(caches, (scale or 1, 1), strict=True):
+        held = (values.float() / torch.tensor(divisor)).clamp(-448, 448)
+        expected = held.masked_fill(~values.isfinite(), torch.nan).to(FLOAT8).float()
+        torch.testing.assert_close(
+            cache.flatten(0, 1).float(), expected, rtol=0, atol=0, equal_nan=True
+        )
+
+
+@each_dtype
+@pytest.mark.parametrize("compiles", [False, True])
+def test_the_rotating_writer_is_its_steps(compiles, dtype):
+    q, k, v = torch.randn(3, 5, 2, 16).to(dtype)
+    slots, norms = torch.tensor([3, -1, 0, 8, 7]), torch.rand(2, 16)
+    angles, scales = (torch.arange(5) * 100, torch.rand(6)), torch.rand(2, 2) + 0.1
+    ours, expected = ([new_cache(2, 4, 2, 16) for _ in "KV"] for _ in range(2))
+    write = opkiln.rope_kv_cache_write
+    if compiles:
+        write = torch.compile(write, fullgraph=True)
+    out = write(*ours, q, k, v, slots, *angles, False, *norms, 1e-6, *scales)
+    q, k = (opkiln.rope(opkiln.rms_norm(x, w), *angles) for x, w in zip((q, k), norms, strict=True))
+    opkiln.kv_cache_write(*expected, k, v, slots, *scales)
+    assert torch.equal(out, q)
+    for cache, same in zip(ours, expected, strict=True):
+        assert torch.equal(cache.view(torch.uint8), same.view(torch.uint8))
+        assert cache.float().isnan().flatten(0, 1)[:, 0, 0].tolist() == [0, 1, 1, 0, 1, 1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"k_scale": torch.ones(3)}, r"k_scale must have shape \[\] or \[2\]"),
+        ({"v_scale": torch.ones(2).half()}, "v_scale must be float32"),
+        ({"v_cache": torch.ones(1, 4, 2, 8)}, "v_cache must have the dtype of k_cache"),
+    ],
+)
+def test_bad_arguments(change, message):
+    arguments = {name: new_cache(1, 4, 2, 8) for name in ("k_cache", "v_cache")} | change
+    x, index = torch.ones(1, 1, 2, 8), torch.zeros(1, 1).long()
+    with pytest.raises(RuntimeError, match=message):
+        opkiln.kv_cache_write(k=x, v=x, slots=index, **arguments)
+    with pytest.raises(RuntimeError, match=message):
+        opkiln.flash_attention_paged(x, page_table=index, seq_lens=index[0], **arguments)
+
+
+@pytest.mark.cuda
+def test_cuda_refuses_both():
+    with pytest.raises(NotImplementedError, match="on CUDA the head size must be at most 256"):
+        opkiln.flash_attention_paged(**paged_batch(1, [5], "cuda", dim=264))
+    batch = paged_batch(1, [5], "cuda")
+    batch |= {name: batch[name].to(FLOAT8) for name in ("k_cache", "v_cache")}
+    with pytest.raises(NotImplementedError, match="k_cache is float8"):
+        opkiln.flash_attention_paged(**batch)
