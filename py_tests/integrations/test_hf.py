@@ -6,7 +6,7 @@ import transformers
 
 import opkiln
 from opkiln import hf
-from py_tests.support.tiny_models import KINDS, tiny_model
+from py_tests.support.tiny_models import KINDS, rewritten, tiny_model
 
 pytestmark = pytest.mark.whole_program
 
@@ -16,7 +16,7 @@ def test_logits_and_greedy_tokens_match_the_dense_model(kind, tmp_path, device):
     dense = tiny_model(kind, tmp_path / "model.gguf").to(device)
     packed = hf.from_gguf(tmp_path / "model.gguf", device, torch.float32)
     assert type(packed) is type(dense)
-    assert all(parameter.dim() == 1 for parameter in packed.parameters())
+    assert all(p.dim() == 1 or isinstance(p, hf.GgufTensor) for p in packed.parameters())
     tokens = torch.randint(300, (2, 60), device=device)
     torch.testing.assert_close(packed(tokens).logits, dense(tokens).logits, rtol=0, atol=1e-4)
     options = {"attention_mask": torch.ones_like(tokens), "max_new_tokens": 9, "eos_token_id": 299}
@@ -71,3 +71,13 @@ def test_generate_draws_within_the_processors_support(tmp_path, device):
     )
     for logits, tokens in zip(output.logits, output.sequences[:, 5:].T, strict=True):
         assert opkiln.filter_logits(logits, top_k=2).gather(1, tokens[:, None]).isfinite().all()
+
+
+def test_generate_applies_only_the_filters_that_were_asked_for(tmp_path, device):
+    path, tokens = tmp_path / "model.gguf", torch.randint(300, (1, 5), device=device)
+    tiny_model("qwen2", path)
+    options = {"max_new_tokens": 1, "output_scores": True, "return_dict_in_generate": True}
+    options |= {"logits_processor": [hf.FilterLogits(5.0)], "do_sample": True}
+    for file, kept in ((path, 300), (rewritten(path, keys={"general.sampling.top_k": 7}), 7)):
+        (scores,) = hf.from_gguf(file, device).generate(tokens, **options).scores
+        assert scores.isfinite().sum() == kept

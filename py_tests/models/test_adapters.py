@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from opkiln import hf, llm
-from opkiln.gguf_file import GgufError
-from py_tests.support.tiny_models import prompts, tiny_model, tuned
-from tools.convert import finish
+from opkiln.gguf_file import GgufError, GgufFile
+from py_tests.support.tiny_models import assert_scores_match, prompts, rewritten, tiny_model, tuned
+from tools.convert import Type, finish
 
 pytestmark = pytest.mark.whole_program
 
@@ -153,3 +153,29 @@ def test_files_as_an_editor_saves_them_and_damaged_ones(path, tmp_path):
     config.write_text('{\n"r": 4,\n}')
     with pytest.raises(GgufError, match=r"adapter_config\.json is not JSON in UTF-8, at line 3"):
         llm.Adapter(decoder, folder)
+
+
+@pytest.mark.parametrize("merges", [False, True])
+def test_a_converted_adapter_is_for_the_files_own_tensors(merges, path, tmp_path):
+    model, target = tiny_model("llama-3.1", path, lambda _: Type.Q8_0), tmp_path / "adapter.gguf"
+    options = {"target_modules": ["q_proj", "v_proj", "up_proj", "lm_head"], "use_rslora": True}
+    model = tuned(model, tmp_path / "peft", rank_pattern={"v_proj": 2}, **options)
+    if merges:
+        file, names = GgufFile(path), [f"blk.1.attn_{part}.weight" for part in "qkv"]
+        merged = torch.cat([file.packed(name).data for name in names]), Type.Q8_0
+        path = rewritten(path, tensors=dict.fromkeys(names) | {"blk.1.attn_qkv.weight": merged})
+    llm.convert_adapter(path, tmp_path / "peft", target)
+    assert all(name.rpartition(".")[0] in GgufFile(path) for name in GgufFile(target))
+    decoder = llm.Decoder(path)
+    request = llm.Request(*prompts(30), 8, logprobs=0, adapter=llm.Adapter(decoder, target))
+    assert_scores_match(model, llm.Engine(decoder).run([request]))
+
+
+def test_a_conversion_that_fails_writes_nothing(path, tmp_path):
+    tuned(tiny_model("llama", path), tmp_path / "peft", target_modules=["lm_head"])
+    before = path.read_bytes(), sorted(tmp_path.iterdir())
+    with pytest.raises(GgufError, match=r"llama\.cpp cannot apply 'lm_head'"):
+        llm.convert_adapter(path, tmp_path / "peft", tmp_path / "adapter.gguf")
+    with pytest.raises(FileExistsError, match="is no adapter to replace"):
+        llm.convert_adapter(path, tmp_path / "peft", path)
+    assert (path.read_bytes(), sorted(tmp_path.iterdir())) == before

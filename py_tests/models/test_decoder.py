@@ -130,7 +130,8 @@ def test_a_row_that_starts_outside_its_table_is_nan_and_writes_nothing(start, de
 def test_tied_embeddings_are_held_once_after_a_move(load, path, device):
     tiny_model("llama", path, vocab_size=20000)
     model = load(path).to("meta" if device == "cpu" else device)
-    tables = {id(each) for each in model.buffers() if each.dim() == 2 and len(each) == 20000}
+    held = [*model.buffers(), *model.parameters()]
+    tables = {id(each) for each in held if each.dim() == 2 and len(each) == 20000}
     assert len(tables) == 1
 
 
@@ -173,8 +174,8 @@ def test_an_exported_decoder_survives_saving(decoder):
     ("changes", "message"),
     [
         (
-            {"architecture": "gemma3"},
-            "has architecture 'gemma3'; opkiln runs gpt-oss, llama, qwen2",
+            {"architecture": "mamba"},
+            "has architecture 'mamba'; opkiln runs gemma3, gemma4, gpt-oss",
         ),
         ({"keys": {"general.type": "adapter"}}, "is an adapter, not a model"),
         ({"keys": {"prism.hadamard.version": 1}}, "has the setting prism.hadamard.version"),

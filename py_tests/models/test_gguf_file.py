@@ -262,3 +262,23 @@ def test_errors_about_a_tensor_name_it_and_the_file(tmp_path):
     )
     with pytest.raises(GgufError, match=r"newer\.gguf .*'up\.weight' has the unknown ggml type 99"):
         GgufFile(newer)
+
+
+@pytest.mark.parametrize("type", [Type.Q4_K, Type.Q8_0])
+def test_a_matrix_of_comfyui_has_its_true_shape(type, tmp_path):
+    data, x = random_weight(type, 400, 256), torch.randn(3, 320)
+
+    def opened(shape):
+        writer = gguf.GGUFWriter(tmp_path / f"{shape}.gguf", "sd1")
+        writer.add_array("comfy.gguf.orig_shape.to_q.weight", shape)
+        writer.add_tensor("to_q.weight", data.numpy(), raw_dtype=type)
+        finish(writer)
+        return GgufFile(tmp_path / f"{shape}.gguf")
+
+    file, values = opened([320, 320]), values_of(data, type).view(320, 320)
+    assert file.shape("to_q.weight") == (320, 320)
+    assert torch.equal(file.dense("to_q.weight"), values.float())
+    assert file.linear("to_q").ggml_type == (Type.F32 if type == Type.Q4_K else type)
+    torch.testing.assert_close(file.linear("to_q")(x), x @ values.float().T, rtol=1e-4, atol=1e-2)
+    with pytest.raises(GgufError, match=r"orig_shape\.to_q\.weight that its tensor does not fill"):
+        opened([320, 321])

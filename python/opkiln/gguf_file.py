@@ -16,6 +16,7 @@ from opkiln.nn import GgufEmbedding, GgufLinear
 __all__ = ["Device", "GgufError", "GgufFile", "PackedTensor"]
 
 Device = torch.device | str
+_F32 = 0
 
 
 class PackedTensor(NamedTuple):
@@ -70,8 +71,13 @@ class GgufFile:
             return self._native.type_and_bytes(name)
 
     def packed(self, name: str, device: Device = "cpu") -> PackedTensor:
-        """The tensor's bytes as uint8 [..., bytes_per_row], and its ggml type."""
+        """The tensor's bytes as uint8 [..., bytes_per_row], and its ggml type.
+
+        One whose blocks run across its rows, as in some files of ComfyUI, comes as F32.
+        """
         with reading():
+            if not self._native.has_whole_rows(name):
+                return PackedTensor(self._native.dense(name).view(torch.uint8).to(device), _F32)
             data, (type, _) = self._native.packed(name), self._native.type_and_shape(name)
         return PackedTensor(data.to(device), type)
 

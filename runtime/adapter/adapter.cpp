@@ -81,6 +81,17 @@ Tensor reordered(const Tensor& factor, const HeadOrder& order) {
   return at::cat({factor.slice(0, 0, order.first), heads.transpose(1, 2).flatten(0, 3)});
 }
 
+LoraFactors in_files_order(const LoraUpdate& update, const LoraTarget& target, RowOrder order) {
+  const Tensor b = update.b.to(at::kFloat).mul(update.scale);
+  if (order == RowOrder::kOfGguf || update.a.size(0) == 0) return {update.a, b};
+  return {reordered(update.a.t(), target.column_order).t(), reordered(b, target.row_order)};
+}
+
+LoraUpdates read_peft_folder(const std::string& path) {
+  const Mapping config(path + "/adapter_config.json");
+  return read_peft(config.bytes(), read_safetensors(path + "/adapter_model.safetensors"), path);
+}
+
 llm::Adapter assemble(const llm::Model& model, const LoraUpdates& updates, RowOrder order,
                       const std::string& source) {
   if (updates.empty()) throw gguf::Error(source + " has no LoRA factors");
@@ -106,12 +117,7 @@ llm::Adapter assemble(const llm::Model& model, const LoraUpdates& updates, RowOr
     const LoraTarget& target = network->lora_targets.at(name);
     const int64_t rank = update.a.size(0);
     const int64_t first = ranks[target.site] -= rank;
-    Tensor b = update.b.to(at::kFloat).mul(update.scale);
-    Tensor a = update.a;
-    if (order == RowOrder::kOfTransformers && rank > 0) {
-      a = reordered(a.t(), target.column_order).t();
-      b = reordered(b, target.row_order);
-    }
+    auto [a, b] = in_files_order(update, target, order);
     if (rank > 0) b = reordered(b, target.loaded_order);
     sites[target.site].a.narrow(0, first, rank).copy_(a);
     sites[target.site]
@@ -130,6 +136,37 @@ llm::Adapter assemble(const llm::Model& model, const LoraUpdates& updates, RowOr
 }
 
 }  // namespace
+
+std::map<std::string, Tensor> gguf_factors(const Network& network, const gguf::File& file,
+                                           const std::string& folder) {
+  std::map<std::string, Tensor> tensors;
+  for (const auto& [name, update] : read_peft_folder(folder)) {
+    const LoraTarget& target = target_of(network, name, update, folder);
+    // Where the file has merged the matrix with others, their updates become one of a higher rank.
+    const auto whole = std::ranges::find_if(network.lora_targets, [&](const auto& other) {
+      const int64_t first = target.first_row - other.second.first_row;
+      if (file.contains(name)) return other.first == name;
+      return file.contains(other.first) && other.second.site == target.site && first >= 0 &&
+             first + target.rows <= other.second.rows;
+    });
+    if (whole == network.lora_targets.end()) {
+      throw gguf::Error(join(folder, ": llama.cpp cannot apply ", in_quotes(update.label),
+                             ", since ", file.path(), " has no tensor ", in_quotes(name)));
+    }
+    const auto [a, own] = in_files_order(update, target, RowOrder::kOfTransformers);
+    const Tensor b = at::zeros({whole->second.rows, a.size(0)}, at::kFloat);
+    b.narrow(0, target.first_row - whole->second.first_row, target.rows).copy_(own);
+    const auto append = [&](const char* suffix, const Tensor& factor, int64_t dim) {
+      Tensor& all = tensors[whole->first + suffix];
+      all = all.defined() ? at::cat({all, factor}, dim) : factor;
+    };
+    append(".lora_a", a.to(at::kFloat), 0);
+    append(".lora_b", b, 1);
+  }
+  if (tensors.empty()) throw gguf::Error(folder + " has no LoRA factors");
+  return tensors;
+}
+
 }  // namespace runtime
 
 llm::Adapter llm::Adapter::load(const Model& model, const std::string& path) {
@@ -138,10 +175,7 @@ llm::Adapter llm::Adapter::load(const Model& model, const std::string& path) {
     return assemble(model, runtime::read_gguf_adapter(gguf::File(path), model.config()),
                     RowOrder::kOfGguf, path);
   }
-  const runtime::Mapping config(path + "/adapter_config.json");
-  const auto tensors = runtime::read_safetensors(path + "/adapter_model.safetensors");
-  return assemble(model, runtime::read_peft(config.bytes(), tensors, path),
-                  RowOrder::kOfTransformers, path);
+  return assemble(model, runtime::read_peft_folder(path), RowOrder::kOfTransformers, path);
 }
 
 llm::Adapter llm::Adapter::from_peft(const Model& model, std::string_view config,

@@ -27,4 +27,8 @@ LoraUpdates read_peft(std::string_view config, const std::map<std::string, at::T
                       const std::string& source);
 std::map<std::string, at::Tensor> read_safetensors(const std::string& path);
 
+// A folder of PEFT's as the tensors of llama.cpp's adapter for `file`, with the scale in each B.
+std::map<std::string, at::Tensor> gguf_factors(const Network& network, const gguf::File& file,
+                                               const std::string& folder);
+
 }  // namespace opkiln::runtime

@@ -1,6 +1,7 @@
 #include <ATen/ops/empty.h>
 #include <opkiln/build.h>
 
+#include "runtime/adapter/adapter.h"
 #include "runtime/bindings/bindings.h"
 #include "runtime/engine/cache.h"
 #include "runtime/gguf/utf8.h"
@@ -71,6 +72,14 @@ void bind_file(torch::Library& library) {
            [](Self self, const std::string& name) {
              const gguf::TensorInfo tensor = reading([&] { return self->value.tensor(name); });
              return std::tuple(std::string(tensor.type_name), int64_t(tensor.data.size()));
+           })
+      .def("has_whole_rows",
+           [](Self self, const std::string& name) {
+             return reading([&] { return self->value.tensor(name).row_bytes >= 0; });
+           })
+      .def("dense",
+           [](Self self, const std::string& name) {
+             return reading([&] { return self->value.dense(name); });
            })
       .def("packed", [](Self self, const std::string& name) {
         return reading([&] { return self->value.packed(name); });
@@ -206,6 +215,21 @@ void bind_network(torch::Library& library) {
              for (const Recipe& recipe : self->value->recipes)
                weights.emplace_back(recipe.name, recipe.type);
              return weights;
+           })
+      .def("sources",
+           [](Self self) {
+             std::vector<std::tuple<Texts, bool>> sources;
+             for (const Recipe& recipe : self->value->recipes)
+               sources.emplace_back(recipe.sources, recipe.order == Rows::kInterleaved);
+             return sources;
+           })
+      .def("convert_adapter",
+           [](Self self, const Handle<File>& file, const std::string& folder) {
+             c10::Dict<std::string, at::Tensor> tensors;
+             for (const auto& [name, tensor] :
+                  reading([&] { return gguf_factors(*self->value, file->value, folder); }))
+               tensors.insert(name, tensor);
+             return tensors;
            })
       // In the dtype and on the device of `like`.
       .def("load",

@@ -65,6 +65,11 @@ struct File::Parts {
         stated != std::ssize(tensors))
       throw Error(join(path, " counts ", stated, " tensors, but its parts have ", tensors.size()));
   }
+
+  at::Tensor bytes_of(const TensorInfo& tensor) const {
+    runtime::check_has_kernels(parts[0].header.name(), tensor.name, tensor.type);
+    return by_name.at(tensor.name).first->mapping.tensor_of(tensor.data);
+  }
 };
 
 File::File(const std::string& path) {
@@ -88,14 +93,20 @@ const TensorInfo& File::tensor(std::string_view name) const {
 
 at::Tensor File::packed(std::string_view name) const {
   const TensorInfo& info = tensor(name);
-  runtime::check_has_kernels(path(), name, info.type);
   std::vector<int64_t> shape = info.shape;
   shape.back() = info.row_bytes;
-  return parts_->by_name.at(name).first->mapping.tensor_of(info.data).view(shape).variable_data();
+  if (info.row_bytes < 0) {
+    throw Error(
+        runtime::join(path(), ": tensor ", runtime::in_quotes(name),
+                      " has blocks that run across its rows, so it can only be dequantized"));
+  }
+  return parts_->bytes_of(info).view(shape).variable_data();
 }
 
 at::Tensor File::dense(std::string_view name) const {
-  return gguf_dequantize(packed(name), tensor(name).type, at::kFloat);
+  const TensorInfo& info = tensor(name);
+  if (info.row_bytes >= 0) return gguf_dequantize(packed(name), info.type, at::kFloat);
+  return gguf_dequantize(parts_->bytes_of(info), info.type, at::kFloat).view(info.shape);
 }
 
 }  // namespace opkiln::gguf

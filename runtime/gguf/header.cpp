@@ -14,6 +14,7 @@
 #include <bit>
 #include <cstring>
 #include <map>
+#include <numeric>
 
 #include "runtime/gguf/utf8.h"
 #include "runtime/message.h"
@@ -201,6 +202,25 @@ Extent read_tensor(Cursor& cursor, TensorInfo& tensor) {
   return {cursor.read<uint64_t>(), bytes};
 }
 
+// ComfyUI's converter stores a matrix whose rows are not whole blocks of 256 as one whose rows are.
+void restore_shape(const Header& header, TensorInfo& tensor) {
+  const std::string key = "comfy.gguf.orig_shape." + std::string(tensor.name);
+  if (!header.find(key)) return;
+  std::vector<int64_t> shape;
+  int64_t left =
+      std::reduce(tensor.shape.begin(), tensor.shape.end(), int64_t{1}, std::multiplies());
+  for (const Value& value : header.array(key, Kind::kInteger)) {
+    const int64_t size = shape.emplace_back(value.integer());
+    left = size > 0 && left % size == 0 ? left / size : 0;
+  }
+  if (left != 1 || shape.empty())
+    throw Error(join(header.name(), " has a shape in ", key, " that its tensor does not fill"));
+  const Block block = *block_of(tensor.type);  // NOLINT(bugprone-unchecked-optional-access)
+  tensor.row_bytes =
+      shape.back() % block.values == 0 ? shape.back() / block.values * block.bytes : -1;
+  tensor.shape = std::move(shape);
+}
+
 const char* name_of(Kind kind) {
   return std::array{"bool", "int", "float", "str", "list"}[static_cast<size_t>(kind)];
 }
@@ -310,6 +330,7 @@ Header::Header(std::string_view bytes, std::string name) : name_(std::move(name)
                   " is out of place");
     end = offset + size;
   }
+  for (TensorInfo& tensor : tensors_) restore_shape(*this, tensor);
 }
 
 std::optional<Value> Header::find(std::string_view key) const {

@@ -2,11 +2,28 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
-#include <ATen/ops/stack.h>
 
 namespace opkiln::runtime {
 
 using at::Tensor;
+
+namespace {
+
+Tensor joined(const std::vector<Tensor>& parts, Rows order, at::Device device) {
+  int64_t rows = 0;
+  for (const Tensor& part : parts) rows += part.size(0);
+  Tensor all = at::empty({rows, parts[0].size(1)}, at::dtype(at::kByte).device(device));
+  int64_t start = 0;
+  for (const Tensor& part : parts) {
+    const Tensor place = order == Rows::kStacked ? all.narrow(0, start, part.size(0))
+                                                 : all.slice(0, start, rows, std::ssize(parts));
+    place.copy_(part);
+    start += order == Rows::kStacked ? part.size(0) : 1;
+  }
+  return all;
+}
+
+}  // namespace
 
 Weight Loader::add(Recipe recipe) {
   recipes.push_back(std::move(recipe));
@@ -15,27 +32,18 @@ Weight Loader::add(Recipe recipe) {
 
 Weight Loader::packed(const std::string& name, const std::vector<StoredTensor>& matrices,
                       Rows order) {
-  return add({name, matrices[0].type, [=](const gguf::File& file, at::TensorOptions like) {
-                const Tensor first = file.packed(matrices[0].name);
-                if (matrices.size() == 1) {
-                  const Tensor whole = first.to(like.device());
-                  return order == Rows::kStacked
-                             ? whole
-                             : at::stack(whole.chunk(2), 1).flatten(0, 1).detach();
-                }
-                int64_t rows = 0;
-                for (const StoredTensor& matrix : matrices) rows += matrix.shape[0];
-                Tensor all = at::empty({rows, first.size(1)}, like.dtype(at::kByte));
-                int64_t start = 0;
-                for (const StoredTensor& matrix : matrices) {
-                  const Tensor part = order == Rows::kStacked
-                                          ? all.narrow(0, start, matrix.shape[0])
-                                          : all.slice(0, start, rows, std::ssize(matrices));
-                  part.copy_(file.packed(matrix.name));
-                  start += order == Rows::kStacked ? matrix.shape[0] : 1;
-                }
-                return all;
-              }});
+  std::vector<std::string> sources;
+  sources.reserve(matrices.size());
+  for (const StoredTensor& matrix : matrices) sources.push_back(matrix.name);
+  const auto make = [=](const gguf::File& file, at::TensorOptions like) {
+    std::vector<Tensor> parts;
+    parts.reserve(sources.size());
+    for (const std::string& source : sources) parts.push_back(file.packed(source));
+    if (parts.size() > 1) return joined(parts, order, like.device());
+    return order == Rows::kStacked ? parts[0].to(like.device())
+                                   : joined(parts[0].chunk(2), order, like.device());
+  };
+  return add({name, matrices[0].type, make, sources, order});
 }
 
 Weight Loader::bias(const std::string& name, const std::vector<StoredTensor>& parts) {

@@ -35,16 +35,19 @@ struct StatePlace {
   int index;
 };
 
+// How the rows of several matrices make one. A single matrix is interleaved by its two halves.
+enum class Rows : uint8_t { kStacked, kInterleaved };
+
 struct Recipe {
   std::string name;  // in a state dict
   int64_t type;      // ggml's, for packed bytes; otherwise kDense
   std::function<at::Tensor(const gguf::File&, at::TensorOptions)> make;
+  // For packed bytes: the file's tensors that they hold.
+  std::vector<std::string> sources;
+  Rows order = Rows::kStacked;
 
   static constexpr int64_t kDense = -1;
 };
-
-// How the rows of several matrices make one. A single matrix is interleaved by its two halves.
-enum class Rows : uint8_t { kStacked, kInterleaved };
 
 // How a converter has reordered transformers' rows or columns. From `first` on, each [outer, inner]
 // pieces of `size` have become [inner, outer].

@@ -18,6 +18,12 @@ def _export(options: argparse.Namespace) -> None:
     model.report(f"Wrote {options.package}, for {decoder.device.type}")
 
 
+def _convert_adapter(options: argparse.Namespace) -> None:
+    """Write a LoRA that PEFT saved as a GGUF adapter, for llama.cpp."""
+    llm.convert_adapter(options.model, options.adapter, options.output)
+    model.report(f"Wrote {options.output}")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="opkiln", description=__doc__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -37,6 +43,10 @@ def _parser() -> argparse.ArgumentParser:
     export = add_command("export", _export)
     model.add_options(export)
     export.add_argument("package", metavar="OUT.pt2")
+    convert = add_command("convert-adapter", _convert_adapter)
+    convert.add_argument("model", metavar="MODEL", help="the GGUF file that the adapter is for")
+    convert.add_argument("adapter", metavar="FOLDER")
+    convert.add_argument("output", metavar="OUT.gguf")
     info.add_options(add_command("info", info.run))
     return parser
 

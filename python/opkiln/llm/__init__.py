@@ -1,6 +1,6 @@
 """Runs Llama, Qwen2 and Qwen3 GGUF files on the C++ engine, with their weights left packed."""
 
-from opkiln.llm.adapter import Adapter
+from opkiln.llm.adapter import Adapter, convert_adapter
 from opkiln.llm.architecture import Architecture
 from opkiln.llm.chat import encode_chat, encode_prompt
 from opkiln.llm.decoder import Decoder
@@ -19,6 +19,7 @@ __all__ = [
     "Output",
     "Request",
     "Result",
+    "convert_adapter",
     "encode_chat",
     "encode_prompt",
     "export",

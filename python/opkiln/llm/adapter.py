@@ -2,14 +2,18 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from opkiln._hub import local_path
 from opkiln._native import native, reading
-from opkiln.llm.decoder import Decoder
+from opkiln.gguf_file import GgufFile
+from opkiln.llm.architecture import Architecture
+from opkiln.llm.decoder import Decoder, Source
 
 
 class Adapter:
@@ -38,6 +42,31 @@ class Adapter:
         text = json.dumps(options, default=lambda v: sorted(v) if isinstance(v, set) else vars(v))
         with reading():
             self._native = native("Adapter").from_peft(decoder._model(), text, dict(source))
+
+
+def convert_adapter(
+    model: Source, folder: str | os.PathLike[str], target: str | os.PathLike[str]
+) -> None:
+    """Writes a LoRA that PEFT saved for the GGUF file `model` as an adapter of llama.cpp."""
+    import gguf
+
+    file = model if isinstance(model, GgufFile) else GgufFile(model)
+    shape, path = Architecture(file), Path(target).expanduser()
+    if path.exists() and GgufFile(path).metadata("general.type") != "adapter":
+        raise FileExistsError(f"{path} exists, and is no adapter to replace")
+    tensors = shape.adapter_tensors(file, os.fsencode(Path(folder).expanduser()))
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        writer = gguf.GGUFWriter(partial := Path(scratch, path.name), shape.name)
+        writer.add_type("adapter")
+        writer.add_string("adapter.type", "lora")
+        writer.add_float32("adapter.lora.alpha", 0)  # Each B has its own scale already.
+        for name, tensor in tensors.items():
+            writer.add_tensor(name, tensor.contiguous().numpy())
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        partial.replace(path)
 
 
 def _of_peft_model(model: Any) -> tuple[dict[str, Tensor], Any]:

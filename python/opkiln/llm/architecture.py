@@ -73,6 +73,15 @@ class Architecture:
         with reading():
             return self._network.load(file._native, self._places[name], like)
 
+    def sources(self) -> list[tuple[list[str], bool]]:
+        """For each weight, the file's packed tensors in it, and whether their rows alternate."""
+        return self._network.sources()
+
+    def adapter_tensors(self, file: GgufFile, folder: bytes) -> dict[str, Tensor]:
+        """A LoRA that PEFT saved, under the names and in the order that llama.cpp reads."""
+        with reading():
+            return self._network.convert_adapter(file._native, folder)
+
     def model_of(self, weights: list[Tensor], like: Tensor) -> Any:
         """The runtime's model, which shares the weights."""
         return native("Model").of(self._network, weights, like, self._vocabulary)

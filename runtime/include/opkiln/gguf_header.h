@@ -44,7 +44,7 @@ struct TensorInfo {
   std::string_view name;
   int64_t type;                // ggml's id
   std::vector<int64_t> shape;  // in values, in torch's order
-  int64_t row_bytes;
+  int64_t row_bytes;           // -1 if blocks run across its rows, as some of ComfyUI's do
   std::string_view data;
   std::string_view type_name;  // such as "Q4_K"
 };
