@@ -54,6 +54,7 @@ add_library(opkiln_ops OBJECT
   ops/kv_cache.cpp
   ops/elementwise.cpp
   ops/gguf/dequantize.cpp
+  ops/gguf/cross_entropy.cpp
   ops/gguf/dense.cpp
   ops/gguf/linear.cpp
   ops/gguf/experts.cpp
@@ -79,6 +80,7 @@ add_library(opkiln SHARED
   registration/library.cpp
   registration/in_place.cpp
   registration/attention.cpp
+  registration/cross_entropy.cpp
   registration/elementwise.cpp
   registration/gguf.cpp
   registration/linear_attention.cpp

@@ -59,7 +59,7 @@ def main() -> None:
         sampled = torch.tensor(results[0].logprobs)
         gap = (logprobs[0, : len(sampled)].cpu() - sampled).abs().max()
         print(
-            f"step {step}: {lengths.mean():.1f} words; the two log-probabilities differ by {gap:.4f}",
+            f"step {step}: {lengths.mean():.1f} words; log-probabilities differ by {gap:.4f}",
             flush=True,
         )
 

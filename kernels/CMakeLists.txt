@@ -3,6 +3,7 @@ set(cpu_sources
   attention/plan.cpp
   cpu/parallel.cpp
   cpu/tier.cpp
+  cross_entropy/cpu.cpp
   elementwise/cpu.cpp
   gguf/cpu/run.cpp
   gguf/formats/layout.cpp
@@ -24,6 +25,7 @@ set(cpu_sources
 # Compiled once for each instruction set: see cpu/tier.h.
 set(tier_sources
   attention/cpu/cpu_tier.cpp
+  cross_entropy/cpu_tier.cpp
   elementwise/cpu_tier.cpp
   gguf/cpu/cpu_tier.cpp
   linear_attention/cpu/cpu_tier.cpp

@@ -46,6 +46,7 @@ TORCH_LIBRARY(opkiln, library) {
     return;
   }
   register_attention(library);
+  register_cross_entropy(library);
   register_elementwise(library);
   register_gguf(library);
   register_linear_attention(library);

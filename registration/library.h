@@ -10,6 +10,7 @@
 namespace opkiln::registration {
 
 void register_attention(torch::Library& library);
+void register_cross_entropy(torch::Library& library);
 void register_elementwise(torch::Library& library);
 void register_gguf(torch::Library& library);
 void register_linear_attention(torch::Library& library);

@@ -9,6 +9,7 @@ from torch import distributed
 
 from opkiln import hf
 from py_tests.support.tiny_models import tiny_model, tuned
+from py_tests.support.tiny_moe import tiny_moe
 
 pytestmark = pytest.mark.whole_program
 
@@ -30,20 +31,22 @@ def losses(model, optimizer, batches, backward=torch.Tensor.backward):
 
 
 def worker(rank, folder, shards):
-    from accelerate import Accelerator, FullyShardedDataParallelPlugin
+    from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
 
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2}
     os.environ.update({key: str(value) for key, value in ranks.items()}, GLOO_SOCKET_IFNAME="lo")
     distributed.init_process_group(
         "gloo", f"file://{folder}/store", timedelta(seconds=120), world_size=2, rank=rank
     )
-    plugin = (
-        FullyShardedDataParallelPlugin(fsdp_version=2, auto_wrap_policy="transformer_based_wrap")
-        if shards
-        else None
-    )
-    accelerator = Accelerator(cpu=True, fsdp_plugin=plugin)
-    for name in ("llama", "qwen2"):
+    accelerator = Accelerator(cpu=True)
+    for name in ("llama", "qwen2", "moe"):
+        if shards:  # accelerate turns FSDP on only for GPUs.
+            accelerator.state.distributed_type = DistributedType.FSDP
+            accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin(
+                fsdp_version=2,
+                auto_wrap_policy="transformer_based_wrap",
+                reshard_after_forward=True,
+            )
         path = folder / f"{name}.gguf"
         torch.manual_seed(0)
         batches = torch.randint(300, (3, 4, 20))
@@ -52,8 +55,16 @@ def worker(rank, folder, shards):
         ours = losses(model, optimizer, batches.chunk(2, 1)[rank], accelerator.backward)
         torch.testing.assert_close(accelerator.reduce(ours, "mean"), expected)
 
-        weight = accelerator.unwrap_model(model).base_model.model.model.layers[0].mlp.up_proj.weight
-        assert (weight.to_local() if shards else weight).blocks.shape[0] == (80 if shards else 160)
+        weight = (
+            model.base_model.model.model.layers[1].self_attn.q_proj.weight
+            if shards
+            else model.module.lm_head.weight
+        )
+        blocks = (weight.to_local() if shards else weight).blocks
+        assert len(blocks) == len(weight) // (1 + shards)
+        if shards:  # as TRL reads the head
+            whole = model.get_output_embeddings().weight.full_tensor()
+            assert torch.equal(whole, hf.from_gguf(path).lm_head.weight)
     distributed.destroy_process_group()
 
 
@@ -61,4 +72,5 @@ def worker(rank, folder, shards):
 def test_two_processes_train_as_one_does(shards, tmp_path):
     for name in ("llama", "qwen2"):  # The first has a tied head. The shards of both are uneven.
         tiny_model(name, tmp_path / f"{name}.gguf", vocab_size=301)
+    tiny_moe("qwen35moe", tmp_path / "moe.gguf")
     torch.multiprocessing.spawn(worker, (tmp_path, shards), nprocs=2)

@@ -95,3 +95,14 @@ def test_the_config_has_the_true_scaling(kind, tmp_path):
     dense, path = dense_and_path(kind, tmp_path)
     ours = hf.from_gguf(path).config.rope_parameters
     assert {key: ours[key] for key in dense.config.rope_parameters} == dense.config.rope_parameters
+
+
+@pytest.mark.parametrize("kind", ["llama-biased", "qwen35", "phi3", "gemma4-moe"])
+def test_every_tensor_goes_to_the_device(kind, tmp_path):
+    path = dense_and_path(kind, tmp_path)[1]
+    for model in (hf.from_gguf(path, "meta"), hf.from_gguf(llm.Decoder(path, "meta"))):
+        for tensor in (*model.parameters(), *model.buffers()):
+            is_packed = isinstance(tensor, hf.GgufTensor)
+            assert all(
+                t.is_meta for t in (tensor.inner_tensors().values() if is_packed else [tensor])
+            )

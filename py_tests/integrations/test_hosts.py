@@ -1,11 +1,14 @@
-"""opkiln under the GGUF loaders of transformers and diffusers."""
+"""opkiln under the GGUF loaders of transformers and diffusers, and under lm-eval."""
 
 import gguf
 import pytest
 import torch
 import transformers
 
-from opkiln import hf
+from opkiln import hf, llm
+from opkiln.gguf_file import GgufFile
+from py_tests.support.real_gguf import real_model
+from py_tests.support.tiny_models import rewritten
 from py_tests.support.tiny_moe import tiny_moe
 from py_tests.support.tiny_qwen35 import tiny_qwen35
 from tools.convert import Type, finish
@@ -20,7 +23,24 @@ pytestmark = pytest.mark.whole_program
 def test_transformers_own_loader_stays_packed(kind, device, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.integrations.gguf.kernels._gguf_kernel", False)
     path = tmp_path / "model.gguf"
-    dense = tiny_qwen35(path, ()) if kind == "dense" else tiny_moe("qwen35moe", path)
+    layers = {"layer_types": ["linear_attention", "full_attention"] * 2}
+    if kind == "dense":
+        tiny_qwen35(path, (), **layers)
+    else:
+        tiny_moe("qwen35moe", path, merged_layers=(), **layers)
+        merged = "blk.1.ffn_gate_up_exps.weight"  # transformers reads no merged tensor.
+        gate, up = GgufFile(path).dense(merged).chunk(2, 1)
+        apart = {merged.replace("_up", ""): gate.clone(), merged.replace("gate_", ""): up.clone()}
+        path = rewritten(path, tensors=apart | {merged: None}, name="apart.gguf")
+    tokens = {"tokenizer.ggml.tokens": [str(token) for token in range(300)]}
+    file = GgufFile(path)  # transformers has no Q5_0, and wants one type for experts.
+    tensors = {
+        name: (torch.tensor(gguf.quants.quantize(file.dense(name).numpy(), Type.Q8_0)), Type.Q8_0)
+        for name in file
+        if file.packed(name).type == Type.Q5_0 or "_exps" in name
+    }
+    path = rewritten(path, settings={"full_attention_interval": 2}, keys=tokens, tensors=tensors)
+    dense = hf.from_gguf(path).dequantize()
     hf.use_gguf_kernels()
     model = transformers.AutoModelForCausalLM.from_pretrained(
         tmp_path, gguf_file=path.name, attn_implementation="sdpa", device_map=device
@@ -82,3 +102,18 @@ def test_a_flux_with_a_lora_gives_diffusers_own_result(tmp_path, device):
     torch.testing.assert_close(ours, expected, rtol=0, atol=2e-3)
     with pytest.raises(ValueError, match="has no GGUF layers"):
         use_gguf_linear(dense)
+
+
+@pytest.mark.xdist_group("real_model")
+def test_lm_eval_scores_as_the_engine_does():
+    pytest.importorskip("lm_eval")
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    path, texts = real_model(), ("A kiln is", " an oven for clay")
+    harness = HFLM(hf.from_gguf(path), tokenizer=llm.load_tokenizer(path))
+    ((score, _),) = harness.loglikelihood([Instance("loglikelihood", {}, texts, 0)])
+    request = llm.Request("".join(texts), 0, prompt_logprobs=True)
+    (result,) = llm.Engine(llm.Decoder(path)).run([request])
+    count = len(harness.tok_encode(texts[1]))
+    assert score == pytest.approx(sum(result.prompt_logprobs[-count:]), abs=1e-2)

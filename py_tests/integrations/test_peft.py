@@ -18,6 +18,8 @@ CONFIGS = {
     "saved modules": lambda: peft.LoraConfig(modules_to_save=ENDS, **SOME),
     "embedding": lambda: peft.LoraConfig(target_modules=ENDS),
     "tokens": lambda: peft.LoraConfig(trainable_token_indices=[3, 7], **SOME),
+    "norms": lambda: peft.LNTuningConfig(target_modules=["input_layernorm"]),
+    "saved norm": lambda: peft.LoraConfig(modules_to_save=["model.norm"], **SOME),
     "ia3": lambda: peft.IA3Config(feedforward_modules=["down_proj"], **SOME),
     "loha": lambda: peft.LoHaConfig(**SOME),
     "vera": lambda: peft.VeraConfig(r=8, **SOME),
@@ -94,3 +96,14 @@ def test_preparing_for_kbit_training_turns_checkpointing_on(tmp_path, device):
     assert base.is_gradient_checkpointing
     _, gradients = trained(base, peft.LoraConfig(**SOME), torch.randint(300, (2, 9), device=device))
     assert all(gradient.abs().max() > 0 for gradient in gradients.values())
+
+
+def test_transformers_own_calls_for_adapters(tmp_path, device):
+    tokens, (model, dense) = (
+        torch.randint(300, (2, 9), device=device),
+        both("llama", tmp_path, device),
+    )
+    model.add_adapter(peft.LoraConfig(init_lora_weights=False, **SOME))
+    model.save_pretrained(tmp_path / "adapter")
+    dense.load_adapter(str(tmp_path / "adapter"))
+    assert_same_logits(model, dense, tokens)

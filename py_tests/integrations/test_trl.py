@@ -49,8 +49,7 @@ def train(kind, rows, folder, steps, config=(), **options):
     resumed.train(resume_from_checkpoint=str(folder / f"checkpoint-{steps // 2}"))
     ours, again = (peft.get_peft_model_state_dict(each.model) for each in (whole, resumed))
     assert all(factor.any() for factor in ours.values())
-    if kind != "GRPO":  # whose sampler does not go on where it was
-        torch.testing.assert_close(again, ours, rtol=0, atol=1e-5)
+    torch.testing.assert_close(again, ours, rtol=0, atol=1e-5)
     assert resumed.state.global_step == steps
     assert isinstance(whole.model.get_output_embeddings().weight, hf.GgufTensor)
     return whole

@@ -141,3 +141,11 @@ def test_real_weights_on_each_device_agree_with_float32_on_the_cpu(dtype, bound,
         starts = torch.full((3,), begin, device=device)
         logits = decoder(tokens[:, begin:end].to(device), starts, table, caches).float().cpu()
         assert (logits - expected[:, end - 1]).norm() < bound * expected[:, end - 1].norm()
+
+
+def test_the_policy_gradient_example_samples_from_the_model_that_it_trains():
+    options = ("--steps", "3", "--samples", "4", "--tokens", "12")
+    output = run(sys.executable, "examples/policy_gradient.py", real_model(), *options).stdout
+    gaps = [float(gap) for gap in re.findall(r"differ by ([\d.]+)", output)]
+    assert len(gaps) == 3
+    assert max(gaps) < 0.01

@@ -5,6 +5,7 @@ import pytest
 from py_tests.table import (
     attention,
     batch_norm,
+    cross_entropy,
     elementwise,
     gguf,
     linear_attention,
@@ -22,6 +23,7 @@ from py_tests.table import (
 _MODULES = (
     attention,
     batch_norm,
+    cross_entropy,
     elementwise,
     gguf,
     linear_attention,

@@ -31,6 +31,7 @@ from opkiln.elementwise import (
 from opkiln.gguf import (
     dequant_gguf_q4k,
     dequant_gguf_q4k_batched,
+    gguf_cross_entropy,
     gguf_dequantize,
     gguf_embedding,
     gguf_gated_linear,
@@ -87,6 +88,7 @@ __all__ = [
     "gelu_backward",
     "gelu_double_backward",
     "gelu_forward",
+    "gguf_cross_entropy",
     "gguf_dequantize",
     "gguf_embedding",
     "gguf_expert_linear",

@@ -31,7 +31,7 @@ class _Linear(GGUFLinear):  # type: ignore[misc]
 
 
 def use_gguf_linear(model: Any) -> Any:
-    """Changes a model that diffusers has loaded from a GGUF file, or a pipeline's, and returns it."""
+    """Changes a model or a pipeline that diffusers loaded from a GGUF file, and returns it."""
     parts = [model] if isinstance(model, torch.nn.Module) else model.components.values()
     layers = [
         layer

@@ -67,6 +67,18 @@ def gguf_linear_backward(
     return torch.ops.opkiln.gguf_linear_backward(grad_output, data, type, scale)
 
 
+def gguf_cross_entropy(
+    x: Tensor,
+    data: Tensor,
+    type: int,
+    labels: Tensor,
+    ignore_index: int = -100,
+    softcap: float = 0.0,
+) -> Tensor:
+    """Each token's loss for the logits x @ W.T, which never exist whole. On the CPU only."""
+    return torch.ops.opkiln.gguf_cross_entropy(x, data, type, labels, ignore_index, softcap)
+
+
 def gguf_embedding(ids: Tensor, data: Tensor, type: int, dtype: torch.dtype) -> Tensor:
     """The rows that `ids` names. An id out of range gives a row of NaN."""
     return torch.ops.opkiln.gguf_embedding(ids, data, type, dtype)

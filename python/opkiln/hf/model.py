@@ -10,6 +10,7 @@ from tqdm import tqdm
 from opkiln.gguf_file import Device, GgufFile
 from opkiln.hf import experts
 from opkiln.hf.config import config_of
+from opkiln.hf.norms import fuse_norms
 from opkiln.hf.saving import DenseSaver
 from opkiln.hf.weights import Weights
 from opkiln.llm import Architecture, Decoder
@@ -53,6 +54,7 @@ def from_gguf(
     if model.config.tie_word_embeddings:
         model.lm_head.weight = model.get_input_embeddings().weight
     _make_buffers(model.model, like.device)
+    fuse_norms(model, shape)
     model.generation_config = _generation_config(config, file, shape)
     if shape.experts:
         model.config._experts_implementation = experts.IMPLEMENTATION
@@ -80,7 +82,7 @@ class _GenerationConfig(transformers.GenerationConfig):  # type: ignore[misc]
 
     def _get_default_generation_params(self) -> dict[str, Any]:
         defaults = transformers.GenerationConfig._get_default_generation_params()
-        return defaults | {"top_k": getattr(self, "default_top_k", 0)}
+        return defaults | {"top_k": getattr(self, "default_top_k", None)}
 
 
 def _generation_config(config: Any, file: GgufFile, shape: Architecture) -> Any:
@@ -94,5 +96,5 @@ def _generation_config(config: Any, file: GgufFile, shape: Architecture) -> Any:
         or None,
         suppress_tokens=sorted(shape.suppressed_tokens) or None,
     )
-    result.default_top_k = max(file.metadata("general.sampling.top_k", 0), 0)
+    result.default_top_k = max(file.metadata("general.sampling.top_k", 0), 0) or None
     return result

@@ -1,4 +1,4 @@
-"""Packed weights in state dicts, which hold their bytes, and in `save_pretrained`, which does not."""
+"""Packed weights in state dicts, which hold their bytes, and in `save_pretrained`."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def keep_bytes_in_state_dict(module: Module) -> None:
 
 def _keys(key: str, weight: GgufTensor) -> dict[str, str]:
     """By the names of the inner tensors. The orders are the model's own, and are not stored."""
-    names = [name for name in weight.inner() if not name.endswith("_order")]
+    names = [name for name in weight.inner_tensors() if not name.endswith("_order")]
     return {name: key if name == "blocks" else f"{key}_{name}" for name in names}
 
 
@@ -38,7 +38,7 @@ def _store_bytes(module: Module, state: dict[str, Any], prefix: str, _metadata: 
         if any(place in prefix for place in _SAVED_BY_PEFT):
             state[prefix + name] = weight.dequantize().cpu()
             continue
-        inner = weight.in_order().inner()
+        inner = weight.in_order().inner_tensors()
         state |= {key: inner[part] for part, key in _keys(prefix + name, weight).items()}
         state[f"{prefix}{name}_type"] = torch.tensor(
             weight.form.types, device=weight.device
@@ -59,7 +59,7 @@ def _load_bytes(module: Module, state: dict[str, Any], prefix: str, *rest: Any) 
         stored = {
             part: state.pop(each) for part, each in _keys(key, weight).items() if each in state
         }
-        own = {part: each for part, each in weight.inner().items() if part != "row_order"}
+        own = {part: each for part, each in weight.inner_tensors().items() if part != "row_order"}
         inner = own | stored
         if tuple(types) != weight.form.types:
             errors.append(
@@ -67,7 +67,7 @@ def _load_bytes(module: Module, state: dict[str, Any], prefix: str, *rest: Any) 
             )
         elif any(inner[part].shape != each.shape for part, each in own.items()):
             errors.append(
-                f"{key} has {list(stored['blocks'].shape)} bytes, but the model's has {list(weight.blocks.shape)}"
+                f"{key} has {list(inner['blocks'].shape)} bytes, not {list(weight.blocks.shape)}"
             )
         else:
             state[key] = GgufTensor(weight.form, weight.dtype, inner)
@@ -87,7 +87,9 @@ class DenseSaver(HfQuantizer):  # type: ignore[misc]
 
     def get_state_dict_and_metadata(
         self, model: Any, **_: Any
-    ) -> tuple[dict[str, Tensor], dict[str, str]]:
+    ) -> tuple[dict[str, Tensor] | None, dict[str, str]]:
+        if getattr(model, "_hf_peft_config_loaded", False):  # Only its adapter is saved.
+            return None, {}
         weights = dict(model.named_parameters(remove_duplicate=False))
         dense = {
             id(weight): weight.dequantize().cpu()

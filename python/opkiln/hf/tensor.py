@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.nn import Parameter, functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opkiln.gguf import gguf_dequantize, gguf_embedding, gguf_linear
+from opkiln.gguf import gguf_dequantize, gguf_embedding
 
 aten = torch.ops.aten
+_gguf_linear = torch.ops.opkiln.gguf_linear.default  # Generation is bound by the host.
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _ORDERS = ("row_order", "column_order")
 
@@ -78,24 +79,24 @@ class GgufTensor(Tensor):
         """`Parameter(tensor)` marks a detached alias so, which then stands alone."""
         self._is_parameter, self._owner = value, None
 
-    def inner(self) -> dict[str, Tensor]:
+    def inner_tensors(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in self._names}
 
     def mapped(
         self, change: Callable[[Tensor], Tensor], dtype: torch.dtype | None = None
     ) -> "GgufTensor":
-        inner = {name: change(tensor) for name, tensor in self.inner().items()}
+        inner = {name: change(tensor) for name, tensor in self.inner_tensors().items()}
         return GgufTensor(self.form, dtype or self.dtype, inner)
 
     def along_rows(self, change: Callable[[Tensor], Tensor]) -> "GgufTensor":
         """With a change to the first dimension."""
-        inner = self.in_order().inner()
+        inner = self.in_order().inner_tensors()
         inner |= {name: change(tensor) for name, tensor in inner.items() if name not in _ORDERS}
         return GgufTensor(self.form, self.dtype, inner)
 
     def in_order(self) -> "GgufTensor":
         """With no `row_order`. Whole rows move, so no block is unpacked."""
-        inner = self.inner()
+        inner = self.inner_tensors()
         if (order := inner.pop("row_order", None)) is None:
             return self
         inner |= {name: tensor[order] for name, tensor in inner.items() if name not in _ORDERS}
@@ -157,11 +158,11 @@ class GgufTensor(Tensor):
         )
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _restored, (tuple(self.form), self.dtype, self.inner(), self._is_parameter)
+        return _restored, (tuple(self.form), self.dtype, self.inner_tensors(), self._is_parameter)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "GgufTensor":
         return _restored(
-            self.form, self.dtype, self.mapped(Tensor.clone).inner(), self._is_parameter
+            self.form, self.dtype, self.mapped(Tensor.clone).inner_tensors(), self._is_parameter
         )
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Form, torch.dtype]]:
@@ -189,7 +190,7 @@ class GgufTensor(Tensor):
         if out is not None:  # It has the same buffers still.
             return None
         return GgufTensor(
-            self.form, dtype, self.inner() | dict(zip(names, gathered, strict=True))
+            self.form, dtype, self.inner_tensors() | dict(zip(names, gathered, strict=True))
         ), gathered
 
     @classmethod
@@ -213,7 +214,9 @@ class GgufTensor(Tensor):
         return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if func in _OPERATORS and isinstance(args[0], GgufTensor):
             result = _OPERATORS[func](*args, **kwargs)
@@ -251,19 +254,21 @@ class _View(Tensor):
             )
 
     def __init__(self, like: Tensor, device: torch.device, values: Callable[[], Tensor]) -> None:
-        self._like, self._values = like, values
+        self._like, self._compute = like, values
 
     def dequantize(self) -> Tensor:
-        return self._values()
+        return self._compute()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self._values().numpy(force=force)
+        return self._compute().numpy(force=force)
 
     def tolist(self) -> Any:
-        return self._values().tolist()
+        return self._compute().tolist()
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         return _on_dense_values(func, args, kwargs or {})
 
 
@@ -310,14 +315,14 @@ def is_frozen_and_packed(weight: Tensor) -> bool:
 
 
 def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
-    if not is_frozen_and_packed(weight) or isinstance(input, GgufTensor):
+    if type(weight) is not GgufTensor or weight.requires_grad or type(input) is GgufTensor:
         return functional.linear(input, weight, bias)
     if weight.column_order is not None:
         input = input.index_select(-1, weight.column_order)
     bias = None if bias is None else bias.to(input.dtype)
     if weight.row_order is None:
-        return gguf_linear(input, weight.blocks, weight.form.types[0], bias, weight.scale)
-    output = gguf_linear(input, weight.blocks, weight.form.types[0], None, weight.scale)
+        return _gguf_linear(input, weight.blocks, weight.form.types[0], bias, weight.scale)
+    output = _gguf_linear(input, weight.blocks, weight.form.types[0], None, weight.scale)
     output = output.index_select(-1, weight.row_order)
     return output if bias is None else output + bias.to(output.dtype)
 
@@ -362,7 +367,7 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
 
 
 def _detach(tensor: GgufTensor) -> Tensor:
-    alias = GgufTensor(tensor.form, tensor.dtype, tensor.inner())
+    alias = GgufTensor(tensor.form, tensor.dtype, tensor.inner_tensors())
     alias._owner = tensor
     return alias
 
@@ -391,13 +396,14 @@ def _slice(
     )
 
 
-def _split(tensor: GgufTensor, size: int, dim: int = 0) -> list[Tensor] | None:
-    if dim != 0:
+def _split(tensor: GgufTensor, size: int, dim: int = 0) -> list[Tensor | None] | None:
+    if dim != 0 or tensor.row_order is not None:
         return None
-    return [
-        tensor.along_rows(lambda inner, at=at: inner[at : at + size])
-        for at in range(0, len(tensor), size)
-    ]  # type: ignore[misc]
+    return [_slice(tensor, 0, first, first + size) for first in range(0, len(tensor), size)]
+
+
+def _view(tensor: GgufTensor, size: list[int]) -> Tensor | None:
+    return _slice(tensor) if tuple(size) == tensor.shape else None
 
 
 def _as_strided(
@@ -412,11 +418,7 @@ def _as_strided(
 def _new_zeros(tensor: GgufTensor, size: list[int], **options: Any) -> Tensor:
     """FSDP makes a shard so. Blocks of zero bytes are zeros in every type."""
     dtype, device = options.get("dtype") or tensor.dtype, options.get("device") or tensor.device
-    if (tuple(size[1:]), dtype, device) != (
-        tensor.shape[1:],
-        tensor.dtype,
-        tensor.device,
-    ) or not isinstance(tensor, Parameter):
+    if (tuple(size[1:]), dtype, device) != (tensor.shape[1:], tensor.dtype, tensor.device):
         return torch.zeros(size, dtype=dtype, device=device)
     return tensor.along_rows(lambda inner: inner.new_zeros(size[0], *inner.shape[1:]))
 
@@ -424,7 +426,7 @@ def _new_zeros(tensor: GgufTensor, size: list[int], **options: Any) -> Tensor:
 def _copy_(tensor: GgufTensor, source: Tensor, non_blocking: bool = False) -> Tensor | None:
     if isinstance(source, GgufTensor):
         source = source.in_order()
-        ours, theirs = tensor.inner(), source.inner()
+        ours, theirs = tensor.inner_tensors(), source.inner_tensors()
         order = ours.pop("row_order", None)
         if (source.form, source.shape, theirs.keys()) == (tensor.form, tensor.shape, ours.keys()):
             for name, inner in ours.items():
@@ -442,6 +444,7 @@ _OPERATORS: dict[Any, Callable[..., Any]] = {
     aten._to_copy.default: _to_copy,
     aten.slice.Tensor: _slice,
     aten.split.Tensor: _split,
+    aten.view.default: _view,
     aten.as_strided.default: _as_strided,
     aten.new_zeros.default: _new_zeros,
     aten.copy_.default: _copy_,

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from opkiln.gguf_file import GgufError, GgufFile
+from opkiln.hf.norms import adds_one_to_norms
 from opkiln.hf.saving import keep_bytes_in_state_dict
 from opkiln.hf.tensor import Form, GgufTensor
 from opkiln.llm import Architecture, Decoder
@@ -110,6 +111,9 @@ class Weights:
                     f"{self.file.path} has {name}, for which transformers' model has no place"
                 )
 
+    def _on_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.like.device)
+
     def _dense(self, name: str) -> Tensor:
         self._unread.discard(name)
         return self.file.dense(name)
@@ -133,12 +137,7 @@ class Weights:
             values = values[self._row_order(kind, len(values))].view(empty.shape)
         if kind == "ssm_a":
             values = values.neg().log()
-        # These models add 1 to a norm's weight, and their files hold the sum.
-        if (
-            self.shape.name.startswith(("gemma3", "qwen35"))
-            and stored.endswith("norm.weight")
-            and kind != "ssm_norm"
-        ):
+        if adds_one_to_norms(self.shape) and stored.endswith("norm.weight") and kind != "ssm_norm":
             values = values - 1
         return values.to(self.like)
 
@@ -190,7 +189,7 @@ class Weights:
             inner["column_order"] = self._row_order("attn_gate", columns).argsort()
         weight = GgufTensor(Form((type,), columns), self.like.dtype, inner)
         # To reorder each result is slower, and only pays where it saves a copy.
-        return (weight if self._held else weight.in_order()).to(self.like.device)
+        return (weight if self._held else weight.in_order()).mapped(self._on_device)
 
     def _experts(self, block: str, name: str, empty: Tensor) -> Tensor:
         if name == "gate_up_proj_bias":
@@ -211,4 +210,4 @@ class Weights:
         form = Form(
             tuple(types), self.file.shape(f"{stored}.weight")[-1], self.shape.name == "gpt-oss"
         )
-        return GgufTensor(form, self.like.dtype, inner).to(self.like.device)
+        return GgufTensor(form, self.like.dtype, inner).mapped(self._on_device)

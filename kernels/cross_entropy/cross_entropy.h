@@ -1,0 +1,27 @@
+// Cross entropy of rows of logits, and its gradient in their place.
+#pragma once
+
+#include "kernels/core/dtype.h"
+#include "kernels/core/views.h"
+#include "kernels/cpu/tier.h"
+
+namespace opkiln::kernels::cross_entropy {
+
+struct Params {
+  DType dtype;  // float32 or float64
+  int64_t rows;
+  int64_t classes;  // positive
+  void* logits;     // dense, and overwritten
+  Indices labels;
+  int64_t ignored_label;  // which gives zeros. Any other that is no class gives NaN.
+  double softcap;         // if positive, a logit x counts as softcap * tanh(x / softcap)
+  bool wants_gradient;    // whether `logits` becomes that of each row's loss
+  void* losses;
+};
+
+void run_cpu(const Params& params);
+
+template <cpu::Tier kTier>
+void run_tier(const Params& params);
+
+}  // namespace opkiln::kernels::cross_entropy
