@@ -33,11 +33,11 @@ def test_transformers_own_loader_stays_packed(kind, device, tmp_path, monkeypatc
         apart = {merged.replace("_up", ""): gate.clone(), merged.replace("gate_", ""): up.clone()}
         path = rewritten(path, tensors=apart | {merged: None}, name="apart.gguf")
     tokens = {"tokenizer.ggml.tokens": [str(token) for token in range(300)]}
-    file = GgufFile(path)  # transformers has no Q5_0, and wants one type for experts.
+    file = GgufFile(path)  # transformers has few types, and wants one for gate and up.
     tensors = {
         name: (torch.tensor(gguf.quants.quantize(file.dense(name).numpy(), Type.Q8_0)), Type.Q8_0)
         for name in file
-        if file.packed(name).type == Type.Q5_0 or "_exps" in name
+        if file.packed(name).type > Type.F16 or "_exps" in name
     }
     path = rewritten(path, settings={"full_attention_interval": 2}, keys=tokens, tensors=tensors)
     dense = hf.from_gguf(path).dequantize()
