@@ -30,6 +30,18 @@ int64_t number(std::string_view text, int64_t low, int64_t high) {
   return value;
 }
 
+// From a list such as "3x10240 48x128x128", with `first` before each.
+std::vector<std::vector<int64_t>> shapes_in(const std::string& list, int64_t first) {
+  std::vector<std::vector<int64_t>> shapes;
+  std::istringstream words(list);
+  for (std::string word; words >> word;) {
+    std::istringstream sizes(word);
+    shapes.push_back({first});
+    for (int64_t size = 0; sizes >> size; sizes.ignore()) shapes.back().push_back(size);
+  }
+  return shapes;
+}
+
 void generate(const std::vector<std::string>& words) {
   if (!std::filesystem::is_regular_file(words[0]))
     throw std::runtime_error("there is no file " + words[0]);
@@ -38,8 +50,9 @@ void generate(const std::vector<std::string>& words) {
   if (facts.count("page_size") == 0)
     throw std::runtime_error(words[0] + " was not written by opkiln export");
   const auto fact = [&](const char* name) { return std::stoll(facts.at(name)); };
+  const auto text = [&](const char* name) { return facts.count(name) > 0 ? facts.at(name) : ""; };
   const auto listed = [&](const char* name) {
-    std::istringstream numbers(facts.count(name) > 0 ? facts.at(name) : "");
+    std::istringstream numbers(text(name));
     return std::set<int64_t>(std::istream_iterator<int64_t>(numbers), {});
   };
   const std::set<int64_t> ends = listed("end_tokens");
@@ -56,21 +69,19 @@ void generate(const std::vector<std::string>& words) {
   const int64_t count = number(words[1], 1, fact("context") - length);
 
   // The inputs are the tokens, how many come before them, the page table, each attention layer's K
-  // and V, and any recurrent states, whose shapes are listed as "3x10240 48x128x128".
+  // and V, and any recurrent states.
   const c10::InferenceMode for_inference;
   const int64_t pages = (length + count) / fact("page_size") + 1;
   std::vector<at::Tensor> inputs{{}, at::zeros(1, longs), at::arange(pages, longs).unsqueeze(0)};
-  for (int64_t i = 0; i < 2 * fact("layers"); ++i) {
-    inputs.push_back(at::empty({pages, fact("page_size"), fact("kv_heads"), fact("head_dim")},
-                               longs.dtype(dtypes.at(facts.at("dtype")))));
+  auto caches = shapes_in(text("caches"), pages);
+  // Packages of format 1 have no list, but one shape for all layers.
+  caches.resize(fact("layers"), {pages, fact("page_size"), fact("kv_heads"), fact("head_dim")});
+  for (const auto& shape : caches) {
+    for (int part = 0; part < 2; ++part)
+      inputs.push_back(at::empty(shape, longs.dtype(dtypes.at(facts.at("dtype")))));
   }
-  std::istringstream states(facts.count("states") > 0 ? facts.at("states") : "");
-  for (std::string text; states >> text;) {
-    std::istringstream sizes(text);
-    std::vector<int64_t> shape{1};
-    for (int64_t size = 0; sizes >> size; sizes.ignore()) shape.push_back(size);
+  for (const auto& shape : shapes_in(text("states"), 1))
     inputs.push_back(at::empty(shape, longs.dtype(at::kFloat)));
-  }
   const auto next_token = [&](const at::Tensor& tokens) {
     inputs[0] = tokens.unsqueeze(0).clone();  // Compiled code expects aligned inputs.
     const at::Tensor logits = model.run(inputs)[0];

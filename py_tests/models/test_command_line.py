@@ -15,7 +15,9 @@ from opkiln.gguf_file import GgufFile
 from py_tests.support.programs import call_opkiln, run, tokens_after
 from py_tests.support.real_gguf import real_model
 from py_tests.support.real_vocabularies import header_of
+from py_tests.support.stand_ins import stand_in
 from py_tests.support.tiny_models import rewritten, tiny_model, tuned, with_tokenizer
+from py_tests.support.tiny_qwen35 import tiny_qwen35
 from tools.convert import DEMO_MODEL
 
 pytestmark = pytest.mark.whole_program
@@ -238,6 +240,18 @@ def test_the_cpp_program_gives_the_same_greedy_tokens(tmp_path, device):
         1,
         'generate: "100" is not a number from 1 to 99\n',
     )
+
+
+@pytest.mark.xdist_group("stand_ins")
+@pytest.mark.parametrize("kind", ["gemma4-e2b", "qwen35"])
+def test_the_cpp_program_makes_each_layers_own_cache(kind, path, tmp_path):
+    if kind == "qwen35":
+        tiny_qwen35(path)
+    decoder, prompt = llm.Decoder(path if kind == "qwen35" else stand_in(kind)[1]), [*range(3, 50)]
+    llm.export(decoder, tmp_path / "model.pt2")
+    output = run("build/example/generate", tmp_path / "model.pt2", "9", *map(str, prompt))
+    expected = llm.generate(decoder, [llm.Request(prompt, 9, temperature=0)])
+    assert [tokens_after("tokens", output.stdout)] == expected
 
 
 @pytest.mark.xdist_group("real_model")

@@ -29,7 +29,8 @@ def export(decoder: Decoder, path: str | os.PathLike[str]) -> None:
         name: getattr(decoder.shape, name) for name in ("kv_heads", "context", "vocabulary")
     } | {
         "layers": len(decoder.shape.cache_shapes),
-        "states": " ".join("x".join(map(str, sizes)) for sizes in decoder.shape.state_shapes),
+        "caches": _listed(decoder.shape.cache_shapes),
+        "states": _listed(decoder.shape.state_shapes),
         "page_size": caches[0].shape[1],
         "head_dim": caches[0].shape[3],
         "dtype": str(decoder.dtype).removeprefix("torch."),
@@ -43,3 +44,7 @@ def export(decoder: Decoder, path: str | os.PathLike[str]) -> None:
             program, package_path=str(partial), inductor_configs=options
         )
         partial.replace(target)
+
+
+def _listed(shapes: list[list[int]]) -> str:
+    return " ".join("x".join(map(str, sizes)) for sizes in shapes)
