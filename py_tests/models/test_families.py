@@ -62,6 +62,13 @@ def test_an_adapter_gives_pefts_scores(kind, device, tmp_path):
     assert_scores_match(model, llm.Engine(decoder).run([request]))
 
 
+def test_a_factor_that_llama_cpp_ignores_is_not_converted(tmp_path):
+    model, path = stand_in("gemma4-e2b")
+    tuned(model, tmp_path)
+    with pytest.raises(GgufError, match=r"leave out 'model\.per_layer_model_projection'"):
+        llm.convert_adapter(path, tmp_path, tmp_path / "adapter.gguf")
+
+
 @each_kind(["gemma4-e2b", "gemma4-moe", "mistral3", "phi3-long"])
 def test_the_decoder_compiles(kind, device):
     decoder = llm.Decoder(stand_in(kind)[1], device, torch.float32)

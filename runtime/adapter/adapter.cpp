@@ -140,8 +140,14 @@ llm::Adapter assemble(const llm::Model& model, const LoraUpdates& updates, RowOr
 std::map<std::string, Tensor> gguf_factors(const Network& network, const gguf::File& file,
                                            const std::string& folder) {
   std::map<std::string, Tensor> tensors;
-  for (const auto& [name, update] : read_peft_folder(folder)) {
+  for (const auto& entry : read_peft_folder(folder)) {
+    const std::string& name = entry.first;
+    const LoraUpdate& update = entry.second;
     const LoraTarget& target = target_of(network, name, update, folder);
+    if (name == "per_layer_model_proj.weight") {
+      throw gguf::Error(join(folder, ": llama.cpp would silently leave out ",
+                             in_quotes(update.label), "; tune with that layer in exclude_modules"));
+    }
     // Where the file has merged the matrix with others, their updates become one of a higher rank.
     const auto whole = std::ranges::find_if(network.lora_targets, [&](const auto& other) {
       const int64_t first = target.first_row - other.second.first_row;

@@ -125,9 +125,12 @@ Attention::Heads Attention::project(const Pass& pass, const Tensor& stream) cons
   return heads;
 }
 
-Tensor Attention::rotate_and_store(const Pass& pass, Heads heads, const Tensor& slots) const {
+Tensor Attention::rotate_and_store(const Pass& pass, const Heads& heads,
+                                   const Tensor& slots) const {
   const Batch& batch = pass.batch;
-  auto& [q, k, v, gate] = heads;
+  Tensor q = heads.q;
+  Tensor k = heads.k;
+  Tensor v = heads.v;
   // The zeros of padding must not count in a norm.
   const bool fuses_norms = options_.has_head_norms && padding_ == 0 && k.defined();
   if (options_.has_head_norms && !fuses_norms) {

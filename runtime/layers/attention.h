@@ -34,7 +34,7 @@ class Attention {
 
   Heads project(const Pass& pass, const at::Tensor& stream) const;
   // Returns the queries.
-  at::Tensor rotate_and_store(const Pass& pass, Heads heads, const at::Tensor& slots) const;
+  at::Tensor rotate_and_store(const Pass& pass, const Heads& heads, const at::Tensor& slots) const;
 
   int64_t heads_;
   int64_t head_dim_;

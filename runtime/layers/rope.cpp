@@ -119,7 +119,7 @@ Rope Rope::load(Loader& loader, llm::Config& config, const RopeOptions& options)
   } else {
     rope.query_scales =
         loader.computed("query_scales", [=, head_dim = config.head_dim](const gguf::File&) {
-          const at::Tensor scales = at::ones({head_dim}, at::kFloat);
+          at::Tensor scales = at::ones({head_dim}, at::kFloat);
           scales.narrow(0, 0, dims).fill_(scale * scale);
           return scales;
         });
