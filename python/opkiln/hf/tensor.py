@@ -209,7 +209,6 @@ class GgufTensor(Tensor):
                 target = kwargs.get("out", tree_leaves((args, kwargs))[0])
                 if not isinstance(target, GgufTensor):
                     raise
-            # No operator holds the tensor any longer, as one did when it found the write.
             target.unpack_()
         return func(*args, **kwargs)
 
