@@ -95,10 +95,20 @@ def test_long_rope_follows_each_sequences_length(device):
             assert logprob == pytest.approx(expected.item(), abs=5e-4)
     assert engine.stats.preemptions == 1
 
-    # The decoder takes the short factors if the page table has room for no more.
+    # The decoder takes the short factors if the caches have room for no more.
     inputs = torch.tensor([whole[:60]]), torch.tensor([0]), torch.arange(4)[None]
     ours = decoder(*(each.to(device) for each in inputs), decoder.new_caches(4)).cpu()
     torch.testing.assert_close(ours, model(inputs[0]).logits[:, -1], rtol=0, atol=5e-4)
+
+
+def test_long_rope_keeps_its_factors_as_a_page_table_grows(device):
+    (model, path), tokens = stand_in("phi3-long"), torch.randint(300, (1, 100))
+    decoder = llm.Decoder(path, device, torch.float32)
+    caches = decoder.new_caches(7)
+    for first, end, pages in ((0, 40, 3), (40, 100, 7)):
+        inputs = tokens[:, first:end], torch.tensor([first]), torch.arange(pages)[None]
+        ours = decoder(*(each.to(device) for each in inputs), caches).cpu()
+    torch.testing.assert_close(ours, model(tokens).logits[:, -1], rtol=0, atol=5e-4)
 
 
 def test_yarn_scales_only_the_part_of_a_head_that_rotates(path, device):

@@ -84,9 +84,10 @@ Tensor decoder(std::string_view description, at::TensorList weights, at::TensorL
       weights, caches[0].scalar_type(), caches.slice(0, paged), caches.slice(paged),
       batch_of(starts.to(at::kLong), length, page_table, caches[0].sym_size(1), recurrent > 0)};
   if (const std::optional<int64_t> longest = network->config.short_context) {
-    // All keys of a sequence need the same factors, so its room decides, and not its length so far.
+    // All keys of a sequence need the same factors. Its length and its page table may grow, so it
+    // is the size of the caches that decides.
     const Tensor& positions = pass.batch.positions;
-    const Tensor room = positions.new_zeros({}).add(page_table.sym_size(1) * caches[0].sym_size(1));
+    const Tensor room = positions.new_zeros({}).add(caches[0].sym_size(0) * caches[0].sym_size(1));
     pass.batch.long_positions = positions.mul(room.gt(*longest));
   }
   const Tensor states = network->states(pass, tokens.flatten());
