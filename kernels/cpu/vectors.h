@@ -17,6 +17,14 @@ OPKILN_HOST_DEVICE void assume_within_vector(int count) {
   if (count < 0 || count > Vector<T>::size()) __builtin_unreachable();
 }
 
+// Calls `body(first, count)` for the whole vectors from `begin` to `end`, and then for any rest.
+template <class T, class Body>
+OPKILN_HOST_DEVICE void for_each_vector(int64_t begin, int64_t end, const Body& body) {
+  constexpr int kLanes = Vector<T>::size();
+  for (; begin + kLanes <= end; begin += kLanes) body(begin, kLanes);
+  if (begin < end) body(begin, static_cast<int>(end - begin));
+}
+
 // Lanes past `count` are 0.
 template <class T>
 OPKILN_HOST_DEVICE Vector<T> load(const T* from, int count = Vector<T>::size()) {

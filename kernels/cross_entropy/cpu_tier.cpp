@@ -14,14 +14,10 @@ __attribute__((flatten)) T loss_of_row(const Params& p, T* row, int64_t label) {
   using V = cpu::Vector<T>;
   constexpr int kLanes = V::size();
   constexpr int64_t kStretch = 32 * kLanes;  // A long sum loses less if it is made of short ones.
-  const auto each = [](int64_t begin, int64_t end, const auto& body) {
-    for (; begin + kLanes <= end; begin += kLanes) body(begin, kLanes);
-    if (begin < end) body(begin, static_cast<int>(end - begin));
-  };
   const V cap(static_cast<T>(p.softcap));
 
   V largest(-INFINITY);
-  each(0, p.classes, [&](int64_t i, int count) {
+  cpu::for_each_vector<T>(0, p.classes, [&](int64_t i, int count) {
     V x = cpu::load(row + i, count);
     if (p.softcap > 0) {
       x = (x / cap).tanh() * cap;
@@ -36,7 +32,7 @@ __attribute__((flatten)) T loss_of_row(const Params& p, T* row, int64_t label) {
   double row_sum = std::isfinite(row_max) ? 0 : NAN;
   for (int64_t first = 0; first < p.classes; first += kStretch) {
     V sum(0);
-    each(first, min(first + kStretch, p.classes), [&](int64_t i, int count) {
+    cpu::for_each_vector<T>(first, min(first + kStretch, p.classes), [&](int64_t i, int count) {
       sum = V::set(sum, sum + weights(cpu::load(row + i, count)), count);
     });
     row_sum += at::vec::vec_reduce_all<T>(std::plus<V>(), sum);
@@ -45,7 +41,7 @@ __attribute__((flatten)) T loss_of_row(const Params& p, T* row, int64_t label) {
 
   if (p.wants_gradient) {
     const V normalizer(static_cast<T>(1 / row_sum));
-    each(0, p.classes, [&](int64_t i, int count) {
+    cpu::for_each_vector<T>(0, p.classes, [&](int64_t i, int count) {
       const V x = cpu::load(row + i, count);
       const V slope = p.softcap > 0 ? V(1) - (x / cap) * (x / cap) : V(1);
       cpu::store(row + i, weights(x) * normalizer * slope, count);

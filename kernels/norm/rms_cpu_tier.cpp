@@ -16,10 +16,6 @@ __attribute__((flatten)) void normalize_row(const RmsParams& params, int64_t row
   const T* x = params.x.at<T>(row);
   const T* other = params.other.at<T>(row);
   const auto* weight = static_cast<const Weight*>(params.weight);
-  const auto each = [](int64_t begin, int64_t end, const auto& body) {
-    for (; begin + kLanes <= end; begin += kLanes) body(begin, kLanes);
-    if (begin < end) body(begin, static_cast<int>(end - begin));
-  };
   const auto weighted = [&](const T* values, int64_t i, int count) {
     const V plain = cpu::load(values + i, count);
     return weight == nullptr ? plain : plain * cpu::load(weight + i, count);
@@ -27,7 +23,7 @@ __attribute__((flatten)) void normalize_row(const RmsParams& params, int64_t row
 
   if constexpr (kMode == RmsMode::kResidual) {
     T* sum = static_cast<T*>(params.sum) + row * width;
-    each(0, width, [&](int64_t i, int count) {
+    cpu::for_each_vector<T>(0, width, [&](int64_t i, int count) {
       cpu::store(sum + i, cpu::load(x + i, count) + cpu::load(other + i, count), count);
     });
     x = sum;
@@ -35,7 +31,7 @@ __attribute__((flatten)) void normalize_row(const RmsParams& params, int64_t row
   double totals[2] = {};
   for (int64_t first = 0; first < width; first += kStretch) {
     V sums[2] = {V(0), V(0)};
-    each(first, min(first + kStretch, width), [&](int64_t i, int count) {
+    cpu::for_each_vector<T>(first, min(first + kStretch, width), [&](int64_t i, int count) {
       const V values = cpu::load(x + i, count);
       sums[0] = at::vec::fmadd(values, values, sums[0]);
       if (kMode == RmsMode::kBackward)
@@ -51,7 +47,7 @@ __attribute__((flatten)) void normalize_row(const RmsParams& params, int64_t row
   const V scale(static_cast<S>(factors.scale));
   const V slope(static_cast<S>(factors.slope));
   T* out = static_cast<T*>(params.out) + row * width;
-  each(0, width, [&](int64_t i, int count) {
+  cpu::for_each_vector<T>(0, width, [&](int64_t i, int count) {
     if constexpr (kMode == RmsMode::kBackward) {
       const V direct = weighted(other, i, count) * scale;
       cpu::store(out + i, at::vec::fmadd(cpu::load(x + i, count), slope, direct), count);
