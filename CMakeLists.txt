@@ -57,13 +57,15 @@ add_library(opkiln_ops OBJECT
   ops/gguf/cross_entropy.cpp
   ops/gguf/dense.cpp
   ops/gguf/linear.cpp
-  ops/gguf/experts.cpp
   ops/gguf/gemm.cpp
   ops/gguf/weight.cpp
   ops/linear_attention.cpp
   ops/lora.cpp
   ops/matmul.cpp
-  ops/moe.cpp
+  ops/moe/cpu.cpp
+  $<$<BOOL:${OPKILN_WITH_CUDA}>:ops/moe/cuda.cpp>
+  ops/moe/layer.cpp
+  ops/moe/moe.cpp
   ops/batch_norm.cpp
   ops/optim.cpp
   ops/pooling.cpp

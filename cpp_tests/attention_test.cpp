@@ -51,7 +51,7 @@ TEST(AttentionPlan, FitsEveryCardWithBoundedScratch) {
   const int offset = 0;
   for (const Gpu& gpu : kCards) {
     for (const DType dtype : {DType::kFloat16, DType::kFloat32}) {
-      for (const int dim : {8, 64, 72, 128, 136, 256}) {
+      for (const int dim : {8, 64, 72, 128, 136, 256, 264, 512}) {
         for (const auto& [batch, queries] : {std::pair{1, 1}, {70000, 1}, {3, 5}, {1, 100000}}) {
           for (const auto& [kv_heads, group] : {std::pair{1, 71}, {8, 4}, {300, 1}}) {
             Params p = shape_of(batch, queries, kv_heads, group, dim, dtype);

@@ -12,6 +12,7 @@
 
 #include "kernels/core/cards.h"
 #include "kernels/gguf/cpu/cpu_tier.h"
+#include "kernels/gguf/plan/experts.h"
 #include "kernels/gguf/plan/plan.h"
 #include "kernels/gguf/plan/route.h"
 
@@ -79,6 +80,48 @@ TEST(GgufPlan, EveryPlanCoversItsProductAndFitsItsCard) {
     if (route == Route::kGemm) expect_sound(plan_gemm(params, gpu), params);
     ASSERT_FALSE(HasFatalFailure()) << layout.name << ", " << params.rows << " x "
                                     << params.weight.rows << " x " << params.weight.columns;
+  }
+}
+
+void expect_sound(const ExpertGemvPlan& plan, const ExpertParams& params, const Gpu& gpu) {
+  ASSERT_LE(plan.shared_bytes, gpu.shared_bytes);
+  ASSERT_LE(plan.teams * plan.team_warps(), ExpertGemvPlan::kMaxWarps);
+  ASSERT_LE(plan.splits, plan.phase_k_tiles);
+  ASSERT_TRUE(gpu.tma || !plan.uses_tma);
+  std::vector<int> takers(params.rows);
+  for (int i = 0; i < plan.row_steps * plan.warp_groups * 16; ++i) {
+    const int row =
+        plan.row_of(i / 16 / plan.warp_groups, i % 8, i % 16 >= 8) + i / 16 % plan.warp_groups;
+    if (row < params.rows) ++takers[row];
+  }
+  ASSERT_EQ(takers, std::vector(params.rows, params.is_gated ? 2 : 1));
+}
+
+TEST(GgufPlan, EveryPlanForExpertsTakesEachRowOnceAndFitsItsCard) {
+  for (const Gpu& gpu : kCards) {
+    for (const Layout& layout : layouts()) {
+      for (const int columns : {256, 704, 768, 2048, 2880, 7168, 14336}) {
+        for (int form = 0; form < 8 && columns % layout.block_values == 0; ++form) {
+          SCOPED_TRACE(testing::Message() << layout.name << ' ' << columns << ' ' << form);
+          ExpertParams params{
+              .experts = 64,
+              .rows = form % 2 == 0 ? 704 : 400,
+              .columns = columns,
+              .routed = {.type = layout.id,
+                         .row_stride = int64_t{columns} / layout.block_values * layout.block_bytes},
+              .is_gated = form / 2 % 2 == 0,
+              .pairs = form < 4 ? 8 : 700,
+              .choice = {.top_k = form < 4 ? 8 : 1}};
+          params.groups.sizes = group_sizes(ExpertRoute::kGemv, params.pairs, params.experts, gpu);
+          const GroupedGemvPlan grouped = plan_grouped_gemv(params, gpu);
+          ASSERT_GE(grouped.stages, 2);
+          ASSERT_NO_FATAL_FAILURE(expect_sound(grouped, params, gpu));
+          const OneTokenPlan one = plan_one_token(params, gpu);
+          if (one.blocks == 0) continue;
+          ASSERT_NO_FATAL_FAILURE(expect_sound(one, params, gpu));
+        }
+      }
+    }
   }
 }
 

@@ -7,11 +7,11 @@ set(cpu_sources
   elementwise/cpu.cpp
   gguf/cpu/run.cpp
   gguf/formats/layout.cpp
+  gguf/plan/experts.cpp
   gguf/plan/gemm.cpp
   gguf/plan/gemv.cpp
   gguf/plan/route.cpp
   kv_cache/cpu.cpp
-  kv_cache/float8.cpp
   linear_attention/cpu/run.cpp
   matmul/plan.cpp
   moe/cpu.cpp
@@ -40,12 +40,15 @@ set(cuda_sources
   attention/cuda/finish.cu
   attention/cuda/prefill/mma.cu
   attention/cuda/prefill/prepare.cu
+  cross_entropy/loss.cu
   cuda/gpu.cu
   cuda/tensor_map.cpp
   elementwise/map.cu
   gguf/cuda/run.cpp
   gguf/cuda/dequantize.cu
   gguf/cuda/dequantize_split.cu
+  gguf/cuda/experts/plain.cu
+  gguf/cuda/experts/transposed_mma.cu
   gguf/cuda/gemm/split_k_reduce.cu
   kv_cache/write.cu
   linear_attention/cuda/run.cpp
@@ -60,6 +63,10 @@ set(cuda_sources
   matmul/plain.cu
   matmul/split_k_reduce.cu
   matmul/tiled.cu
+  moe/cuda/group.cu
+  moe/cuda/permute.cu
+  moe/cuda/route.cu
+  moe/cuda/router.cu
   norm/batch_norm.cu
   norm/rms_norm.cu
   optim/adam.cu
@@ -74,6 +81,7 @@ set(cluster_sources
 # Compiled for sm_90a alone.
 set(wgmma_sources
   attention/cuda/prefill/wgmma_sm90.cu
+  gguf/cuda/experts/transposed_sm90.cu
   matmul/packing_sm90.cu
   matmul/panels_sm90.cu)
 
@@ -134,6 +142,8 @@ endif()
 list(JOIN formats ", " names)
 configure_file(gguf/cuda/built_formats.h.in gguf/cuda/built_formats.h @ONLY)
 instantiate(cuda_sources gguf/cuda/gemv/multi.cu.in 2 8 16)
+instantiate(cuda_sources gguf/cuda/experts/gemv.cu.in Float16 BFloat16)
+instantiate(cuda_sources gguf/cuda/experts/one_token.cu.in Float16 BFloat16)
 instantiate(cuda_sources gguf/cuda/format.cu.in ${formats})
 instantiate(wgmma_sources gguf/cuda/format_sm90.cu.in ${formats})
 instantiate(cuda_sources sampling/block.cu.in Float32 Float16 BFloat16)
@@ -143,11 +153,11 @@ instantiate(cluster_sources sampling/cluster.cu.in Float32 Float16 BFloat16)
 function(add_cuda_group name architectures)
   add_kernel_group(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE opkiln::cudart)
+  target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/..)
   set_target_properties(${name} PROPERTIES CUDA_ARCHITECTURES "${architectures}")
 endfunction()
 
 add_cuda_group(opkiln_cuda "${OPKILN_PORTABLE_CODE}" ${cuda_sources})
-target_include_directories(opkiln_cuda PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/..)
 if(OPKILN_WITH_CLUSTERS)
   add_cuda_group(opkiln_clusters "${OPKILN_CLUSTER_CODE}" ${cluster_sources})
 endif()

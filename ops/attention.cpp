@@ -14,7 +14,6 @@ namespace {
 
 using at::Tensor;
 using kernels::attention::kMaxCount;
-using kernels::attention::kMaxCudaDims;
 using kernels::attention::kMaxDims;
 
 constexpr Operator kOp{"flash_attention_paged"};
@@ -24,9 +23,6 @@ void check_heads(const Tensor& q, const Tensor& k_cache) {
   TORCH_SYM_CHECK((dim % 8).sym_eq(0) & dim.sym_ge(8) & dim.sym_le(kMaxDims), kOp,
                   "the head size must be a multiple of 8 up to ", kMaxDims, ", but q has shape ",
                   q.sym_sizes());
-  TORCH_CHECK_NOT_IMPLEMENTED(!q.is_cuda() || dim <= kMaxCudaDims, kOp,
-                              "on CUDA the head size must be at most ", kMaxCudaDims,
-                              ", but q has shape ", q.sym_sizes());
   TORCH_SYM_CHECK(k_cache.sym_size(3).sym_eq(dim), kOp,
                   "k_cache must have the head size of q, but their shapes are ",
                   k_cache.sym_sizes(), " and ", q.sym_sizes());
@@ -54,7 +50,6 @@ void check_sinks(const Tensor& sinks, const Tensor& q) {
   TORCH_CHECK(have_same_sizes(sinks.sym_sizes(), {q.sym_size(-2)}), kOp,
               "sinks must have one value for each of the ", q.sym_size(-2),
               " heads, but has shape ", sinks.sym_sizes());
-  check_on_cpu(kOp, {"sinks", sinks});
 }
 
 bool is_float32(double value) { return std::isfinite(static_cast<float>(value)); }
@@ -119,9 +114,6 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
   const int64_t tokens = queries.size(0);
   const int64_t query_limit = max_queries.has_value() ? max_queries->expect_int() : tokens;
   const Tensor sink_logits = has_sinks ? sinks->to(at::kFloat).contiguous() : Tensor();
-  const bool is_scaled = is_float8(k_cache);
-  const Tensor k_scales = is_scaled ? scale_by_head(scales.k, k_cache) : Tensor();
-  const Tensor v_scales = is_scaled ? scale_by_head(scales.v, v_cache) : Tensor();
   run_on(q.device(),
          kernels::attention::Params{
              .dtype = dtype_of(q),
@@ -131,8 +123,8 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
              .group = limited(q.size(-2) / k_cache.size(2)),
              .dim = limited(q.size(-1)),
              .q = vectors_of(queries),
-             .k = cache_of(k_cache),
-             .v = cache_of(v_cache),
+             .k = cache_of(k_cache, scales.k),
+             .v = cache_of(v_cache, scales.v),
              .pages = limited(k_cache.size(0)),
              .page_size = limited(k_cache.size(1)),
              .page_table = indices_of(page_table),
@@ -149,9 +141,7 @@ std::tuple<Tensor, Tensor> flash_attention_paged(
              .batch_invariant = batch_invariant,
              .sinks = has_sinks ? sink_logits.const_data_ptr<float>() : nullptr,
              .out = out.mutable_data_ptr(),
-             .lse = lse.mutable_data_ptr<float>(),
-             .k_scales = is_scaled ? k_scales.const_data_ptr<float>() : nullptr,
-             .v_scales = is_scaled ? v_scales.const_data_ptr<float>() : nullptr});
+             .lse = lse.mutable_data_ptr<float>()});
   return {is_gated ? sigmoid_mul(*gate, out) : out, lse};
 }
 

@@ -57,11 +57,6 @@ void check_rank(Operator op, Label argument, const at::Tensor& tensor, int64_t r
               tensor.sym_sizes());
 }
 
-void check_on_cpu(Operator op, Named argument) {
-  TORCH_CHECK_NOT_IMPLEMENTED(!argument.tensor.is_cuda(), op, argument.name,
-                              " must be on the CPU, since there is no CUDA kernel for this");
-}
-
 void check_same_device(Operator op, Named argument, Named other) {
   TORCH_CHECK(argument.tensor.device() == other.tensor.device(), op, argument.name,
               " must be on the device of ", other.name, " (", other.tensor.device(),

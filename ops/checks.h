@@ -49,8 +49,6 @@ struct Named {
   const at::Tensor& tensor;
 };
 
-// For what has no CUDA kernel.
-void check_on_cpu(Operator op, Named argument);
 void check_same_device(Operator op, Named argument, Named other);
 void check_same_dtype(Operator op, Named argument, Named other);
 void check_same_shape(Operator op, Named argument, Named other);

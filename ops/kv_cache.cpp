@@ -1,11 +1,7 @@
 #include "ops/kv_cache.h"
 
-#include <ATen/ops/empty.h>
-#include <ATen/ops/ones.h>
-
 #include <algorithm>
 
-#include "kernels/kv_cache/float8.h"
 #include "ops/attention.h"
 #include "ops/backend.h"
 #include "ops/mutation.h"
@@ -35,20 +31,6 @@ void check_sources(Operator op, const Tensor& cache, const Tensor& k, const Tens
               "k must have the shape of slots followed by the cache's kv_heads and dim (",
               c10::SymIntArrayRef(shape), "), but has ", k.sym_sizes());
   check_same_shape(op, {"v", v}, {"k", k});
-}
-
-Tensor as_float8(const Tensor& source, const Tensor& scale, const Tensor& cache) {
-  const Tensor x = readable_heads(source);
-  const Tensor scales = scale_by_head(scale, cache);
-  Tensor out = at::empty(x.sizes(), cache.options());
-  run_cpu(kernels::kv_cache::Float8Rounding{.dtype = dtype_of(x),
-                                            .x = vectors_of(x),
-                                            .tokens = x.size(0),
-                                            .heads = x.size(1),
-                                            .dim = x.size(2),
-                                            .scales = scales.const_data_ptr<float>(),
-                                            .out = static_cast<uint8_t*>(out.mutable_data_ptr())});
-  return out;
 }
 
 void check_scales(Operator op, const CacheScales& scales, const Tensor& cache) {
@@ -89,12 +71,7 @@ Tensor in_standard_order(const Tensor& kv_cache, std::string_view layout) {
 }
 
 void check_cache(Operator op, Named cache, Named like) {
-  if (is_float8(cache.tensor)) {
-    TORCH_CHECK_NOT_IMPLEMENTED(!cache.tensor.is_cuda(), op, cache.name,
-                                " is float8, for which there is no CUDA kernel");
-  } else {
-    check_same_dtype(op, cache, like);
-  }
+  if (!is_float8(cache.tensor)) check_same_dtype(op, cache, like);
   check_same_device(op, cache, like);
   const Tensor& tensor = cache.tensor;
   TORCH_SYM_CHECK(tensor.sym_stride(-1).sym_eq(1) | tensor.sym_size(-1).sym_le(1) |
@@ -106,11 +83,6 @@ void check_cache(Operator op, Named cache, Named like) {
 
 }  // namespace
 
-Tensor scale_by_head(const Tensor& scale, const Tensor& cache) {
-  return scale.defined() ? scale.expand({cache.size(2)}).contiguous()
-                         : at::ones({cache.size(2)}, cache.options().dtype(at::kFloat));
-}
-
 void check_caches(Operator op, const Tensor& k_cache, const Tensor& v_cache, Named like,
                   const CacheScales& scales) {
   check_rank(op, "k_cache", k_cache, 4, "[pages, page_size, kv_heads, dim]");
@@ -121,9 +93,14 @@ void check_caches(Operator op, const Tensor& k_cache, const Tensor& v_cache, Nam
   check_scales(op, scales, k_cache);
 }
 
-kernels::kv_cache::Cache cache_of(const Tensor& cache) {
-  return {static_cast<char*>(const_cast<void*>(cache.const_data_ptr())), byte_stride(cache, 0),
-          byte_stride(cache, 1), byte_stride(cache, 2)};
+kernels::kv_cache::Cache cache_of(const Tensor& cache, const Tensor& scale) {
+  return {.data = static_cast<char*>(const_cast<void*>(cache.const_data_ptr())),
+          .page_stride = byte_stride(cache, 0),
+          .slot_stride = byte_stride(cache, 1),
+          .head_stride = byte_stride(cache, 2),
+          .is_float8 = is_float8(cache),
+          .scales = scale.defined() ? scale.const_data_ptr<float>() : nullptr,
+          .scale_stride = scale.defined() && scale.dim() > 0 ? scale.stride(0) : 0};
 }
 
 kernels::Vectors vectors_of(const Tensor& tensor) {
@@ -149,14 +126,15 @@ Tensor readable_heads(const Tensor& source, std::initializer_list<Tensor> writte
 }
 
 PreparedWrite::PreparedWrite(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k,
-                             const Tensor& v, const Tensor& slots)
+                             const Tensor& v, const Tensor& slots, const CacheScales& scales)
     : keys(readable_heads(k, {k_cache, v_cache})),
       values(readable_heads(v, {k_cache, v_cache})),
       flat_slots(slots.reshape(-1)),
-      params{.k = vectors_of(keys),
+      params{.dtype = dtype_of(k),
+             .k = vectors_of(keys),
              .v = vectors_of(values),
-             .k_cache = cache_of(k_cache),
-             .v_cache = cache_of(v_cache),
+             .k_cache = cache_of(k_cache, scales.k),
+             .v_cache = cache_of(v_cache, scales.v),
              .slots = indices_of(flat_slots),
              .tokens = keys.size(0),
              .heads = keys.size(1),
@@ -167,10 +145,7 @@ PreparedWrite::PreparedWrite(const Tensor& k_cache, const Tensor& v_cache, const
 void write_checked(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k, const Tensor& v,
                    const Tensor& slots, const CacheScales& scales) {
   if (!has_work(k) || !has_work(k_cache)) return;
-  const bool rounds = is_float8(k_cache);
-  run_on(k.device(), PreparedWrite(k_cache, v_cache, rounds ? as_float8(k, scales.k, k_cache) : k,
-                                   rounds ? as_float8(v, scales.v, v_cache) : v, slots)
-                         .params);
+  run_on(k.device(), PreparedWrite(k_cache, v_cache, k, v, slots, scales).params);
 }
 
 void kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const Tensor& k, const Tensor& v,

@@ -18,14 +18,11 @@ struct CacheScales {
   at::Tensor v;
 };
 
-// Dense, with a value for each of the cache's heads.
-at::Tensor scale_by_head(const at::Tensor& scale, const at::Tensor& cache);
-
 // `like` gives the device, and the dtype unless the caches are float8.
 void check_caches(Operator op, const at::Tensor& k_cache, const at::Tensor& v_cache, Named like,
                   const CacheScales& scales);
 
-kernels::kv_cache::Cache cache_of(const at::Tensor& cache);
+kernels::kv_cache::Cache cache_of(const at::Tensor& cache, const at::Tensor& scale);
 kernels::Vectors vectors_of(const at::Tensor& tensor);
 
 void check_write(Operator op, const at::Tensor& k_cache, const at::Tensor& v_cache,
@@ -41,7 +38,7 @@ at::Tensor readable_heads(const at::Tensor& source, std::initializer_list<at::Te
 // A checked write, with the tensors that it points into.
 struct PreparedWrite {
   PreparedWrite(const at::Tensor& k_cache, const at::Tensor& v_cache, const at::Tensor& k,
-                const at::Tensor& v, const at::Tensor& slots);
+                const at::Tensor& v, const at::Tensor& slots, const CacheScales& scales);
 
   at::Tensor keys;
   at::Tensor values;

@@ -24,12 +24,18 @@ Rows rows_of(Tensor& tensor) {
 }
 
 std::tuple<Tensor, Tensor> normalize(Operator op, RmsMode mode, const Tensor& input, Named other,
-                                     const std::optional<Tensor>& given_weight, double epsilon) {
+                                     const std::optional<Tensor>& given_weight, double epsilon,
+                                     const Tensor& scale = {}) {
   check_float_or_double(op, "input", input.scalar_type());
   TORCH_CHECK(input.dim() > 0, op, "input must be [..., features], but has shape []");
   check_alike(op, other, {"input", input});
   Tensor weight = given_weight.value_or(Tensor());
   check_norm_settings(op, {"input", input}, {"weight", weight}, epsilon);
+  if (scale.defined()) {
+    check_dtype(op, "scale", scale.scalar_type(), {at::kFloat});
+    check_same_device(op, {"scale", scale}, {"input", input});
+    check_rank(op, "scale", scale, 0, "[]");
+  }
 
   Tensor out = at::empty_symint(input.sym_sizes(), input.options());
   Tensor sum =
@@ -52,7 +58,8 @@ std::tuple<Tensor, Tensor> normalize(Operator op, RmsMode mode, const Tensor& in
              .has_float32_weight = weight.defined() && weight.scalar_type() == at::kFloat,
              .epsilon = epsilon,
              .out = out.mutable_data_ptr(),
-             .sum = sum.mutable_data_ptr()});
+             .sum = sum.mutable_data_ptr(),
+             .factor = scale.defined() ? scale.const_data_ptr<float>() : nullptr});
   return {std::move(out), std::move(sum)};
 }
 
@@ -78,6 +85,13 @@ std::tuple<Tensor, Tensor> rms_norm_residual(const Tensor& input, const Tensor& 
                                              const std::optional<Tensor>& weight, double epsilon) {
   return normalize({"rms_norm_residual"}, RmsMode::kResidual, input, {"residual", residual}, weight,
                    epsilon);
+}
+
+Tensor rms_norm_add(const Tensor& input, const Tensor& residual,
+                    const std::optional<Tensor>& weight, double epsilon,
+                    const std::optional<Tensor>& scale) {
+  return std::get<0>(normalize({"rms_norm_add"}, RmsMode::kAdd, input, {"residual", residual},
+                               weight, epsilon, scale.value_or(Tensor())));
 }
 
 Tensor rms_norm_backward(const Tensor& grad_output, const Tensor& input,

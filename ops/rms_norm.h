@@ -18,6 +18,9 @@ std::tuple<at::Tensor, at::Tensor> rms_norm_residual(const at::Tensor& input,
                                                      const at::Tensor& residual,
                                                      const std::optional<at::Tensor>& weight,
                                                      double epsilon);
+at::Tensor rms_norm_add(const at::Tensor& input, const at::Tensor& residual,
+                        const std::optional<at::Tensor>& weight, double epsilon,
+                        const std::optional<at::Tensor>& scale);
 at::Tensor rms_norm_backward(const at::Tensor& grad_output, const at::Tensor& input,
                              const std::optional<at::Tensor>& weight, double epsilon);
 

@@ -86,7 +86,7 @@ Tensor rope_kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const T
                            const Tensor& positions, const Tensor& frequencies, bool interleaved,
                            const std::optional<Tensor>& q_norm, const std::optional<Tensor>& k_norm,
                            double epsilon, const std::optional<Tensor>& k_scale,
-                           const std::optional<Tensor>& v_scale) {
+                           const std::optional<Tensor>& v_scale, bool normalize_v) {
   const CacheScales scales(k_scale, v_scale);
   const Operator op{"rope_kv_cache_write"};
   check_write(op, k_cache, v_cache, k, v, slots, scales);
@@ -100,6 +100,7 @@ Tensor rope_kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const T
   const Tensor q_weight = q_norm.value_or(Tensor());
   const Tensor k_weight = k_norm.value_or(Tensor());
   TORCH_CHECK(q_weight.defined() == k_weight.defined(), op, "q_norm and k_norm must come together");
+  TORCH_CHECK(q_weight.defined() || !normalize_v, op, "normalize_v needs q_norm and k_norm");
   check_norm_settings(op, {"q", q}, {"q_norm", q_weight}, epsilon);
   check_norm_settings(op, {"k", k}, {"k_norm", k_weight}, epsilon);
   mark_changed(k_cache);
@@ -107,29 +108,28 @@ Tensor rope_kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const T
 
   Tensor out = at::empty_symint(q.sym_sizes(), q.options());
   if (!has_work(out) && !has_work(k)) return out;
-  if (is_float8(k_cache)) {
-    const auto rotated = [&](const Tensor& heads, const Tensor& weight) {
-      return ops::rope(weight.defined() ? ops::rms_norm(heads, weight, epsilon) : heads, positions,
-                       frequencies, interleaved);
-    };
-    out = rotated(q, q_weight);
-    write_checked(k_cache, v_cache, rotated(k, k_weight), v, slots, scales);
+  if (is_float8(k_cache) && !q.is_cuda() && !q_weight.defined()) {
+    out = ops::rope(q, positions, frequencies, interleaved);
+    write_checked(k_cache, v_cache, ops::rope(k, positions, frequencies, interleaved), v, slots,
+                  scales);
     return out;
   }
-  const PreparedWrite write(k_cache, v_cache, k, v, slots);
+  const PreparedWrite write(k_cache, v_cache, k, v, slots, scales);
   Rotation rotation(out, readable_heads(q, {k_cache, v_cache}), positions, frequencies, interleaved,
                     write.params);
   std::array<Tensor, 2> weights;
   if (q_weight.defined()) {
     if (!q.is_cuda() || q_weight.dtype() != k_weight.dtype() || !rotation.params.can_normalize()) {
-      return ops::rope_kv_cache_write(k_cache, v_cache, ops::rms_norm(q, q_weight, epsilon),
-                                      ops::rms_norm(k, k_weight, epsilon), v, slots, positions,
-                                      frequencies, interleaved, {}, {}, epsilon, {}, {});
+      return ops::rope_kv_cache_write(
+          k_cache, v_cache, ops::rms_norm(q, q_weight, epsilon),
+          ops::rms_norm(k, k_weight, epsilon), normalize_v ? ops::rms_norm(v, {}, epsilon) : v,
+          slots, positions, frequencies, interleaved, {}, {}, epsilon, k_scale, v_scale, false);
     }
     weights = {aligned_dense(q_weight), aligned_dense(k_weight)};
     rotation.params.q_norm = weights[0].const_data_ptr();
     rotation.params.k_norm = weights[1].const_data_ptr();
     rotation.params.has_float32_norms = q_weight.scalar_type() == at::kFloat;
+    rotation.params.normalizes_values = normalize_v;
     rotation.params.epsilon = static_cast<float>(epsilon);
   }
   run_on(out.device(), rotation.params);

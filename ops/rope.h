@@ -13,6 +13,6 @@ at::Tensor rope_kv_cache_write(const at::Tensor& k_cache, const at::Tensor& v_ca
                                const std::optional<at::Tensor>& q_norm,
                                const std::optional<at::Tensor>& k_norm, double epsilon,
                                const std::optional<at::Tensor>& k_scale,
-                               const std::optional<at::Tensor>& v_scale);
+                               const std::optional<at::Tensor>& v_scale, bool normalize_v);
 
 }  // namespace opkiln::ops

@@ -47,11 +47,6 @@ def _family_of(item):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    items[:] = [
-        item
-        for item in items
-        if getattr(_row_of(item), "has_cuda", True) or not item.get_closest_marker("cuda")
-    ]
     if families := config.getoption("family"):
         items[:] = [item for item in items if _family_of(item) in (None, *families)]
     part, parts = map(int, config.getoption("shard").split("/"))

@@ -1,10 +1,11 @@
 // Schemas, derivatives, autocast rules and public functions of the operators of experts.
 
-#include "ops/moe.h"
+#include "ops/moe/moe.h"
 
 #include <ATen/ops/embedding_dense_backward.h>
 #include <opkiln/moe.h>
 #include <opkiln/softmax.h>
+#include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
 #include "registration/autocast.h"
 #include "registration/gguf.h"
@@ -37,6 +38,16 @@ Tensor gguf_experts(const Tensor& x, const Tensor& ids, const Tensor& weights, a
   return call<ops::gguf_experts>("opkiln::gguf_experts", x, ids, weights, data, types,
                                  std::optional(biases), activation, std::optional(scales),
                                  residual);
+}
+
+Tensor gguf_moe(const Tensor& x, const Tensor& norm_weight, double epsilon, const Tensor& router,
+                int64_t router_type, int64_t top_k, at::TensorList data, at::IntArrayRef types,
+                const MoeOptions& options) {
+  return call<ops::gguf_moe>("opkiln::gguf_moe", x, norm_weight, epsilon, router, router_type,
+                             top_k, data, types, std::optional(options.biases), options.activation,
+                             std::optional(options.scales), options.residual, options.router_bias,
+                             options.router_norm_weight, std::optional(options.shared_data),
+                             at::OptionalIntArrayRef(options.shared_types), options.shared_gate);
 }
 
 namespace registration {
@@ -73,6 +84,8 @@ struct MoeRoute : Derivative<MoeRoute, moe_route> {
 
 // Each expert's sum of its pairs' rows. Unlike index_add, this adds in a fixed order.
 Tensor sums_by_expert(const Tensor& grad, const Tensor& ids, const c10::SymInt& experts) {
+  // torch's CUDA kernel would write through a null pointer.
+  if (grad.sym_size(2).maybe_as_int() == 0) return grad.new_zeros_symint({experts, 0});
   const Tensor places = ids.add(1).masked_fill(ids.lt(0).logical_or(ids.ge(experts)), 0);
   return at::embedding_dense_backward_symint(grad.to(wide_dtype(grad)), places, experts + 1,
                                              /*padding_idx=*/0, /*scale_grad_by_freq=*/false)
@@ -140,7 +153,7 @@ Tensor record_experts(const Tensor& x, const Tensor& ids, const Tensor& weights,
       ops::check_experts(x, ids, weights, data, types, biases, activation, scales, residual);
   const auto product = [&](const Tensor& input, size_t i) {
     return opkiln::gguf_expert_linear(input, data[i], types[i], ids, nth(biases, i),
-                                      nth(scales, i));
+                                      ops::scale_of_part(scales, i));
   };
   const Tensor gates = product(x, 0);
   const Tensor each = product(gate_in_steps(gates, product(x, 1), gate), 2);
@@ -149,24 +162,34 @@ Tensor record_experts(const Tensor& x, const Tensor& ids, const Tensor& weights,
 }
 
 // Unquantized data may come as floats, and must not be cast.
+template <c10::DeviceType kDevice>
 Tensor expert_linear_in_lower_precision(const Tensor& x, const Tensor& data, int64_t type,
                                         const Tensor& ids, const std::optional<Tensor>& bias,
                                         const std::optional<Tensor>& scale) {
-  const LowerPrecision cast(at::kCPU);
+  const LowerPrecision cast(kDevice);
   return opkiln::gguf_expert_linear(cast(x), data, type, ids, cast(bias), scale);
 }
 
+template <c10::DeviceType kDevice>
 Tensor experts_in_lower_precision(const Tensor& x, const Tensor& ids, const Tensor& weights,
                                   at::TensorList data, at::IntArrayRef types,
                                   std::optional<at::TensorList> biases, std::string_view activation,
                                   std::optional<at::TensorList> scales,
                                   const std::optional<Tensor>& residual) {
-  const LowerPrecision cast(at::kCPU);
+  const LowerPrecision cast(kDevice);
   std::vector<Tensor> narrow_biases = biases.value_or(at::TensorList()).vec();
   for (Tensor& bias : narrow_biases) bias = cast(bias);
   return opkiln::gguf_experts(cast(x), ids, weights.to(wide_dtype(weights)), data, types,
                               narrow_biases, activation, scales.value_or(at::TensorList()),
                               cast(residual));
+}
+
+template <c10::DeviceType kDevice>
+void add_autocast_rules(torch::Library& library) {
+  const c10::DispatchKey key = at::autocast::get_autocast_dispatch_key_from_device_type(kDevice);
+  library.impl("gguf_expert_linear",
+               torch::dispatch(key, &expert_linear_in_lower_precision<kDevice>));
+  library.impl("gguf_experts", torch::dispatch(key, &experts_in_lower_precision<kDevice>));
 }
 
 }  // namespace
@@ -180,8 +203,6 @@ void register_moe(torch::Library& library) {
                                   "gguf_expert_linear(Tensor x, Tensor data, int type, Tensor ids, "
                                   "Tensor? bias=None, Tensor? scale=None) -> Tensor",
                                   ExpertLinear::kernel());
-  library.impl("gguf_expert_linear",
-               torch::dispatch(c10::DispatchKey::AutocastCPU, &expert_linear_in_lower_precision));
   define<ops::gguf_expert_linear_backward>(
       library,
       "gguf_expert_linear_backward(Tensor grad_output, Tensor data, int type, Tensor ids, "
@@ -193,8 +214,16 @@ void register_moe(torch::Library& library) {
       "Tensor[]? biases=None, str activation=\"silu\", Tensor[]? scales=None, "
       "Tensor? residual=None) -> Tensor",
       torch::CppFunction(TORCH_FN(record_experts)));
-  library.impl("gguf_experts",
-               torch::dispatch(c10::DispatchKey::AutocastCPU, &experts_in_lower_precision));
+  define<ops::gguf_moe>(
+      library,
+      "gguf_moe(Tensor x, Tensor norm_weight, float epsilon, Tensor router, int router_type, "
+      "int top_k, Tensor[] data, int[] types, Tensor[]? biases=None, str activation=\"silu\", "
+      "Tensor[]? scales=None, Tensor? residual=None, Tensor? router_bias=None, "
+      "Tensor? router_norm_weight=None, Tensor[]? shared_data=None, int[]? shared_types=None, "
+      "Tensor? shared_gate=None) -> Tensor",
+      torch::autograd::autogradNotImplementedFallback());
+  add_autocast_rules<at::kCPU>(library);
+  add_autocast_rules<at::kCUDA>(library);
 }
 
 }  // namespace registration

@@ -27,6 +27,12 @@ std::tuple<Tensor, Tensor> rms_norm_residual(const Tensor& input, const Tensor& 
                                       epsilon);
 }
 
+Tensor rms_norm_add(const Tensor& input, const Tensor& residual,
+                    const std::optional<Tensor>& weight, double epsilon,
+                    const std::optional<Tensor>& scale) {
+  return call<ops::rms_norm_add>("opkiln::rms_norm_add", input, residual, weight, epsilon, scale);
+}
+
 Tensor rms_norm_backward(const Tensor& grad_output, const Tensor& input,
                          const std::optional<Tensor>& weight, double epsilon) {
   return call<ops::rms_norm_backward>("opkiln::rms_norm_backward", grad_output, input, weight,
@@ -174,6 +180,11 @@ void register_norm(torch::Library& library) {
       "rms_norm_residual(Tensor input, Tensor residual, Tensor? weight=None, "
       "float epsilon=1e-06) -> (Tensor out, Tensor sum)",
       RmsNormResidual::kernel());
+  define<ops::rms_norm_add>(
+      library,
+      "rms_norm_add(Tensor input, Tensor residual, Tensor? weight=None, float epsilon=1e-06, "
+      "Tensor? scale=None) -> Tensor",
+      autogradNotImplementedFallback());
   define<ops::rms_norm_backward>(
       library,
       "rms_norm_backward(Tensor grad_output, Tensor input, Tensor? weight=None, "

@@ -23,10 +23,10 @@ Tensor rope_kv_cache_write(const Tensor& k_cache, const Tensor& v_cache, const T
                            const Tensor& positions, const Tensor& frequencies, bool interleaved,
                            const std::optional<Tensor>& q_norm, const std::optional<Tensor>& k_norm,
                            double epsilon, const std::optional<Tensor>& k_scale,
-                           const std::optional<Tensor>& v_scale) {
+                           const std::optional<Tensor>& v_scale, bool normalize_v) {
   return call<ops::rope_kv_cache_write>("opkiln::rope_kv_cache_write", k_cache, v_cache, q, k, v,
                                         slots, positions, frequencies, interleaved, q_norm, k_norm,
-                                        epsilon, k_scale, v_scale);
+                                        epsilon, k_scale, v_scale, normalize_v);
 }
 
 namespace registration {
@@ -79,7 +79,7 @@ void register_rope(torch::Library& library) {
       "rope_kv_cache_write(Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor q, Tensor k, Tensor v, "
       "Tensor slots, Tensor positions, Tensor frequencies, bool interleaved=False, "
       "Tensor? q_norm=None, Tensor? k_norm=None, float epsilon=1e-06, Tensor? k_scale=None, "
-      "Tensor? v_scale=None) -> Tensor");
+      "Tensor? v_scale=None, bool normalize_v=False) -> Tensor");
 }
 
 }  // namespace registration

@@ -39,7 +39,7 @@ TIME_LIMIT_SECONDS = 900
 # The least shared memory and compute capability with which a card can run another's plans.
 EMULATED = {"a100": (163 * 1024, 8), "rtx3090": (99 * 1024, 8), "rtx5090": (99 * 1024, 9)}
 # The families whose plans depend on more of a card than PDL.
-PLANNED = ["attention", "batch_norm", "gguf", "matmul", "sampling", "softmax"]
+PLANNED = ["attention", "batch_norm", "gguf", "matmul", "moe", "sampling", "softmax"]
 
 
 @dataclass(frozen=True)

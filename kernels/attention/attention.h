@@ -10,7 +10,6 @@
 namespace opkiln::kernels::attention {
 
 inline constexpr int kMaxDims = 512;
-inline constexpr int kMaxCudaDims = 256;
 // Of tokens times heads, sequences, pages and a sequence's keys. The difference of two fits an int.
 inline constexpr int kMaxCount = 1 << 30;
 
@@ -42,14 +41,11 @@ struct Params {
   int window;     // keys that a query sees up to its own; kMaxCount for all
   int lookahead;  // keys that it sees after its own; kMaxCount for all
   bool batch_invariant;
-  const float* sinks = nullptr;  // CPU alone: for each head, a logit that has no value
+  const float* sinks = nullptr;  // for each head, a logit that has no value
 
   void* out;  // dense, at a multiple of 16
   float* lse;
   void* workspace = nullptr;
-  // CPU alone. With these the caches are float8 (e4m3), and have a factor for each KV head.
-  const float* k_scales = nullptr;
-  const float* v_scales = nullptr;
 
   OPKILN_HOST_DEVICE int heads() const { return kv_heads * group; }
   OPKILN_HOST_DEVICE bool is_ragged() const { return offsets.is_given(); }

@@ -1,6 +1,7 @@
 #include "kernels/attention/plan.h"
 
 #include <algorithm>
+#include <bit>
 
 namespace opkiln::kernels::attention {
 namespace {
@@ -31,8 +32,9 @@ void plan_decode(Plan& plan, const Params& p, const Gpu& gpu) {
   const int64_t tiles = max_key_tiles(p, tiling, queries);
   plan.blocks_per_split = p.kv_heads * ceil_div<int>(p.group, tiling.rows);
   // Fewer blocks leave fewer parts to merge, and with few sequences they seldom start a task. One
-  // on an SM is then up to 2 us quicker; for many sequences, two are 10% quicker.
-  const bool one_is_enough = size_of(p.dtype) == 2 && tiling.warps == 4 &&
+  // on an SM is then up to 2 us quicker; for many sequences, two are 10% quicker. With float8, one
+  // would have too few bytes in flight.
+  const bool one_is_enough = size_of(p.dtype) == 2 && tiling.warps == 4 && !p.k.is_float8 &&
                              int64_t{p.batch} * plan.blocks_per_split <= gpu.sms;
   const int blocks = one_is_enough ? 1 : blocks_per_sm(tiling, gpu);
   plan.kv_splits =
@@ -102,9 +104,9 @@ void lay_out_workspace(Plan& plan, const Params& p) {
 
 Plan plan_for(const Params& p, const Gpu& gpu) {
   Plan plan{};
-  plan.padded_dim = p.dim <= 64 ? 64 : round_up(p.dim, 128);
+  plan.padded_dim = static_cast<int>(std::bit_ceil<unsigned>(max(p.dim, 64)));
   plan.short_queries = std::max(1, decode_tiling(2, 64).rows / p.group);
-  plan.is_aligned = p.k.is_aligned() && p.v.is_aligned();
+  plan.is_aligned = p.k.is_aligned() && p.v.is_aligned() && (!p.k.is_float8 || p.dim % 16 == 0);
   plan.uses_wgmma = gpu.wgmma && plan.is_aligned && size_of(p.dtype) == 2;
   plan.pdl = gpu.pdl;
   if (p.batch == 0 || p.queries == 0) return plan;

@@ -18,6 +18,7 @@ struct Tiling {
   int entries;  // of the pipeline
   int query_buffers = 1;
   bool warps_share_rows = false;  // and divide a tile's keys; otherwise it is the other way round
+  int column_warps = 1;           // that have the same rows and keys, and divide the columns of V
 
   OPKILN_HOST_DEVICE constexpr int query_bytes() const { return rows * row_bytes; }
   OPKILN_HOST_DEVICE constexpr int entry_bytes() const { return keys * row_bytes; }
@@ -28,17 +29,18 @@ struct Tiling {
   OPKILN_HOST_DEVICE constexpr int shared_bytes() const { return tile_bytes() + 512; }
 };
 
-// In these three, `dim` is 64, 128 or 256. Other head sizes are padded with zeros. For decode,
+// In these three, `dim` is 64, 128, 256 or 512. Other head sizes are padded with zeros. For decode,
 // pipelines of 3 to 7 entries are within 1% of each other.
 constexpr Tiling decode_tiling(int element_bytes, int dim) {
   const int row_bytes = element_bytes * dim;
   const int keys = 16384 / row_bytes;
   return {.row_bytes = row_bytes,
-          .warps = min(4, keys / 16),
+          .warps = dim == 512 ? keys / 4 : min(4, keys / 16),
           .rows = 16,
           .keys = keys,
           .entries = 4,
-          .warps_share_rows = true};
+          .warps_share_rows = true,
+          .column_warps = dim == 512 ? keys / 4 : 1};
 }
 
 // A warp takes 32 rows where its registers allow, which halves the reads of shared memory. Two
@@ -48,6 +50,15 @@ constexpr Tiling prefill_tiling(int element_bytes, int dim) {
   if (element_bytes == 2 && dim <= 128) {
     return {
         .row_bytes = row_bytes, .warps = 4, .rows = 128, .keys = 8192 / row_bytes, .entries = 2};
+  }
+  if (dim == 512) {
+    const int warps = 8 / element_bytes;  // A warp copies at least four keys.
+    return {.row_bytes = row_bytes,
+            .warps = warps,
+            .rows = 8 * warps,
+            .keys = 4 * warps,
+            .entries = 4,
+            .column_warps = 2};
   }
   const int warps = element_bytes == 2 ? 8 : 4;
   return {.row_bytes = row_bytes,
@@ -60,10 +71,11 @@ constexpr Tiling prefill_tiling(int element_bytes, int dim) {
 constexpr Tiling wgmma_tiling(int dim) {
   return {.row_bytes = 2 * dim,
           .warps = 8,
-          .rows = 128,
-          .keys = dim == 256 ? 64 : 128,
+          .rows = dim == 512 ? 64 : 128,
+          .keys = min(128, 16384 / dim),
           .entries = dim == 64 ? 8 : 5,
-          .query_buffers = dim == 256 ? 1 : 2};
+          .query_buffers = dim >= 256 ? 1 : 2,
+          .column_warps = dim == 512 ? 2 : 1};
 }
 
 // Rows whose keys were divided. The block that has the first part notes this, and stores that part
@@ -92,7 +104,7 @@ struct Plan {
   int short_queries;  // a sequence with no more goes to the decode kernel
   // Decode blocks that take the same keys: one for each tile of a token's rows.
   Divisor blocks_per_split;
-  bool is_aligned;  // the caches allow 16-byte copies
+  bool is_aligned;  // a head in the caches is whole aligned pieces of 16 bytes
   bool uses_wgmma;
   bool pdl;
   int cluster_size;  // of decode/cluster.cu, if that runs in place of the other kernels; or 0

@@ -32,6 +32,16 @@ struct SoftmaxState {
     return rescale;
   }
 
+  // A sink is a logit that has no value. Returns the factor for the accumulators.
+  OPKILN_HOST_DEVICE float add_sink(float logit) {
+    const auto exp = [](float x) { return expf(x); };
+    const SoftmaxState sink[] = {
+        {fmaxf(logit, -FLT_MAX), logit == -INFINITY ? 0.f : logit - logit + 1}};
+    const float rescale = raise(sink, exp);
+    add(sink[0], exp);
+    return rescale;
+  }
+
   // A row that saw no key has a result of zeros.
   OPKILN_HOST_DEVICE float normalizer() const { return row_sum == 0 ? 0 : 1 / row_sum; }
   OPKILN_HOST_DEVICE float lse() const { return row_max + logf(row_sum); }

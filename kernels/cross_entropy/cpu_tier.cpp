@@ -39,7 +39,7 @@ __attribute__((flatten)) T loss_of_row(const Params& p, T* row, int64_t label) {
   }
   const T chosen = row[label];
 
-  if (p.wants_gradient) {
+  if (p.gradient != nullptr) {
     const V normalizer(static_cast<T>(1 / row_sum));
     cpu::for_each_vector<T>(0, p.classes, [&](int64_t i, int count) {
       const V x = cpu::load(row + i, count);
@@ -64,7 +64,7 @@ void run_rows(const Params& p) {
         continue;
       }
       loss = label == p.ignored_label ? 0 : NAN;
-      for (int64_t j = 0; p.wants_gradient && j < p.classes; ++j) row[j] = loss;
+      for (int64_t j = 0; p.gradient != nullptr && j < p.classes; ++j) row[j] = loss;
     }
   });
 }

@@ -1,4 +1,4 @@
-// Cross entropy of rows of logits, and its gradient in their place.
+// Cross entropy of rows of logits, and its gradient.
 #pragma once
 
 #include "kernels/core/dtype.h"
@@ -15,11 +15,15 @@ struct Params {
   Indices labels;
   int64_t ignored_label;  // which gives zeros. Any other that is no class gives NaN.
   double softcap;         // if positive, a logit x counts as softcap * tanh(x / softcap)
-  bool wants_gradient;    // whether `logits` becomes that of each row's loss
   void* losses;
+  // Of each row's loss, or null. It is `logits`, unless on CUDA it has 16 bits.
+  void* gradient;
+  DType gradient_dtype;
+  float gradient_scale;  // 1 on the CPU
 };
 
 void run_cpu(const Params& params);
+void run_cuda(const Params& params, Stream stream);
 
 template <cpu::Tier kTier>
 void run_tier(const Params& params);

@@ -8,6 +8,7 @@
 #include "kernels/core/dtype.h"
 #include "kernels/core/views.h"
 #include "kernels/math/gate.h"
+#include "kernels/moe/groups.h"
 
 namespace opkiln::kernels::gguf {
 
@@ -78,6 +79,22 @@ enum class Route : uint8_t {
   kDense,  // no kernel here: the caller dequantizes the weight in parts and multiplies those
 };
 
+// Makes the CUDA GEMM a grouped one. Each group's rows of x go with one expert, and the weight, the
+// bias and the scale of GemmParams are those of the first.
+struct GemmGroups {
+  const moe::Group* list = nullptr;
+  const int* count = nullptr;
+  int experts = 1;
+  int64_t expert_stride = 0;
+  // Whether the even and the odd rows of the weight, which are gate and up, lie in two tensors.
+  bool has_two_tensors = false;
+  int64_t up_offset = 0;  // in bytes from gate
+  const void* up_bias = nullptr;
+  const float* up_scale = nullptr;
+  // Whether the launch before took other groups of the same product, so that the two may overlap.
+  bool follows_sibling = false;
+};
+
 // out = epilogue(x * weight^T), straight from the packed bytes. No size is zero.
 struct GemmParams {
   Weight weight;
@@ -100,6 +117,7 @@ struct GemmParams {
   bool has_float32_norm = false;  // and otherwise of x's dtype
   float epsilon = 0;
   void* workspace = nullptr;
+  GemmGroups groups;
 };
 
 void run_cpu(const GemmParams& params);

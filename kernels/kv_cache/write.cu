@@ -1,6 +1,7 @@
 // Copies new keys and values to their slots. A thread moves one piece of each: 16 bytes if every
-// address allows, or else 2.
+// address allows, or else 2. For a float8 cache it rounds one value.
 
+#include "kernels/cuda/float8.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/kv_cache/kv_cache.h"
 
@@ -8,6 +9,16 @@ namespace opkiln::kernels::kv_cache {
 namespace {
 
 constexpr int kThreads = 128;
+
+template <class Piece>
+__device__ __forceinline__ void store(const Cache& cache, char* head_start, int64_t head,
+                                      int64_t index, Piece piece) {
+  if constexpr (std::is_same_v<Piece, uint4> || std::is_same_v<Piece, uint16_t>) {
+    reinterpret_cast<Piece*>(head_start)[index] = piece;
+  } else {
+    head_start[index] = cuda::to_float8(held_for_float8(piece, cache.scale(head)));
+  }
+}
 
 template <class Piece>
 __global__ void __launch_bounds__(kThreads) write_cache(const CacheWrite w) {
@@ -24,8 +35,8 @@ __global__ void __launch_bounds__(kThreads) write_cache(const CacheWrite w) {
     const Piece value = reinterpret_cast<const Piece*>(w.v.at(token, head))[piece];
     if (!w.has(slot)) continue;
     const int64_t page = slot / w.page_size;
-    reinterpret_cast<Piece*>(w.k_cache.at(page, slot % w.page_size, head))[piece] = key;
-    reinterpret_cast<Piece*>(w.v_cache.at(page, slot % w.page_size, head))[piece] = value;
+    store(w.k_cache, w.k_cache.at(page, slot % w.page_size, head), head, piece, key);
+    store(w.v_cache, w.v_cache.at(page, slot % w.page_size, head), head, piece, value);
   }
 }
 
@@ -44,6 +55,8 @@ void launch_write(const CacheWrite& write, Stream stream) {
 }  // namespace
 
 void run_cuda(const CacheWrite& write, Stream stream) {
+  if (write.k_cache.is_float8)
+    return cuda::Floats::dispatch(write.dtype, [&]<class T>() { launch_write<T>(write, stream); });
   const bool is_aligned = write.head_bytes % 16 == 0 && write.k.is_aligned() &&
                           write.v.is_aligned() && write.k_cache.is_aligned() &&
                           write.v_cache.is_aligned();

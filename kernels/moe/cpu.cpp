@@ -1,5 +1,4 @@
-// Routing, a token at a time. Experts are ranked by their logits, which still differ where their
-// probabilities have rounded to one value.
+// Routing, a token at a time.
 
 #include <ATen/Parallel.h>
 
@@ -10,6 +9,7 @@
 
 #include "kernels/core/portability.h"
 #include "kernels/moe/moe.h"
+#include "kernels/moe/ranking.h"
 
 namespace opkiln::kernels::moe {
 namespace {
@@ -19,10 +19,8 @@ void route(const RouteParams& p, int64_t begin, int64_t end) {
   std::vector<int64_t> ranking(p.experts);
   for (int64_t token = begin; token < end; ++token) {
     const T* logits = static_cast<const T*>(p.logits) + token * p.experts;
-    // NaN comes first, so that it reaches the weights.
     const auto is_before = [logits](int64_t a, int64_t b) {
-      if (std::isnan(logits[a]) != std::isnan(logits[b])) return std::isnan(logits[a]);
-      return logits[a] > logits[b] || (!(logits[a] < logits[b]) && a < b);
+      return Candidate<T, int64_t>{logits[a], a}.is_before({logits[b], b});
     };
     std::iota(ranking.begin(), ranking.end(), 0);
     std::partial_sort(ranking.begin(), ranking.begin() + p.top_k, ranking.end(), is_before);

@@ -51,6 +51,9 @@ __attribute__((flatten)) void normalize_row(const RmsParams& params, int64_t row
     if constexpr (kMode == RmsMode::kBackward) {
       const V direct = weighted(other, i, count) * scale;
       cpu::store(out + i, at::vec::fmadd(cpu::load(x + i, count), slope, direct), count);
+    } else if constexpr (kMode == RmsMode::kAdd) {
+      const V sum = at::vec::fmadd(weighted(x, i, count), scale, cpu::load(other + i, count));
+      cpu::store(out + i, params.factor == nullptr ? sum : sum * V(*params.factor), count);
     } else {
       cpu::store(out + i, weighted(x, i, count) * scale, count);
     }

@@ -48,8 +48,7 @@ __device__ __forceinline__ void sum_over_row(S (&sums)[kCount], int row_threads)
 }
 
 template <class T, class Weight, RmsMode kMode, int kLanes>
-__global__ void __launch_bounds__(kMaxThreads,
-                                  kMode == RmsMode::kBackward || sizeof(T) == 8 ? 2 : 3)
+__global__ void __launch_bounds__(kMaxThreads, kMode >= RmsMode::kAdd || sizeof(T) == 8 ? 2 : 3)
     rms_norm(const __grid_constant__ RmsParams p, const Layout<Compute<T>> layout) {
   using S = Compute<T>;
   using Values = cuda::Lanes<T, kLanes>;
@@ -63,11 +62,13 @@ __global__ void __launch_bounds__(kMaxThreads,
   const auto* weight = static_cast<const Weight*>(p.weight);
   int64_t at = (threadIdx.x & (row_threads - 1)) * kLanes;
   if (weight != nullptr && row == 0 && at < end) ptx::prefetch_l2(weight + at);
+  if (kMode == RmsMode::kAdd && p.factor != nullptr && row + at == 0) ptx::prefetch_l2(p.factor);
 
   S inputs[kLanes], weighted[kLanes];
+  Values second;
   const auto fetch = [&] {
     const Values first = Values::load(x + at);
-    const Values second = kMode == RmsMode::kPlain ? first : Values::load(other + at);
+    second = kMode == RmsMode::kPlain ? first : Values::load(other + at);
 #pragma unroll
     for (S& value : weighted) value = 1;
     if (weight != nullptr) {
@@ -83,6 +84,7 @@ __global__ void __launch_bounds__(kMaxThreads,
   };
 
   cuda::pdl_wait();
+  const S factor = kMode == RmsMode::kAdd && p.factor != nullptr ? *p.factor : 1;
   S sums[kIsBackward ? 2 : 1] = {};
 #pragma unroll 1
   for (; at < end; at += row_threads * kLanes) {
@@ -105,6 +107,7 @@ __global__ void __launch_bounds__(kMaxThreads,
     for (int i = 0; i < kLanes; ++i) {
       weighted[i] *= factors.scale;
       if (kIsBackward) weighted[i] += inputs[i] * factors.slope;
+      if (kMode == RmsMode::kAdd) weighted[i] = (weighted[i] + second[i]) * factor;
     }
     Values::store(static_cast<T*>(p.out) + row * end + at, weighted);
     if ((at -= row_threads * kLanes) >= 0) fetch();

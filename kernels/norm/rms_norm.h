@@ -28,6 +28,7 @@ struct Rows {
 enum class RmsMode : uint8_t {
   kPlain,
   kResidual,  // normalizes x + other, rounded, and stores that in `sum` too
+  kAdd,       // adds `other` to the norm, and multiplies by any `factor`
   kBackward,  // `other` is the incoming gradient
 };
 
@@ -43,6 +44,7 @@ struct RmsParams {
   double epsilon;
   void* out;  // both are dense and 16-byte aligned
   void* sum;
+  const float* factor = nullptr;
 };
 
 // What a row's sums of x^2 and of g * weight * x come to. The result is x * weight * scale, and the
@@ -73,6 +75,7 @@ void dispatch_rms(const RmsParams& params, const Body& body) {
       using enum RmsMode;
       if (params.mode == kPlain) return body.template operator()<T, Weight, kPlain>();
       if (params.mode == kResidual) return body.template operator()<T, Weight, kResidual>();
+      if (params.mode == kAdd) return body.template operator()<T, Weight, kAdd>();
       body.template operator()<T, Weight, kBackward>();
     };
     if (params.has_float32_weight) return with.template operator()<Compute<T>>();

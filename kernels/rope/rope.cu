@@ -7,6 +7,7 @@
 // nothing, so that its instructions and parameters are at hand when the previous kernel ends.
 
 #include "kernels/core/divisor.h"
+#include "kernels/cuda/float8.cuh"
 #include "kernels/cuda/lanes.cuh"
 #include "kernels/cuda/launch.cuh"
 #include "kernels/rope/rope.h"
@@ -21,6 +22,19 @@ struct Layout {
   Divisor shares;  // threads for each head
   bool warms_up;
 };
+
+// They are rounded to T first, as they would be on their way through kv_cache_write.
+template <class T, int kLanes>
+__device__ __forceinline__ void store_float8(uint8_t* to, const float (&values)[kLanes],
+                                             float scale) {
+  struct alignas(kLanes) {
+    uint8_t bytes[kLanes];
+  } all;
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i)
+    all.bytes[i] = cuda::to_float8(kv_cache::held_for_float8(T(values[i]), scale));
+  *reinterpret_cast<decltype(all)*>(to) = all;
+}
 
 template <class T, int kLanes, bool kIsInterleaved, bool kNormalizes>
 __device__ __forceinline__ void rotate_share(const Params& p, const Layout& layout, bool is_real) {
@@ -90,11 +104,12 @@ __device__ __forceinline__ void rotate_share(const Params& p, const Layout& layo
     for (int distance = p.dim / (4 * kLanes); distance > 0; distance /= 2)
       squares += __shfl_xor_sync(cuda::kAllLanes, squares, distance);
     const float scale = rsqrtf(__fdividef(squares, p.dim) + p.epsilon);
+    const float of_values = p.normalizes_values ? scale : 1;
 #pragma unroll
     for (int i = 0; i < 2 * kLanes; ++i) {
       S& own = values[i / kLanes][i % kLanes];
       const float weight = weights[i / kLanes][i % kLanes] + wide_weights[i / kLanes][i % kLanes];
-      if (value < 0) own *= scale * weight;
+      own *= value < 0 ? scale * weight : of_values;
     }
   }
   if (rotates) {
@@ -111,6 +126,15 @@ __device__ __forceinline__ void rotate_share(const Params& p, const Layout& layo
     const kv_cache::Cache& cache = value < 0 ? write.k_cache : write.v_cache;
     to = reinterpret_cast<T*>(
         cache.at(slot / write.page_size, slot % write.page_size, value < 0 ? key : value));
+    if constexpr (!std::is_same_v<T, double>) {
+      if (cache.is_float8) {
+        const float scale = cache.scale(value < 0 ? key : value);
+#pragma unroll
+        for (int i = 0; i < 2 && stores; ++i)
+          store_float8<T>(reinterpret_cast<uint8_t*>(to) + places[i], values[i], scale);
+        return;
+      }
+    }
   }
 #pragma unroll
   for (int i = 0; i < 2; ++i) {

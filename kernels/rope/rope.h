@@ -25,12 +25,13 @@ struct Params {
   Indices positions;
   Vectors q;
   void* out;                   // dense and 16-byte aligned
-  kv_cache::CacheWrite write;  // whose `heads` may be 0
+  kv_cache::CacheWrite write;  // whose `heads` may be 0; on the CPU not to float8
   // The weights of an RMS norm for each query and key: dense and aligned. They are null unless
   // `can_normalize`.
   const void* q_norm;
   const void* k_norm;
   bool has_float32_norms;  // and otherwise of `dtype`
+  bool normalizes_values;  // too, without a weight
   float epsilon;
 
   // Whether the CUDA kernel moves 16 bytes at a time.

@@ -9,6 +9,7 @@
 
 #include "kernels/cross_entropy/cross_entropy.h"
 #include "ops/backend.h"
+#include "ops/gguf/dense.h"
 #include "ops/gguf/gemm.h"
 
 namespace opkiln::ops {
@@ -43,7 +44,6 @@ GgufWeight check_loss(const Tensor& x, const Tensor& data, int64_t type, const T
               labels.sym_sizes());
   TORCH_CHECK(softcap >= 0 && std::isfinite(static_cast<float>(softcap)), op,
               "softcap must be finite and not negative, but is ", softcap);
-  check_on_cpu(op, {"x", x});
   return weight;
 }
 
@@ -63,27 +63,39 @@ std::tuple<Tensor, Tensor> losses_and_gradient(const Tensor& x, const Tensor& da
   const Tensor rows = x.reshape({tokens, columns});
   const Tensor all_labels = labels.reshape({tokens});
   const Tensor buffer = at::empty({step, classes}, wide);
+  // Tensor cores take 16 bits both ways. A scale keeps small probabilities within float16's range.
+  const bool is_narrow = x.is_cuda() && x.element_size() == 2;
+  const float scale = is_narrow && x.scalar_type() == at::kHalf ? 0x1p15f : 1;
+  const Tensor slopes =
+      is_narrow && wants_gradient ? at::empty(buffer.sizes(), x.options()) : buffer;
   for (int64_t first = 0; first < tokens; first += step) {
     const int64_t count = std::min(step, tokens - first);
     const Tensor logits = buffer.narrow(0, 0, count);
     if (columns == 0) {
       logits.zero_();
+    } else if (is_narrow) {
+      multiply_dense_to_float32(logits, rows.narrow(0, first, count), weight);
     } else {
       multiply(logits, rows.narrow(0, first, count).to(wide), weight, /*bias=*/{});
     }
-    run_cpu(kernels::cross_entropy::Params{
-        .dtype = dtype_of(logits),
-        .rows = count,
-        .classes = classes,
-        .logits = logits.mutable_data_ptr(),
-        .labels = indices_of(all_labels.narrow(0, first, count)),
-        .ignored_label = ignore_index,
-        .softcap = softcap,
-        .wants_gradient = wants_gradient,
-        .losses = losses.view({tokens}).narrow(0, first, count).mutable_data_ptr()});
+    run_on(x.device(),
+           kernels::cross_entropy::Params{
+               .dtype = dtype_of(logits),
+               .rows = count,
+               .classes = classes,
+               .logits = logits.mutable_data_ptr(),
+               .labels = indices_of(all_labels.narrow(0, first, count)),
+               .ignored_label = ignore_index,
+               .softcap = softcap,
+               .losses = losses.view({tokens}).narrow(0, first, count).mutable_data_ptr(),
+               .gradient = wants_gradient ? slopes.mutable_data_ptr() : nullptr,
+               .gradient_dtype = dtype_of(slopes),
+               .gradient_scale = scale});
     if (wants_gradient && columns > 0)
-      multiply_backward(gradient.view({tokens, columns}).narrow(0, first, count), logits, weight);
+      multiply_backward(gradient.view({tokens, columns}).narrow(0, first, count),
+                        slopes.narrow(0, 0, count), weight);
   }
+  if (wants_gradient && scale != 1) gradient.div_(scale);
   return {losses, gradient};
 }
 

@@ -87,6 +87,13 @@ void multiply_dense(const Tensor& out, const Tensor& x, const GgufWeight& weight
   });
 }
 
+void multiply_dense_to_float32(const Tensor& out, const Tensor& x, const GgufWeight& weight) {
+  for_each_dense_part(weight, x, [&](int64_t first, const Tensor& dense) {
+    Tensor part = out.narrow(1, first, dense.size(0));
+    at::mm_out(part, x, dense.t(), at::kFloat);
+  });
+}
+
 void multiply_dense_backward(Tensor results, const Tensor& grad, const GgufWeight& weight) {
   // Parts add up in float32, so that their number adds no error.
   Tensor acc;

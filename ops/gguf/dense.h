@@ -13,6 +13,10 @@ int64_t rows_per_part(const at::Tensor& x, int64_t columns);
 void multiply_dense(const at::Tensor& out, const at::Tensor& x, const GgufWeight& weight,
                     const at::Tensor& bias);
 
+// The same on CUDA, for 16-bit x and no bias.
+void multiply_dense_to_float32(const at::Tensor& out, const at::Tensor& x,
+                               const GgufWeight& weight);
+
 // results = grad * weight.
 void multiply_dense_backward(at::Tensor results, const at::Tensor& grad, const GgufWeight& weight);
 

@@ -76,9 +76,10 @@ GgufWeight GgufWeight::rows(int64_t first, int64_t count) const {
 }
 
 bool GgufWeight::is_readable() const {
-  const kernels::gguf::Weight weight = for_kernels();
-  return (data_.stride(1) == 1 || data_.size(1) == 1) &&
-         (reinterpret_cast<uintptr_t>(weight.data) | weight.row_stride) % layout_->alignment == 0;
+  auto bits = reinterpret_cast<uintptr_t>(data_.const_data_ptr());
+  for (int64_t dim = 0; dim + 1 < data_.dim(); ++dim)
+    bits |= data_.size(dim) > 1 ? data_.stride(dim) * data_.element_size() : 0;
+  return (data_.stride(-1) == 1 || data_.size(-1) == 1) && bits % layout_->alignment == 0;
 }
 
 GgufWeight GgufWeight::readable() const {

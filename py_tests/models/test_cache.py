@@ -133,16 +133,17 @@ def test_requests_that_branch_and_are_cancelled_in_little_memory(seed, kind, dev
     assert engine.stats.reused_tokens > 0
 
 
-def scores(path, tokens, **options):
-    engine = llm.Engine(llm.Decoder(path), chunk=50, **options)
+def scores(path, tokens, device="cpu", **options):
+    engine = llm.Engine(llm.Decoder(path, device, torch.float32), chunk=50, **options)
     (result,) = engine.run([llm.Request(tokens, 0, prompt_logprobs=True)])
     return torch.tensor(result.prompt_logprobs), engine.stats.cache_bytes
 
 
 @pytest.mark.parametrize("kind", ["gemma4-e2b", "mistral3", "phi3-long"])
-def test_a_float8_cache_is_close_in_a_quarter_of_the_memory(kind):
+def test_a_float8_cache_is_close_in_a_quarter_of_the_memory(kind, device):
     path, (tokens,) = stand_in(kind)[1], prompts(200)
-    (exact, wide), (ours, narrow) = scores(path, tokens), scores(path, tokens, cache_dtype=FLOAT8)
+    exact, wide = scores(path, tokens, device)
+    ours, narrow = scores(path, tokens, device, cache_dtype=FLOAT8)
     assert 4 * narrow == wide
     assert 0 < (ours - exact).abs().mean() < exact.std() / 8
 
@@ -160,12 +161,9 @@ def test_a_float8_cache_takes_the_files_scales(path):
         torch.testing.assert_close(scores(scaled, tokens, **options)[0], expected)
 
 
-def test_a_cache_dtype_that_cannot_run(decoder, device):
+def test_a_cache_dtype_that_cannot_run(decoder):
     with pytest.raises(ValueError, match="float8_e4m3fn or the model's float32, but is float16"):
         llm.Engine(decoder, cache_dtype=torch.float16)
-    if device == "cuda":
-        with pytest.raises(ValueError, match="float8 cache on the CPU only"):
-            llm.Engine(decoder, cache_dtype=FLOAT8)
 
 
 def info(*arguments):
@@ -180,7 +178,7 @@ def test_info_describes_a_file_and_its_memory(path):
         "family: gemma4",
         "type F32: ",
         "3 of 8 experts",
-        "runs: on the CPU only",
+        "runs: yes",
         "--tok",
     ):
         assert words in output

@@ -18,12 +18,11 @@ from py_tests.support.tiny_models import (
 from py_tests.support.tiny_qwen35 import tiny_qwen35
 
 pytestmark = [pytest.mark.whole_program, pytest.mark.xdist_group("stand_ins")]
-CPU_ONLY = ("gemma4", "gemma4-moe", "qwen3vlmoe")
 
 
 def each_kind(kinds=KINDS):
     cases = [(kind, "cpu") for kind in kinds]
-    cases += [pytest.param(k, "cuda", marks=pytest.mark.cuda) for k in kinds if k not in CPU_ONLY]
+    cases += [pytest.param(k, "cuda", marks=pytest.mark.cuda) for k in kinds]
     return pytest.mark.parametrize(("kind", "device"), cases)
 
 
@@ -168,9 +167,3 @@ def test_a_header_that_cannot_run(kind, settings, message, path):
     copy_of(kind, path)
     with pytest.raises(GgufError, match=message):
         llm.Decoder(rewritten(path, settings=settings))
-
-
-@pytest.mark.cuda
-def test_a_gpu_is_refused_for_heads_of_512():
-    with pytest.raises(GgufError, match="heads of size 512, which opkiln runs on the CPU only"):
-        llm.Decoder(stand_in("gemma4")[1], "cuda")

@@ -16,24 +16,24 @@ each_architecture = pytest.mark.parametrize("architecture", ARCHITECTURES)
 
 
 @each_architecture
-def test_logits_match_transformers(architecture, path):
+def test_logits_match_transformers(architecture, device, path):
     model, tokens = tiny_moe(architecture, path), torch.randint(300, (3, 120))
     ends = [1, 3, 70, 71, 72, 80, 120]
     places = [end - 1 for end in ends]
     expected = model(tokens).logits[:, places]
-    ours = logits_in_pieces(llm.Decoder(path), tokens, ends)
-    packed = hf.from_gguf(path)(tokens).logits[:, places]
+    ours = logits_in_pieces(llm.Decoder(path, device, torch.float32), tokens, ends)
+    packed = hf.from_gguf(path, device, torch.float32)(tokens.to(device)).logits[:, places].cpu()
     torch.testing.assert_close((ours, packed), (expected, expected), rtol=0, atol=2e-4)
     # Rounding may change an expert here and there, which a median passes over.
-    error = logits_in_pieces(llm.Decoder(path, dtype=torch.bfloat16), tokens, ends) - expected
+    error = logits_in_pieces(llm.Decoder(path, device, torch.bfloat16), tokens, ends) - expected
     assert error.abs().median() < expected.std() / 20
 
 
 @each_architecture
-def test_the_engine_gives_transformers_greedy_tokens(architecture, path):
+def test_the_engine_gives_transformers_greedy_tokens(architecture, device, path):
     model = tiny_moe(architecture, path)
     requests = [llm.Request(prompt, 12, temperature=0) for prompt in prompts(90, 3, 41)]
-    for result in llm.Engine(llm.Decoder(path), chunk=32).run(requests):
+    for result in llm.Engine(llm.Decoder(path, device, torch.float32), chunk=32).run(requests):
         logits = model(torch.tensor([[*result.prompt, *result.tokens]])).logits[0]
         assert logits[-13:-1].argmax(1).tolist() == result.tokens
 
@@ -97,14 +97,6 @@ def test_a_header_that_cannot_run(settings, message, path):
     tiny_moe("qwen3moe", path)
     with pytest.raises(GgufError, match=message):
         llm.Decoder(rewritten(path, settings=settings))
-
-
-@pytest.mark.cuda
-def test_a_gpu_is_refused_at_once(path):
-    tiny_moe("llama", path)
-    for load in (llm.Decoder, hf.from_gguf):
-        with pytest.raises(GgufError, match="on the CPU only"):
-            load(path, "cuda")
 
 
 @pytest.fixture

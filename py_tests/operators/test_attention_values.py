@@ -234,14 +234,14 @@ def test_the_output_gate(queries, dtype, device):
     torch.testing.assert_close(flash_attention_paged(**arguments, gate=gate), expected)
 
 
-@pytest.mark.parametrize("queries", [1, [1, 70, 2]])
+@pytest.mark.parametrize("keys", [300, 30000])
+@pytest.mark.parametrize("queries", [1, [1, 70, 2], [70, 1, 2]])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_sink_counts_once_however_the_keys_are_split(queries, dtype):
-    arguments = paged_batch(queries, [3000, 90, 0], "cpu", dtype)
-    sinks = torch.tensor([8.0, -1, 200, -torch.inf])
-    wide = {name: t.float() if t.is_floating_point() else t for name, t in arguments.items()}
-    out, lse = flash_attention_paged(**wide)
-    check_attention((out, lse), **wide)
+def test_a_sink_counts_once_however_the_keys_are_split(queries, keys, dtype, device):
+    arguments = paged_batch(queries, [keys, 90, 0], device, dtype)
+    sinks = torch.tensor([8.0, -1, 200, -torch.inf], device=device)
+    out, lse = flash_attention_paged(**arguments)
+    check_attention((out, lse), **arguments)
     total = torch.logaddexp(lse.double(), sinks.double())
     expected = (out * (lse - total).exp().nan_to_num()[..., None]).to(dtype), total.float()
     torch.testing.assert_close(flash_attention_paged(**arguments, sinks=sinks), expected)

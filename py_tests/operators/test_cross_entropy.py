@@ -6,15 +6,15 @@ import pytest
 import torch
 
 import opkiln
-from py_tests.support.gguf_reference import TYPES, values_of
+from py_tests.support.gguf_reference import TYPES
 from py_tests.support.programs import run
-from py_tests.table.cross_entropy import check_loss, exact_losses, loss_arguments
+from py_tests.table.cross_entropy import check_loss, exact_losses, loss_arguments, weight_for
 from py_tests.table.row import Make
 
 
 def assert_gradient(losses, x, data, type, labels, **options):
-    weights, wide = torch.rand(losses.shape), x.detach().double().requires_grad_()
-    exact = exact_losses(wide @ values_of(data, type).double().T, labels, **options)
+    weights, wide = torch.rand_like(losses), x.detach().double().requires_grad_()
+    exact = exact_losses(wide @ weight_for(x, data, type).double().T, labels, **options)
     (ours,), (theirs,) = (
         torch.autograd.grad(losses, x, weights),
         torch.autograd.grad(exact, wide, weights),
@@ -24,8 +24,8 @@ def assert_gradient(losses, x, data, type, labels, **options):
 
 @pytest.mark.parametrize("type", TYPES, ids=lambda type: type.name)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_each_type(type, dtype):
-    arguments = loss_arguments(Make("cpu", dtype), (70,), 301, 256, type) | {"softcap": 9.0}
+def test_each_type(type, dtype, device):
+    arguments = loss_arguments(Make(device, dtype), (70,), 301, 256, type) | {"softcap": 9.0}
     arguments["x"].requires_grad_()
     arguments["labels"][::3] = -100
     losses = opkiln.gguf_cross_entropy(**arguments)
@@ -33,8 +33,10 @@ def test_each_type(type, dtype):
     assert_gradient(losses, **arguments)
 
 
-def test_bad_labels_and_values_spoil_only_their_own_tokens():
-    arguments = loss_arguments(Make("cpu"), (7,), 50, 64)
+@pytest.mark.sanitize
+@pytest.mark.racecheck
+def test_bad_labels_and_values_spoil_only_their_own_tokens(device):
+    arguments = loss_arguments(Make(device), (7,), 50, 64)
     arguments["labels"][:4] = torch.tensor([-100, -1, 50, 2**40])
     arguments["x"][0], arguments["x"][4, 3] = torch.nan, torch.inf
     arguments["x"][5] *= 1000
@@ -45,8 +47,8 @@ def test_bad_labels_and_values_spoil_only_their_own_tokens():
     assert not gradient[0].any()
 
 
-def test_tokens_in_several_parts():
-    arguments = loss_arguments(Make("cpu"), (300,), 2**18, 32)
+def test_tokens_in_several_parts(device):
+    arguments = loss_arguments(Make(device), (300,), 2**18, 32)
     x = arguments["x"].requires_grad_()
     losses = opkiln.gguf_cross_entropy(**arguments)
     (gradient,) = torch.autograd.grad(losses.sum(), x)
@@ -77,6 +79,15 @@ def test_a_second_derivative_is_refused():
 
 
 @pytest.mark.cuda
-def test_cuda_is_refused():
-    with pytest.raises(NotImplementedError, match="x must be on the CPU"):
-        opkiln.gguf_cross_entropy(**loss_arguments(Make("cuda"), (2,), 5))
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_real_vocabulary_in_little_memory(dtype):
+    arguments = loss_arguments(Make("cuda", dtype), (1200,), 2**18, 256)
+    x = arguments["x"].requires_grad_()
+    opkiln.gguf_cross_entropy(**arguments)  # cuBLAS takes its workspace.
+    torch.cuda.reset_peak_memory_stats()
+    losses = opkiln.gguf_cross_entropy(**arguments)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 512 * 2**20
+    last = arguments | {"labels": arguments["labels"][-4:]}
+    check_loss(losses[-4:], **last | {"x": x[-4:]})
+    last["x"] = x[-4:].detach().requires_grad_()
+    assert_gradient(opkiln.gguf_cross_entropy(**last), **last)

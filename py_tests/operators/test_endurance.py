@@ -13,7 +13,7 @@ import opkiln
 from opkiln import llm
 from py_tests.support.memory import no_memory_left
 from py_tests.support.tiny_models import tiny_model
-from py_tests.table import operators_on
+from py_tests.table import OPERATORS
 from py_tests.table.row import Make, assert_same, tensors_of
 
 
@@ -33,7 +33,7 @@ def test_threads_on_their_own_streams_get_single_threaded_results(device):
         return results
 
     with ThreadPoolExecutor(len(sizes)) as pool:
-        for row in operators_on(device):
+        for row in OPERATORS.values():
             samples = [row.sample(Make(device, row.dtypes[:3][-1]), *size) for size in sizes]
             expected = [run(row, arguments) for arguments in samples]
             torch.get_device_module(device).synchronize()
@@ -45,7 +45,7 @@ def test_threads_on_their_own_streams_get_single_threaded_results(device):
 
 @pytest.mark.cuda
 def test_out_of_memory_is_torchs_error_and_the_next_call_works():
-    for row in operators_on("cuda"):
+    for row in OPERATORS.values():
         arguments = row.sample(Make("cuda", row.dtypes[0]), 40, 4099)
         expected = row.run(arguments)
         if row.written and len(expected) == len(row.written):

@@ -8,7 +8,6 @@ import torch
 import opkiln
 from py_tests.support.gguf_reference import Type, each_type, random_weight, values_of
 from py_tests.table.moe import (
-    ROWS,
     check_expert_backward,
     check_expert_linear,
     check_experts,
@@ -23,17 +22,24 @@ CPU = Make("cpu")
 
 
 @pytest.mark.parametrize("renormalize", [False, True])
-def test_ties_go_to_the_lower_index(renormalize):
-    logits = torch.randint(3, (200, 64)).float()
+def test_ties_go_to_the_lower_index(renormalize, device):
+    logits = torch.randint(3, (200, 64)).float().to(device)
     logits[0], logits[1, 2:], logits[2, 5] = 0, -torch.inf, 1e30
     result = opkiln.moe_route(logits, 8, renormalize)
     check_route(result, logits, 8, renormalize)
     assert result[1][0].tolist() == list(range(8))
 
 
+def test_logits_that_differ_in_their_last_bits(device):
+    logits = 1 + torch.randint(2000, (300, 256), device=device) * 2.0**-23
+    logits[::2] *= -1
+    logits[0, :9] = torch.tensor([-0.0, 0, -0.0] * 3)
+    check_route(opkiln.moe_route(logits, 8), logits, 8)
+
+
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_a_logit_that_is_not_finite_spoils_its_own_weights_alone(bad):
-    logits = torch.randn(3, 40)
+def test_a_logit_that_is_not_finite_spoils_its_own_weights_alone(bad, device):
+    logits = torch.randn(3, 40, device=device)
     logits[1, 30] = bad
     weights, ids = opkiln.moe_route(logits, 4)
     assert weights.isnan().tolist() == [[False] * 4, [True] * 4, [False] * 4]
@@ -41,12 +47,16 @@ def test_a_logit_that_is_not_finite_spoils_its_own_weights_alone(bad):
 
 
 @each_type
-def test_every_type_with_few_and_many_tokens_for_an_expert(type):
+def test_every_type_with_few_and_many_tokens_for_an_expert(type, device):
+    make = Make(device)
     counts = torch.tensor([1, 0, 3, 9, 51])
-    ids = torch.arange(5).repeat_interleave(counts)[torch.randperm(64)].view(32, 2)
-    arguments = linear_arguments(CPU, 32, 512, 21, type) | {"ids": ids, "scale": CPU.uniform(5, 21)}
+    ids = torch.arange(5).repeat_interleave(counts)[torch.randperm(64)].view(32, 2).to(device)
+    arguments = linear_arguments(make, 32, 512, 21, type) | {
+        "ids": ids,
+        "scale": make.uniform(5, 21),
+    }
     check_expert_linear(opkiln.gguf_expert_linear(**arguments), **arguments)
-    arguments["grad_output"] = CPU.normal(32, 2, 21)
+    arguments["grad_output"] = make.normal(32, 2, 21)
     del arguments["x"], arguments["bias"]
     check_expert_backward(opkiln.gguf_expert_linear_backward(**arguments), **arguments)
 
@@ -57,23 +67,25 @@ def test_every_type_with_few_and_many_tokens_for_an_expert(type):
     [[[3, 3]] * 70, [[-1, -1]] * 2, [[0, 5], [-2, 1], [2**32, 2], [4, -1]], [[]] * 3],
     ids=["all on one", "none", "out of range", "k of 0"],
 )
-def test_uneven_routing(ids):
-    changes = {"ids": torch.tensor(ids, dtype=torch.long)}
-    arguments = linear_arguments(CPU, len(ids), 64) | changes
+def test_uneven_routing(ids, device):
+    make = Make(device)
+    changes = {"ids": torch.tensor(ids, dtype=torch.long, device=device)}
+    arguments = linear_arguments(make, len(ids), 64) | changes
     check_expert_linear(opkiln.gguf_expert_linear(**arguments), **arguments)
-    arguments = mlp_arguments(CPU, len(ids), 64) | changes
-    arguments["weights"] = CPU.uniform(*changes["ids"].shape)
-    arguments["scales"] = [CPU.uniform(5, rows) for rows in (32, 32, 64)]
+    arguments = mlp_arguments(make, len(ids), 64) | changes
+    arguments["weights"] = make.uniform(*changes["ids"].shape)
+    arguments["scales"] = [make.uniform(5, rows) for rows in (32, 32, 64)]
     check_experts(opkiln.gguf_experts(**arguments), **arguments)
 
 
-def test_gradients_of_a_layer_match_a_loop_over_dense_experts():
+def test_gradients_of_a_layer_match_a_loop_over_dense_experts(device):
     """Expert 4 gets no token, and token 0 has one expert fewer."""
-    arguments = mlp_arguments(CPU, 40, 64)
+    make = Make(device)
+    arguments = mlp_arguments(make, 40, 64)
     data, types = arguments["data"], arguments["types"]
-    biases = [CPU.normal(5, rows) for rows in (32, 32, 64)]
-    leaves = [t.requires_grad_() for t in (arguments["x"], CPU.normal(40, 5), *biases)]
-    shut = torch.tensor([0, 0, 0, 0, -30.0])
+    biases = [make.normal(5, rows) for rows in (32, 32, 64)]
+    leaves = [t.requires_grad_() for t in (arguments["x"], make.normal(40, 5), *biases)]
+    shut = torch.tensor([0, 0, 0, 0, -30.0], device=device)
     weights, ids = opkiln.moe_route(leaves[1] + shut, 3)
     ids = ids.clone()
     ids[0, 1] = -1
@@ -88,7 +100,7 @@ def test_gradients_of_a_layer_match_a_loop_over_dense_experts():
         hidden = torch.nn.functional.silu(x @ gate.T + wide[0][expert])
         result = (hidden * (x @ up.T + wide[1][expert])) @ down.T + wide[2][expert]
         exact = exact + (shares * (ids == expert)).sum(1, keepdim=True) * result
-    incoming = CPU.normal(40, 64)
+    incoming = make.normal(40, 64)
     gradients = [torch.autograd.grad(y, leaves, incoming.to(y)) for y in (ours, exact)]
     torch.testing.assert_close(*gradients, rtol=1e-5, atol=1e-5)
 
@@ -128,19 +140,13 @@ def test_the_result_does_not_depend_on_the_threads():
     assert_same(results[1:], results[:1] * 2)
 
 
-def test_autocast_narrows_activations_alone():
-    arguments = mlp_arguments(CPU, 3, 32) | {"biases": [CPU.normal(5, 32)] * 3}
-    linear = linear_arguments(CPU, 3, 32)
-    with torch.autocast("cpu"):
+def test_autocast_narrows_activations_alone(device):
+    make = Make(device)
+    arguments = mlp_arguments(make, 3, 32) | {"biases": [make.normal(5, 32)] * 3}
+    linear = linear_arguments(make, 3, 32)
+    with torch.autocast(device, torch.bfloat16):
         results = opkiln.gguf_experts(**arguments), opkiln.gguf_expert_linear(**linear)
     for names, given in ((("x", "residual"), arguments), (("x", "bias"), linear)):
         given.update({name: given[name].bfloat16() for name in names})
     arguments["biases"] = [bias.bfloat16() for bias in arguments["biases"]]
     assert_same(results, (opkiln.gguf_experts(**arguments), opkiln.gguf_expert_linear(**linear)))
-
-
-@pytest.mark.cuda
-def test_cuda_is_refused():
-    for row in ROWS:
-        with pytest.raises(NotImplementedError, match="must be on the CPU"):
-            row.op(**row.sample(Make("cuda"), 4, 6))

@@ -2,6 +2,7 @@
 
 import enum
 import functools
+import math
 
 import gguf
 import numpy as np
@@ -61,17 +62,17 @@ def block_values(type):
     return SIZES[type][0]
 
 
-def random_weight(type, rows, columns, device="cpu"):
-    """Random bytes, but for scales that keep the values near a real model's."""
+def random_weight(type, rows, columns, device="cpu", factor=1):
+    """Random bytes, but for scales that keep the values near a real model's, times `factor`."""
     if type in UNQUANTIZED:
-        values = 0.05 * torch.randn(rows, columns, device=device)
+        values = 0.05 * factor * torch.randn(rows, columns, device=device)
         return values.to(UNQUANTIZED[type]).view(torch.uint8)
     values, size = SIZES[type]
     blocks = torch.randint(256, (rows, columns // values, size), dtype=torch.uint8, device=device)
     fields, largest = QUANTIZED[type]
 
     def scales():
-        drawn = torch.randn(rows, columns // values, 1, device=device) * 0.2 / largest
+        drawn = torch.randn(rows, columns // values, 1, device=device) * (0.2 * factor) / largest
         return drawn.half().view(torch.uint8)
 
     for at in fields:
@@ -80,7 +81,7 @@ def random_weight(type, rows, columns, device="cpu"):
         nibbles = torch.stack([(scale := scales()) << 4, scale & 0xF0], -1).flatten(-2)
         blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles
     elif type == Type.MXFP4:
-        blocks[..., 0] = 119 + blocks[..., 0] % 4
+        blocks[..., 0] = 119 + round(math.log2(factor)) + blocks[..., 0] % 4
     elif type == Type.NVFP4:
         blocks[..., :4] %= 24
     # As a view it would bring its base's sizes into compiled code.

@@ -41,10 +41,6 @@ FAMILIES = {module.__name__.rpartition(".")[2]: module.ROWS for module in _MODUL
 OPERATORS = {row.name: row for rows in FAMILIES.values() for row in rows}
 
 
-def operators_on(device):
-    return [row for row in OPERATORS.values() if row.has_cuda or device == "cpu"]
-
-
 def each_operator(keep=lambda row: True):
     rows = [pytest.param(row, id=row.name) for row in OPERATORS.values() if keep(row)]
     return pytest.mark.parametrize("row", rows)

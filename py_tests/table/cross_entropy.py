@@ -14,10 +14,15 @@ def exact_losses(logits, labels, ignore_index=-100, softcap=0.0):
     return losses.masked_fill(~is_class, torch.nan).masked_fill(labels == ignore_index, 0)
 
 
+def weight_for(x, data, type):
+    """CUDA rounds it, as a dense layer would have it."""
+    return values_of(data, type).to(x.dtype if x.is_cuda else torch.float32)
+
+
 def check_loss(result, x, data, type, labels, **options):
     wide = torch.promote_types(x.dtype, torch.float32)
     assert (result.dtype, result.shape) == (wide, labels.shape)
-    logits, bound = product_and_bound(x, values_of(data, type), dtype=wide)
+    logits, bound = product_and_bound(x, weight_for(x, data, type), dtype=wide)
     exact = exact_losses(logits, labels, **options)
     slack = 2 * bound.amax(-1) + 8 * torch.finfo(wide).eps * (1 + logits.abs().amax(-1) + exact)
     assert torch.equal(result.isnan(), exact.isnan())
@@ -59,7 +64,6 @@ ROWS = [
         _variants,
         dtypes=(*FLOATS, torch.float64),
         derivatives=1,
-        has_cuda=False,
         finished_by_torch=("x",),
     )
 ]

@@ -2,6 +2,7 @@
 
 import torch
 
+import opkiln
 from py_tests.support.gguf_reference import Type, product_and_bound, random_weight, values_of
 from py_tests.table.gguf import GATES, gated_and_bound
 from py_tests.table.row import FLOATS, Operator, WithLists
@@ -83,11 +84,11 @@ def check_expert_backward(result, grad_output, data, type, ids, scale=None):
     _assert_within(result, *_by_expert(ids, len(data), columns, compute), grad_output)
 
 
-def check_experts(
-    result, x, ids, weights, data, types, biases=None, activation="silu", scales=None, residual=None
-):
+def _weighted_sum(x, ids, weights, data, types, biases=None, activation="silu", scales=None):
     def compute(expert, pairs):
-        matrices = list(map(_matrix, data, types, scales or [None] * 3, [expert] * 3))
+        matrices = list(
+            map(_matrix, data, types, [None, None, None, *(scales or ())][-3:], [expert] * 3)
+        )
         added = [bias[expert] for bias in biases] if biases else [None] * 3
         inputs = _for_each_pair(x, ids)[pairs]
         gate, up = (product_and_bound(inputs, matrices[i], added[i]) for i in (0, 1))
@@ -96,10 +97,57 @@ def check_experts(
         return exact, bound + error @ matrices[2].abs().T
 
     each, bounds = _by_expert(ids, len(data[0]), x.shape[1], compute)
-    factors, stored = weights.detach().double()[..., None], torch.finfo(x.dtype)
-    exact = (each * factors).sum(1) + (0 if residual is None else residual.detach().double())
-    bound = (bounds * factors.abs()).sum(1) + stored.eps * exact.abs().clamp(min=stored.tiny)
-    _assert_within(result, exact, bound, x)
+    factors = weights.detach().double()[..., None]
+    return (each * factors).sum(1), (bounds * factors.abs()).sum(1)
+
+
+def _assert_total(result, exact, bound, residual, x):
+    exact, stored = (
+        exact + (0 if residual is None else residual.detach().double()),
+        torch.finfo(x.dtype),
+    )
+    _assert_within(result, exact, bound + stored.eps * exact.abs().clamp(min=stored.tiny), x)
+
+
+def check_experts(result, x, *routed, residual=None, **rest):
+    _assert_total(result, *_weighted_sum(x, *routed, **rest), residual, x)
+
+
+def check_layer(
+    result,
+    x,
+    norm_weight,
+    epsilon,
+    router,
+    router_type,
+    top_k,
+    residual=None,
+    router_bias=None,
+    router_norm_weight=None,
+    shared_data=None,
+    shared_types=None,
+    shared_gate=None,
+    **rest,
+):
+    """The norms and the routing come from operators that have references of their own."""
+    own = norm_weight if router_norm_weight is None else router_norm_weight
+    wide, x = (
+        opkiln.rms_norm(x.float(), own.float(), epsilon),
+        opkiln.rms_norm(x, norm_weight, epsilon),
+    )
+    bias = None if router_bias is None else router_bias.float()
+    weights, ids = opkiln.moe_route(opkiln.gguf_linear(wide, router, router_type, bias), top_k)
+    exact, bound = _weighted_sum(x, ids, weights, **rest)
+    if shared_data:
+        (both, down), (first, last) = shared_data, shared_types
+        share = opkiln.gguf_linear(wide, shared_gate.float()[None], Type.F32).sigmoid()
+        data, activation = (
+            [both[None, ::2], both[None, 1::2], down[None]],
+            rest.get("activation", "silu"),
+        )
+        more = _weighted_sum(x, ids[:, :1] * 0, share, data, [first, first, last], None, activation)
+        exact, bound = exact + more[0], bound + more[1]
+    _assert_total(result, exact, bound, residual, x)
 
 
 def _whole(columns):
@@ -162,7 +210,9 @@ def _invalid_backward(make):
     yield {"grad_output": make.normal(4, 6)}, r"grad_output must be \[tokens, k, rows\]"
 
 
-def mlp_arguments(make, tokens, width, hidden=32, types=(Type.Q5_0, Type.Q8_0, Type.Q4_1)):
+def mlp_arguments(
+    make, tokens, width, hidden=32, types=(Type.Q5_0, Type.Q8_0, Type.Q4_1), experts=5
+):
     width = _whole(width)
     shapes = (hidden, width), (hidden, width), (width, hidden)
     return WithLists(
@@ -170,7 +220,8 @@ def mlp_arguments(make, tokens, width, hidden=32, types=(Type.Q5_0, Type.Q8_0, T
         ids=_ids(make, tokens),
         weights=make.uniform(tokens, 2),
         data=[
-            random_experts(make, 5, *shape, type) for shape, type in zip(shapes, types, strict=True)
+            random_experts(make, experts, *shape, type)
+            for shape, type in zip(shapes, types, strict=True)
         ],
         types=list(map(int, types)),
         residual=make.normal(tokens, width),
@@ -183,10 +234,13 @@ def _mlp_variants(make):
         options = {"biases": biases, "activation": activation}
         yield mlp_arguments(make, 3, 32, hidden) | options
     yield mlp_arguments(make, 5, 64) | {"residual": None}
+    for tokens in (1, 4):
+        yield mlp_arguments(make, tokens, 256, 256, [Type.Q4_K] * 3)
 
 
 def _invalid_mlp(make):
     yield from _invalid_operands(make)
+    yield {"x": make.normal(5, 32)}, "ids must have a row for each of the 5 tokens"
     yield {"weights": make.normal(4, 3)}, "weights must have the shape of ids"
     yield {"types": [6, 8]}, "must each have gate, up and down, but their lengths are 3, 2, 0 and 0"
     yield {"data_1": random_experts(make, 4, 32, 32, Type.Q8_0)}, r"they hold .*\[4, 32, 32\] and"
@@ -197,7 +251,51 @@ def _invalid_mlp(make):
     yield {"activation": "relu"}, 'activation must be "silu"'
 
 
-_COMMON = {"dtypes": (*FLOATS, torch.float64), "has_cuda": False}
+def layer_arguments(
+    make, tokens, width, hidden=32, types=(Type.Q5_0, Type.Q8_0, Type.Q4_1), experts=5
+):
+    arguments, width = mlp_arguments(make, tokens, width, hidden, types, experts), _whole(width)
+    del arguments["ids"], arguments["weights"]
+    shared = max(hidden, 96)
+    shapes = (2 * shared, width), (width, shared)
+    return arguments | {
+        "norm_weight": make.uniform(width, low=0.5),
+        "epsilon": 0.01,
+        "router": random_weight(Type.F32, experts, width).to(make.device).clone(),
+        "router_type": int(Type.F32),
+        "top_k": 2,
+        "router_bias": make.normal(experts),
+        "shared_data": [random_experts(make, 1, *shape, Type.Q8_0)[0].clone() for shape in shapes],
+        "shared_types": [int(Type.Q8_0)] * 2,
+        "shared_gate": make.normal(width, scale=width**-0.5 if width else 1),
+    }
+
+
+def _layer_variants(make):
+    wide, alone = (
+        make.as_dtype(torch.float32),
+        dict.fromkeys(("shared_data", "shared_types", "shared_gate")),
+    )
+    for tokens in (1, 4):
+        usual = layer_arguments(make, tokens, 256, 256, [Type.Q4_K] * 3)
+        yield usual | {"activation": "gelu_tanh", "norm_weight": wide.normal(256)}
+        yield usual | {"scales": [wide.uniform(5, 256)]}
+        yield usual | alone | {"router_norm_weight": wide.normal(256), "residual": None}
+    router = random_weight(Type.Q8_0, 5, 256).to(make.device)
+    yield usual | {"router": router, "router_type": int(Type.Q8_0), "router_bias": None}
+
+
+def _invalid_layer(make):
+    yield {"top_k": 6}, "top_k must be from 1 to the 5 experts"
+    yield {"router": make.normal(4, 32)}, r"router must hold \[experts, width\] values"
+    for name in ("norm_weight", "router_norm_weight", "router_bias", "shared_gate"):
+        yield {name: make.normal(3)}, f"{name} must have shape"
+    yield {"shared_gate": None}, "a shared expert needs shared_gate"
+    yield {"shared_data_1": random_experts(make, 1, 32, 64, Type.Q8_0)[0]}, "shared_data must hold"
+    yield {"types": [6, 8]}, "must each have gate, up and down"
+
+
+_COMMON = {"dtypes": (*FLOATS, torch.float64)}
 ROWS = [
     Operator(
         "moe_route",
@@ -236,5 +334,13 @@ ROWS = [
         derivatives=1,
         finished_by_torch=("x", "weights"),
         **_COMMON,
+    ),
+    Operator(
+        "gguf_moe",
+        layer_arguments,
+        check_layer,
+        _invalid_layer,
+        _layer_variants,
+        ignores_layout=False,
     ),
 ]

@@ -22,6 +22,13 @@ def _check_residual(result, input, residual, **rest):
     check_norm(result[0], result[1], **rest)
 
 
+def _check_add(result, input, residual, weight=None, epsilon=1e-6, scale=None):
+    assert (result.shape, result.dtype) == (input.shape, input.dtype)
+    factor = 1 if scale is None else scale.double()
+    normed = _exact(input.detach().double(), weight, epsilon) * factor
+    assert_rounded(result, normed + residual.detach().double() * factor, normed.abs())
+
+
 def _check_backward(result, grad_output, input, weight=None, epsilon=1e-6):
     assert (result.shape, result.dtype) == (input.shape, input.dtype)
     x, g = input.detach().double().requires_grad_(), grad_output.detach().double()
@@ -43,6 +50,8 @@ def _row(name, operands, check, derivatives):
         yield {key: make.normal(24) for key in operands} | {"epsilon": 0.5}
         yield sample(make, 1, 128) | {key: make.normal(3, 9, 128)[:, 2:7] for key in operands}
         yield sample(make, 2, 3, 4096) | {"weight": wide.normal(4096)}
+        if name == "rms_norm_add":
+            yield sample(make, 3, 2816) | {"scale": make.as_dtype(torch.float32).normal()}
 
     def invalid(make):
         yield {"input": make.integers(4, 6)}, "input must be float16, .* but is int64"
@@ -50,6 +59,8 @@ def _row(name, operands, check, derivatives):
         yield {"weight": make.normal(4)}, r"weight must have shape \[6\], but has \[4\]"
         yield {"weight": make.normal(6).half()}, "weight must have the dtype of input"
         yield {"epsilon": -1.0}, "epsilon must be finite and at least 0"
+        if name == "rms_norm_add":
+            yield {"scale": make.normal(1)}, r"scale must be \[\]"
         for other in set(operands) - {"input"}:
             yield {other: make.normal(6)}, f"{other} must have the shape of input"
 
@@ -70,5 +81,6 @@ def _row(name, operands, check, derivatives):
 ROWS = [
     _row("rms_norm", ("input",), check_norm, 1),
     _row("rms_norm_residual", ("input", "residual"), _check_residual, 1),
+    _row("rms_norm_add", ("input", "residual"), _check_add, 0),
     _row("rms_norm_backward", ("grad_output", "input"), _check_backward, 0),
 ]

@@ -5,6 +5,7 @@ import torch
 import opkiln
 from py_tests.support.attention_reference import written
 from py_tests.table.elementwise import assert_rounded
+from py_tests.table.rms_norm import check_norm
 from py_tests.table.row import FLOATS, Operator, assert_same
 
 
@@ -70,11 +71,26 @@ def write_arguments(make, tokens, pages, heads=(4, 2), dim=16):
 
 
 def check_write(
-    result, k_cache, v_cache, q, k, v, slots, q_norm=None, k_norm=None, epsilon=1e-6, **turn
+    result,
+    k_cache,
+    v_cache,
+    q,
+    k,
+    v,
+    slots,
+    q_norm=None,
+    k_norm=None,
+    epsilon=1e-6,
+    normalize_v=False,
+    **turn,
 ):
     check_rope(result[2], q, norm=q_norm, epsilon=epsilon, **turn)
-    assert_same(result[1], written(v_cache, v, slots))
     stored = (slots >= 0) & (slots < k_cache.shape[0] * k_cache.shape[1])
+    if normalize_v:
+        given, v = v, opkiln.rms_norm(v, None, epsilon)
+        v[stored] = result[1].flatten(0, 1)[slots[stored].long()]
+        check_norm(v, given, epsilon=epsilon)
+    assert_same(result[1], written(v_cache, v, slots))
     # These only stand in for the keys that are not stored.
     keys = opkiln.rope(k if k_norm is None else opkiln.rms_norm(k, k_norm, epsilon), **turn)
     keys[stored] = result[0].flatten(0, 1)[slots[stored].long()]
@@ -93,6 +109,7 @@ def _write_variants(make):
         yield normed | {
             name: make.as_dtype(torch.float32).normal(dim) for name in ("q_norm", "k_norm")
         }
+        yield normed | {"normalize_v": True}
         yield normed
 
 
@@ -100,6 +117,7 @@ def _invalid_write(make):
     yield from _invalid_rotation(make, "q")
     yield {"q": make.normal(4, 4, 16).half()}, "q must have the dtype of k"
     yield {"q": make.normal(4, 4, 32)}, r"q must have the head size of k \(16\), but has 32"
+    yield {"normalize_v": True}, "normalize_v needs q_norm and k_norm"
     yield {"q_norm": make.normal(16)}, "q_norm and k_norm must come together"
     yield {"q_norm": make.normal(16), "k_norm": make.normal(8)}, r"k_norm must have shape \[16\]"
     yield {"v": make.normal(5, 2, 16)}, "v must have the shape of k"

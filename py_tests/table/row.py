@@ -45,7 +45,6 @@ class Operator:
     dtypes: tuple = FLOATS
     derivatives: int = 0
     is_random: bool = False
-    has_cuda: bool = True
     # Whether a strided operand leaves every bit of the result as it was.
     ignores_layout: bool = True
     # For operands that take only some of support/layouts.py's layouts, the names of those.

@@ -42,13 +42,20 @@ from opkiln.gguf import (
 )
 from opkiln.linear_attention import causal_conv1d, gated_delta_rule
 from opkiln.lora import lora_add
-from opkiln.moe import gguf_expert_linear, gguf_expert_linear_backward, gguf_experts, moe_route
+from opkiln.moe import (
+    gguf_expert_linear,
+    gguf_expert_linear_backward,
+    gguf_experts,
+    gguf_moe,
+    moe_route,
+)
 from opkiln.norm import (
     batch_norm_backward,
     batch_norm_forward,
     batch_norm_train,
     batch_norm_train_backward,
     rms_norm,
+    rms_norm_add,
     rms_norm_backward,
     rms_norm_residual,
 )
@@ -94,6 +101,7 @@ __all__ = [
     "gguf_expert_linear",
     "gguf_expert_linear_backward",
     "gguf_experts",
+    "gguf_moe",
     "gguf_gated_linear",
     "gguf_linear",
     "gguf_linear_backward",
@@ -111,6 +119,7 @@ __all__ = [
     "relu_backward",
     "relu_forward",
     "rms_norm",
+    "rms_norm_add",
     "rms_norm_backward",
     "rms_norm_residual",
     "rope",

@@ -75,7 +75,7 @@ def gguf_cross_entropy(
     ignore_index: int = -100,
     softcap: float = 0.0,
 ) -> Tensor:
-    """Each token's loss for the logits x @ W.T, which never exist whole. On the CPU only."""
+    """Each token's loss for the logits x @ W.T, which never exist whole."""
     return torch.ops.opkiln.gguf_cross_entropy(x, data, type, labels, ignore_index, softcap)
 
 

@@ -1,4 +1,4 @@
-"""Mixtures of experts on packed weights, on the CPU.
+"""Mixtures of experts on packed weights.
 
 `data` is uint8 [experts, rows, bytes_per_row], as the file has it, and `ids` is [tokens, k].
 A bias or a scale is [experts, rows].
@@ -49,4 +49,48 @@ def gguf_experts(
     """
     return torch.ops.opkiln.gguf_experts(
         x, ids, weights, data, types, biases, activation, scales, residual
+    )
+
+
+def gguf_moe(
+    x: Tensor,
+    norm_weight: Tensor,
+    epsilon: float,
+    router: Tensor,
+    router_type: int,
+    top_k: int,
+    data: list[Tensor],
+    types: list[int],
+    biases: list[Tensor] | None = None,
+    activation: str = "silu",
+    scales: list[Tensor] | None = None,
+    residual: Tensor | None = None,
+    router_bias: Tensor | None = None,
+    router_norm_weight: Tensor | None = None,
+    shared_data: list[Tensor] | None = None,
+    shared_types: list[int] | None = None,
+    shared_gate: Tensor | None = None,
+) -> Tensor:
+    """A whole layer in few launches: the RMS norm of x, the router, moe_route and gguf_experts.
+
+    `shared_data` has a shared expert's gate and up in turn, and its down. There is no derivative.
+    """
+    return torch.ops.opkiln.gguf_moe(
+        x,
+        norm_weight,
+        epsilon,
+        router,
+        router_type,
+        top_k,
+        data,
+        types,
+        biases,
+        activation,
+        scales,
+        residual,
+        router_bias,
+        router_norm_weight,
+        shared_data,
+        shared_types,
+        shared_gate,
     )

@@ -20,6 +20,17 @@ def rms_norm_residual(
     return torch.ops.opkiln.rms_norm_residual(input, residual, weight, epsilon)
 
 
+def rms_norm_add(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor | None = None,
+    epsilon: float = 1e-6,
+    scale: Tensor | None = None,
+) -> Tensor:
+    """(residual + the norm of input) * scale, which ends a branch in Gemma. For inference."""
+    return torch.ops.opkiln.rms_norm_add(input, residual, weight, epsilon, scale)
+
+
 def rms_norm_backward(
     grad_output: Tensor, input: Tensor, weight: Tensor | None = None, epsilon: float = 1e-6
 ) -> Tensor:

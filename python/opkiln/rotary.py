@@ -29,6 +29,7 @@ def rope_kv_cache_write(
     epsilon: float = 1e-6,
     k_scale: Tensor | None = None,
     v_scale: Tensor | None = None,
+    normalize_v: bool = False,
 ) -> Tensor:
     """Returns rope(q), and stores rope(k) and v as kv_cache_write does. For inference."""
     return torch.ops.opkiln.rope_kv_cache_write(
@@ -46,4 +47,5 @@ def rope_kv_cache_write(
         epsilon,
         k_scale,
         v_scale,
+        normalize_v,
     )

@@ -207,7 +207,6 @@ void bind_network(torch::Library& library) {
              const Cache cache(*self->value, like.options(), options);
              return cache.bytes_of(cache.size_for(tokens));
            })
-      .def("cuda_obstacle", [](Self self) { return self->value->cuda_obstacle(); })
       .def("state_shapes", [](Self self) { return self->value->state_shapes; })
       .def("names_and_types",
            [](Self self) {
@@ -234,10 +233,8 @@ void bind_network(torch::Library& library) {
       // In the dtype and on the device of `like`.
       .def("load",
            [](Self self, const Handle<File>& file, int64_t index, const at::Tensor& like) {
-             return reading([&] {
-               return self->value->load(self->value->recipes.at(index), file->value,
-                                        like.options());
-             });
+             return reading(
+                 [&] { return self->value->recipes.at(index).make(file->value, like.options()); });
            })
       .def_pickle(
           [](Self self) { return self->value->description; },

@@ -19,8 +19,6 @@ Pool pool_of_pages(const Network& network, bool is_windowed, at::TensorOptions l
   TORCH_CHECK_VALUE(dtype == own || dtype == at::kFloat8_e4m3fn,
                     "cache_dtype must be float8_e4m3fn or the model's ",
                     c10::getDtypeNames(own).first, ", but is ", c10::getDtypeNames(dtype).first);
-  TORCH_CHECK_VALUE(dtype == own || !like.device().is_cuda(),
-                    "opkiln runs a float8 cache on the CPU only");
   std::vector<Shape> shapes;
   for (const CacheShape& cache : network.caches) {
     if (cache.is_windowed == is_windowed)

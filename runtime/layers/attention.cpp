@@ -121,7 +121,7 @@ Attention::Heads Attention::project(const Pass& pass, const Tensor& stream) cons
   }
   if (options_.shared_cache) return heads;
   heads.k = parts[1];
-  heads.v = options_.has_value_norm ? rms_norm(parts.back(), {}, q_norm_.epsilon) : parts.back();
+  heads.v = parts.back();
   return heads;
 }
 
@@ -136,6 +136,7 @@ Tensor Attention::rotate_and_store(const Pass& pass, const Heads& heads,
   if (options_.has_head_norms && !fuses_norms) {
     q = q_norm_(pass, q);
     if (k.defined()) k = k_norm_(pass, k);
+    if (k.defined() && options_.has_value_norm) v = rms_norm(v, {}, q_norm_.epsilon);
   }
   for (Tensor* part : {&q, &k, &v}) {
     if (padding_ > 0 && part->defined()) *part = at::constant_pad_nd(*part, {0, padding_});
@@ -146,12 +147,12 @@ Tensor Attention::rotate_and_store(const Pass& pass, const Heads& heads,
     return if_defined(fuses_norms ? pass[norm.weight] : Tensor());
   };
   const Tensor& frequencies = pass[rope_.frequencies];
-  q = k.defined()
-          ? rope_kv_cache_write(pass.keys(cache_), pass.values(cache_), q, k, v, slots,
-                                batch.positions, frequencies, rope_.is_interleaved,
-                                weight_of(q_norm_), weight_of(k_norm_), q_norm_.epsilon,
-                                scale_of(pass, cache_.k_scale), scale_of(pass, cache_.v_scale))
-          : rope(q, batch.positions, frequencies, rope_.is_interleaved);
+  q = k.defined() ? rope_kv_cache_write(
+                        pass.keys(cache_), pass.values(cache_), q, k, v, slots, batch.positions,
+                        frequencies, rope_.is_interleaved, weight_of(q_norm_), weight_of(k_norm_),
+                        q_norm_.epsilon, scale_of(pass, cache_.k_scale),
+                        scale_of(pass, cache_.v_scale), fuses_norms && options_.has_value_norm)
+                  : rope(q, batch.positions, frequencies, rope_.is_interleaved);
   // In place, the float32 factors are not rounded first.
   if (rope_.query_scales) q.narrow(2, 0, head_dim_).mul_(pass[rope_.query_scales]);
   if (batch.query_scales.defined()) q.mul_(batch.query_scales);

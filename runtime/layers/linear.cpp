@@ -18,6 +18,11 @@ Tensor RmsNorm::operator()(const Pass& pass, const Tensor& x) const {
   return rms_norm(x, pass[weight], epsilon);
 }
 
+Tensor RmsNorm::add(const Pass& pass, const Tensor& x, const Tensor& residual, Weight scale) const {
+  return rms_norm_add(x, residual, pass[weight], epsilon,
+                      if_defined(scale ? pass[scale].select(0, 0) : Tensor()));
+}
+
 Tensor apply_gate(const Tensor& gate, const Tensor& up, std::string_view activation) {
   return activation == "silu" ? silu_mul(gate, up) : vector_mul(gelu_forward(gate, "tanh"), up);
 }
@@ -116,7 +121,8 @@ Tensor LoraSite::add(const Pass& pass, const Tensor& y, const Tensor& x, const R
 Tensor Linear::operator()(const Pass& pass, const Tensor& x, const Tensor& residual) const {
   std::optional<Tensor> added;
   if (product_.bias) added = pass[product_.bias].to(pass.dtype);
-  if (residual.defined()) added = added ? residual.add(*added) : residual;
+  if (residual.defined())
+    added = added ? vector_add(residual, added->expand_as(residual)) : residual;
   const Tensor scale = product_.scale ? pass[product_.scale] : Tensor();
   return lora_.add(
       pass, gguf_linear(x, pass[product_.weight], product_.type, added, if_defined(scale)), x);
@@ -125,8 +131,8 @@ Tensor Linear::operator()(const Pass& pass, const Tensor& x, const Tensor& resid
 Tensor Linear::operator()(const Pass& pass, const Tensor& x, const RmsNorm& norm,
                           const Tensor& residual) const {
   if (!norm.weight) return (*this)(pass, x, residual);
-  const Tensor branch = norm(pass, (*this)(pass, x));
-  return residual.defined() ? vector_add(residual, branch) : branch;
+  const Tensor branch = (*this)(pass, x);
+  return residual.defined() ? norm.add(pass, branch, residual) : norm(pass, branch);
 }
 
 NormedLinear::NormedLinear(Loader& loader, RmsNorm norm, const std::string& name,

@@ -9,6 +9,9 @@ namespace opkiln::runtime {
 
 struct RmsNorm {
   at::Tensor operator()(const Pass& pass, const at::Tensor& x) const;
+  // (residual + the norm of x) * scale
+  at::Tensor add(const Pass& pass, const at::Tensor& x, const at::Tensor& residual,
+                 Weight scale = {}) const;
 
   Weight weight;
   double epsilon = 0;
@@ -97,6 +100,9 @@ class Linear {
   at::Tensor operator()(const Pass& pass, const at::Tensor& x, const RmsNorm& norm,
                         const at::Tensor& residual) const;
 
+  const Product& product() const { return product_; }
+  const LoraSite& lora() const { return lora_; }
+
  private:
   Product product_;
   LoraSite lora_;
@@ -114,6 +120,9 @@ class NormedLinear {
   // With an activation, the gated result of one product whose rows are gate and up in turn.
   at::Tensor operator()(const Pass& pass, const at::Tensor& x,
                         std::string_view activation = {}) const;
+
+  const std::vector<Product>& products() const { return products_; }
+  const LoraSite& lora() const { return lora_; }
 
  private:
   RmsNorm norm_;

@@ -40,6 +40,14 @@ Mlp::Mlp(Loader& loader, int layer, RmsNorm norm, int64_t width, int64_t hidden,
     post_norm_ = load_norm(loader, layer, options.post_norm, width, norm.epsilon);
 }
 
+std::vector<Product> Mlp::bare_products(const Pass& pass) const {
+  const std::vector<Product> both{gate_and_up_.products()[0], down_.product()};
+  const bool is_bare = is_fused_ && !post_norm_.weight && !both[0].scale && !both[1].scale &&
+                       !both[1].bias && !gate_and_up_.lora().is_used(pass) &&
+                       !down_.lora().is_used(pass);
+  return is_bare ? both : std::vector<Product>();
+}
+
 at::Tensor Mlp::operator()(const Pass& pass, const at::Tensor& input,
                            const at::Tensor& residual) const {
   at::Tensor x = gate_and_up_(pass, input, is_fused_ ? activation_ : "");

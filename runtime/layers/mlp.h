@@ -26,6 +26,9 @@ class Mlp {
     return (*this)(pass, stream, stream);
   }
 
+  // Gate and up as one, and down, if those two weights are all that there is to it. Otherwise none.
+  std::vector<Product> bare_products(const Pass& pass) const;
+
  private:
   const char* activation_;
   bool is_fused_ = false;  // whether gate and up are one weight, whose product applies the gate

@@ -49,7 +49,7 @@ Product load_experts(Loader& loader, int layer, std::string_view part, const Sha
 
 }  // namespace
 
-Moe::Moe(Loader& loader, const llm::Config& config, int layer, RmsNorm norm, MoeOptions options)
+Moe::Moe(Loader& loader, const llm::Config& config, int layer, RmsNorm norm, ExpertOptions options)
     : norm_(norm),
       activation_(options.activation),
       top_k_(config.experts_per_token),
@@ -70,7 +70,7 @@ Moe::Moe(Loader& loader, const llm::Config& config, int layer, RmsNorm norm, Moe
     const auto make = [stored, root = std::sqrt(config.width)](const gguf::File& file) {
       return file.dense(stored).div(root);
     };
-    router_norm_ = {loader.computed(weight_name(layer, "router_norm"), make), norm.epsilon};
+    router_norm_ = loader.computed(weight_name(layer, "router_norm"), make);
   }
   if (!options.has_shared_expert) return;
 
@@ -83,21 +83,33 @@ Moe::Moe(Loader& loader, const llm::Config& config, int layer, RmsNorm norm, Moe
 }
 
 Tensor Moe::operator()(const Pass& pass, const Tensor& input, Tensor residual) const {
-  const Tensor x = norm_(pass, input);
-  // A rounded logit would change the choice.
-  const Tensor wide =
-      router_norm_.weight ? router_norm_(pass, input.to(at::kFloat)) : x.to(at::kFloat);
-  const auto [weights, ids] =
-      moe_route(gguf_linear(wide, pass[router_.weight], router_.type,
-                            if_defined(router_.bias ? pass[router_.bias] : Tensor())),
-                top_k_);
+  const auto given = [&](Weight weight) { return if_defined(weight ? pass[weight] : Tensor()); };
+  MoeOptions options{.activation = activation_,
+                     .router_bias = given(router_.bias),
+                     .router_norm_weight = given(router_norm_)};
+  std::vector<Tensor> shared_data;
+  std::vector<int64_t> shared_types;
   if (shared_) {
-    const Tensor gate = sigmoid_forward(gguf_linear(wide, pass[shared_gate_].view({1, -1}), kF32));
-    residual = (*shared_)(pass, input, {}).mul(gate).add(residual).to(pass.dtype);
+    for (const Product& product : shared_->bare_products(pass)) {
+      shared_data.push_back(pass[product.weight]);
+      shared_types.push_back(product.type);
+    }
+    if (shared_data.empty()) {
+      const Tensor gate =
+          gguf_normed_linear(input.to(at::kFloat), pass[norm_.weight].to(at::kFloat), norm_.epsilon,
+                             {pass[shared_gate_].view({1, -1})}, {kF32});
+      residual =
+          (*shared_)(pass, input, {}).mul(sigmoid_forward(gate)).add(residual).to(pass.dtype);
+    } else {
+      options.shared_data = shared_data;
+      options.shared_types = shared_types;
+      options.shared_gate = pass[shared_gate_].view({-1});
+    }
   }
 
   const bool has_bias = std::ranges::any_of(experts_, [](auto& one) { return bool(one.bias); });
-  const bool has_scale = std::ranges::any_of(experts_, [](auto& one) { return bool(one.scale); });
+  const bool has_scale =
+      std::any_of(experts_.begin(), experts_.end() - 1, [](auto& one) { return bool(one.scale); });
   std::vector<Tensor> data;
   std::vector<int64_t> types;
   std::vector<Tensor> biases;
@@ -112,11 +124,16 @@ Tensor Moe::operator()(const Pass& pass, const Tensor& input, Tensor residual) c
     add(data, pass[product.weight]);
     types.resize(data.size(), product.type);
     if (has_bias)
-      add(biases, product.bias ? pass[product.bias].to(pass.dtype) : x.new_zeros_symint(rows));
-    if (has_scale) add(scales, product.scale ? pass[product.scale] : wide.new_ones_symint(rows));
+      add(biases, product.bias ? pass[product.bias].to(pass.dtype) : input.new_zeros_symint(rows));
+    if (has_scale || product.scale)
+      add(scales,
+          product.scale ? pass[product.scale] : input.new_ones_symint(rows, at::dtype(at::kFloat)));
   }
-  return gguf_experts(x, ids, weights, data, types, biases, activation_, scales,
-                      if_defined(residual));
+  options.biases = biases;
+  options.scales = scales;
+  options.residual = if_defined(residual);
+  return gguf_moe(input, pass[norm_.weight], norm_.epsilon, pass[router_.weight], router_.type,
+                  top_k_, data, types, options);
 }
 
 }  // namespace opkiln::runtime

@@ -5,7 +5,7 @@
 
 namespace opkiln::runtime {
 
-struct MoeOptions {
+struct ExpertOptions {
   const char* activation = "silu";
   bool has_shared_expert = false;  // which every token takes, under a sigmoid gate
   // Whether the router reads a norm of its own, whose weight is its `.scale` over sqrt(width).
@@ -14,7 +14,7 @@ struct MoeOptions {
 
 class Moe {
  public:
-  Moe(Loader& loader, const llm::Config& config, int layer, RmsNorm norm, MoeOptions options);
+  Moe(Loader& loader, const llm::Config& config, int layer, RmsNorm norm, ExpertOptions options);
 
   // The residual may be undefined if there is no shared expert.
   at::Tensor operator()(const Pass& pass, const at::Tensor& input, at::Tensor residual) const;
@@ -27,7 +27,7 @@ class Moe {
   const char* activation_;
   int64_t top_k_;
   Product router_;
-  RmsNorm router_norm_;
+  Weight router_norm_;
   std::vector<Product> experts_;  // gate, up and down; or the first two as one, and down
   std::optional<Mlp> shared_;
   Weight shared_gate_;

@@ -23,7 +23,7 @@ struct TransformerOptions {
   int64_t temperature_length = 1;
   std::string mlp_norm = "ffn_norm";
   MlpOptions mlp;
-  std::optional<MoeOptions> experts;
+  std::optional<ExpertOptions> experts;
   bool scales_embedding = false;  // by sqrt(width)
   double logit_softcap = 0;
   int64_t mtp_blocks = 0;  // the file's last blocks, which predict further tokens and are not read

@@ -20,6 +20,10 @@ using at::Tensor;
 
 constexpr const char* kGeglu = "gelu_tanh";
 
+Tensor scaled(const Pass& pass, const Tensor& stream, Weight scale) {
+  return scale ? stream.mul_(pass[scale]) : stream;
+}
+
 // Each token's input to each layer, from its own table and from the stream's first value.
 class LayerInputs {
  public:
@@ -80,15 +84,15 @@ class FeedForward {
       return load_norm(loader, layer, name, config.width, config.epsilon);
     };
     experts_.emplace(loader, config, layer, norm("pre_ffw_norm_2"),
-                     MoeOptions{.activation = kGeglu, .has_router_norm = true});
+                     ExpertOptions{.activation = kGeglu, .has_router_norm = true});
     experts_norm_ = norm("post_ffw_norm_2");
     sum_norm_ = norm("post_ffw_norm");
   }
 
-  Tensor operator()(const Pass& pass, const Tensor& stream) const {
-    if (!experts_) return mlp_(pass, stream);
+  Tensor operator()(const Pass& pass, const Tensor& stream, Weight scale) const {
+    if (!experts_) return scaled(pass, mlp_(pass, stream), scale);
     const Tensor routed = experts_norm_(pass, (*experts_)(pass, stream, {}));
-    return vector_add(stream, sum_norm_(pass, mlp_(pass, stream, routed)));
+    return sum_norm_.add(pass, mlp_(pass, stream, routed), stream, scale);
   }
 
  private:
@@ -135,9 +139,10 @@ class Gemma4 : public Network {
     const Tensor inputs = inputs_ ? (*inputs_)(pass, tokens, stream) : Tensor();
     for (int64_t layer = 0; layer < config.layers; ++layer) {
       const Block& block = blocks_[layer];
-      stream = block.feed_forward(pass, block.attention(pass, stream));
-      if (block.input) stream = (*block.input)(pass, stream, inputs.select(1, layer));
-      if (block.scale) stream.mul_(pass[block.scale]);
+      stream = block.feed_forward(pass, block.attention(pass, stream),
+                                  block.input ? Weight() : block.scale);
+      if (block.input)
+        stream = scaled(pass, (*block.input)(pass, stream, inputs.select(1, layer)), block.scale);
     }
     return head_->states(pass, stream);
   }

@@ -11,7 +11,7 @@ std::unique_ptr<Network> make_gpt_oss(Loader& loader) {
       .attention = {.has_sinks = true, .window = loader.settings.count("attention.sliding_window")},
       .is_windowed = [](int layer) { return layer % 2 == 0; },
       .mlp_norm = "post_attention_norm",
-      .experts = MoeOptions{.activation = "clamped_swiglu"}};
+      .experts = ExpertOptions{.activation = "clamped_swiglu"}};
   return std::make_unique<Transformer>(loader, options);
 }
 

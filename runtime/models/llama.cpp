@@ -12,7 +12,7 @@ std::unique_ptr<Network> make_llama(Loader& loader) {
   // Mistral's window is that of every layer.
   if (const int64_t window = settings.count("attention.sliding_window", 0); window > 0)
     options.attention.window = window;
-  if (settings.count("expert_count", 0) > 0) options.experts = MoeOptions();
+  if (settings.count("expert_count", 0) > 0) options.experts = ExpertOptions();
   if (settings.architecture() == "mistral3")
     options.temperature = settings.number("attention.temperature_scale", 0);
   if (options.temperature != 0)

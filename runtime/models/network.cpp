@@ -4,22 +4,6 @@
 
 namespace opkiln {
 
-std::string runtime::Network::cuda_obstacle() const {
-  constexpr int64_t kMaxCudaHeadDim = 256;
-  if (config.experts > 0) return "is a mixture of experts";
-  for (const CacheShape& cache : caches) {
-    if (cache.head_dim > kMaxCudaHeadDim) return join("has heads of size ", cache.head_dim);
-  }
-  return "";
-}
-
-at::Tensor runtime::Network::load(const Recipe& recipe, const gguf::File& file,
-                                  at::TensorOptions like) const {
-  if (const std::string cause = cuda_obstacle(); like.device().is_cuda() && !cause.empty())
-    throw gguf::Error(join(file.path(), ' ', cause, ", which opkiln runs on the CPU only"));
-  return recipe.make(file, like);
-}
-
 std::shared_ptr<const runtime::Network> runtime::network_of(Settings settings) {
   static const std::map<std::string, std::unique_ptr<Network> (*)(Loader&)> makers{
       {"gemma3", make_gemma3},    {"gemma4", make_gemma4},  {"gpt-oss", make_gpt_oss},
@@ -62,8 +46,7 @@ Model Model::load(const std::string& path, at::Device device, std::optional<at::
               .dtype = dtype.value_or(device.is_cpu() ? at::kFloat : at::kBFloat16),
               .vocabulary = std::make_shared<Vocabulary>(file.header())};
   for (const runtime::Recipe& recipe : parts.network->recipes)
-    parts.weights.push_back(
-        parts.network->load(recipe, file, at::dtype(parts.dtype).device(device)));
+    parts.weights.push_back(recipe.make(file, at::dtype(parts.dtype).device(device)));
   return Model(std::move(parts));
 }
 

@@ -15,11 +15,6 @@ class Network {
   virtual at::Tensor states(const Pass& pass, const at::Tensor& tokens) const = 0;
   virtual at::Tensor logits(const Pass& pass, const at::Tensor& states) const = 0;
 
-  // Why it runs on the CPU only, or empty.
-  std::string cuda_obstacle() const;
-  // One of its weights, for activations like those.
-  at::Tensor load(const Recipe& recipe, const gguf::File& file, at::TensorOptions like) const;
-
   llm::Config config;
 
   // What it declared to its loader.

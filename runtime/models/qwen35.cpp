@@ -13,8 +13,8 @@ std::unique_ptr<Network> make_qwen35(Loader& loader) {
   const int64_t blocks = settings.count("block_count");
   if (!listed.empty() && std::ssize(listed) != blocks)
     settings.refuse(" has ", listed.size(), " attention.recurrent_layers for ", blocks, " blocks");
-  std::optional<MoeOptions> experts;
-  if (settings.architecture() == "qwen35moe") experts = MoeOptions{.has_shared_expert = true};
+  std::optional<ExpertOptions> experts;
+  if (settings.architecture() == "qwen35moe") experts = ExpertOptions{.has_shared_expert = true};
   return std::make_unique<Transformer>(
       loader, TransformerOptions{.rope = {.may_be_partial = true},
                                  .attention = {.has_head_norms = true, .has_output_gate = true},

@@ -186,7 +186,7 @@ void for_each_group(int count, Body body) {
 template <class T, class Stored>
 __attribute__((flatten)) void attend(const Params& p, const Task& task, RowState* states) {
   constexpr bool kIsFloat8 = std::is_same_v<Stored, Float8>;
-  const float scale = kIsFloat8 ? p.scale * p.k_scales[task.rows.kv_head] * kFloat8Shift : p.scale;
+  const float scale = kIsFloat8 ? p.scale * p.k.scale(task.rows.kv_head) * kFloat8Shift : p.scale;
   Tile<kCpuRows> queries(p);
   Tile<kKeys> tile(p);
   alignas(64) Scores scores[kCpuRows];
@@ -213,7 +213,7 @@ __attribute__((flatten)) void attend(const Params& p, const Task& task, RowState
     });
   }
   for (int row = 0; kIsFloat8 && row < rows; ++row) {
-    const float factor = p.v_scales[task.rows.kv_head] * kFloat8Shift;
+    const float factor = p.v.scale(task.rows.kv_head) * kFloat8Shift;
     for (int i = 0; i < p.dim; ++i) states[row].acc[i] *= factor;
   }
 }
@@ -223,7 +223,7 @@ __attribute__((flatten)) void attend(const Params& p, const Task& task, RowState
 template <>
 void run_task<cpu::Tier::OPKILN_TIER>(const Params& p, const Task& task, RowState* states) {
   cpu::Floats::dispatch(p.dtype, [&]<class T>() {
-    (p.k_scales == nullptr ? attend<T, T> : attend<T, Float8>)(p, task, states);
+    (!p.k.is_float8 ? attend<T, T> : attend<T, Float8>)(p, task, states);
   });
 }
 

@@ -51,12 +51,7 @@ constexpr auto kExp = [](float x) { return std::exp(x); };
 
 void store(const Params& p, int64_t place, const RowState& state, bool is_query = true) {
   SoftmaxState total = state;
-  float factor = 1;
-  if (p.sinks != nullptr && is_query) {
-    const SoftmaxState sink{p.sinks[place % p.heads()], 1};
-    factor = total.raise<1>({sink}, kExp);
-    total.add(sink, kExp);
-  }
+  float factor = p.sinks != nullptr && is_query ? total.add_sink(p.sinks[place % p.heads()]) : 1;
   factor *= total.normalizer();
   p.lse[place] = total.lse();
   cpu::Floats::dispatch(p.dtype, [&]<class T>() {

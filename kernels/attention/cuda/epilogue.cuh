@@ -3,6 +3,7 @@
 
 #include "kernels/attention/cuda/softmax.cuh"
 #include "kernels/attention/plan.h"
+#include "kernels/attention/softmax_merge.h"
 
 namespace opkiln::kernels::attention {
 
@@ -51,27 +52,34 @@ __device__ __forceinline__ void store_row(T* row, const float (&acc)[kCount], in
   }
 }
 
-template <class T, int kCount>
+// `acc` has the columns from `first_column` on.
+template <class T, bool kIsFloat8, int kCount>
 __device__ __forceinline__ void store_result(const Params& p, const Pass& pass, const Task& task,
-                                             int first_row, const float (&acc)[kCount],
-                                             const Softmax& softmax) {
+                                             int first_row, int first_column,
+                                             const float (&acc)[kCount], const Softmax& softmax) {
+  const float unit = Scoring(p, scale_of<kIsFloat8>(p.k, task)).unit();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     float row_sum = across_row(softmax.row_sum[half], [](float a, float b) { return a + b; });
     if (task.is_bad) row_sum = NAN;
-    const float factor = row_sum == 0 ? 0 : ptx::rcp_approx_ftz(row_sum);
-    const float lse =
-        fmaf(softmax.row_max[half] * Scoring(p).unit(), std::numbers::ln2_v<float>, logf(row_sum));
+    float factor = row_sum == 0 ? 0 : ptx::rcp_approx_ftz(row_sum) * scale_of<kIsFloat8>(p.v, task);
+    float lse = fmaf(softmax.row_max[half] * unit, std::numbers::ln2_v<float>, logf(row_sum));
 
     const int row = first_row + row_of_half(half);
-    const int dim = row < task.rows.count ? p.dim : 0;
+    const int dim = row < task.rows.count ? p.dim - first_column : 0;
     const bool is_whole = task.slot == Task::kWhole;
+    if (is_whole && p.sinks != nullptr) {
+      SoftmaxState all{lse, 1};
+      factor *= all.add_sink(p.sinks[task.rows.head(p, row)]);
+      factor *= all.normalizer();
+      lse = all.lse();
+    }
     const int64_t place = is_whole ? task.rows.place(p, row) : task.slot * pass.slot_rows + row;
-    if (dim > 0 && threadIdx.x % 4 == 0) (is_whole ? p.lse : pass.lse)[place] = lse;
+    if (dim > 0 && first_column + threadIdx.x % 4 == 0) (is_whole ? p.lse : pass.lse)[place] = lse;
     if (is_whole) {
-      store_row(static_cast<T*>(p.out) + place * p.dim, acc, half, factor, dim);
+      store_row(static_cast<T*>(p.out) + place * p.dim + first_column, acc, half, factor, dim);
     } else {
-      store_row(pass.out + place * p.dim, acc, half, factor, dim);
+      store_row(pass.out + place * p.dim + first_column, acc, half, factor, dim);
     }
   }
 }

@@ -17,7 +17,8 @@ template <class Body>
 void dispatch_dim(const Plan& plan, Body&& body) {
   if (plan.padded_dim == 64) return body.template operator()<64>();
   if (plan.padded_dim == 128) return body.template operator()<128>();
-  body.template operator()<256>();
+  if (plan.padded_dim == 256) return body.template operator()<256>();
+  body.template operator()<512>();
 }
 
 }  // namespace opkiln::kernels::attention

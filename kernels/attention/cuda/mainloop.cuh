@@ -5,9 +5,11 @@
 // tiles of K and V in turn through a pipeline of asynchronous copies. In prefill the warps divide
 // the rows. In decode there are only 16 rows, so they divide each tile's keys; a warp then reads
 // only what it copied itself, and meets the others once, to merge their rows at the task's end.
+// With heads of 512 a warp has no registers for a whole row, so several divide its columns.
 #pragma once
 
 #include "kernels/attention/cuda/epilogue.cuh"
+#include "kernels/attention/cuda/float8_mma.cuh"
 #include "kernels/attention/cuda/launchers.h"
 #include "kernels/attention/cuda/mma.cuh"
 #include "kernels/attention/cuda/scheduler.cuh"
@@ -65,27 +67,38 @@ __device__ __forceinline__ void merge_warps(float (&acc)[kCount], Softmax& softm
   }
 }
 
-template <class T, int kDim, class Shape>
+template <class T, int kDim, class Shape, bool kIsFloat8>
 __device__ __forceinline__ void run_task(const Params& p, const Pass& pass, Task task,
                                          bool is_aligned, uint8_t* shared) {
   constexpr Tiling kTiling = Shape::kTiling;
   constexpr bool kSharesRows = kTiling.warps_share_rows;
-  constexpr int kBands = kSharesRows ? 1 : kTiling.rows / kTiling.warps / 16;
-  constexpr int kKeys = kSharesRows ? kTiling.keys / kTiling.warps : kTiling.keys;
-  constexpr int kAhead = kTiling.entries - 1;
-  using Mma = WarpMma<T, kDim, kTiling.rows, kTiling.keys, kBands, kKeys>;
+  constexpr int kWarps = kTiling.warps / kTiling.column_warps;  // for the same columns
+  constexpr int kBands = kSharesRows ? 1 : kTiling.rows / kWarps / 16;
+  constexpr int kKeys = kSharesRows ? kTiling.keys / kWarps : kTiling.keys;
+  constexpr int kColumns = kDim / kTiling.column_warps;
+  constexpr bool kOwnsKeys = kSharesRows && kTiling.column_warps == 1;
+  // Packed tiles are half as large, so twice as many are on their way.
+  constexpr bool kStaysPacked = kIsFloat8 && kOwnsKeys && sizeof(T) == 2 && kDim >= 128;
+  constexpr int kEntryBytes = kTiling.entry_bytes() >> kStaysPacked;
+  constexpr int kAhead = (kTiling.entries << kStaysPacked) - 1;
+  using Mma =
+      std::conditional_t<kStaysPacked, Float8Mma<T, kDim, kTiling.keys>,
+                         WarpMma<T, kDim, kTiling.rows, kTiling.keys, kBands, kKeys, kColumns>>;
 
-  const int warp = threadIdx.x / cuda::kWarpSize;
+  const int warp = threadIdx.x / cuda::kWarpSize / kTiling.column_warps;
   const int first_row = kSharesRows ? 0 : warp * 16 * kBands;
   const int first_key = kSharesRows ? warp * kKeys : 0;
+  const int first_column = threadIdx.x / cuda::kWarpSize % kTiling.column_warps * kColumns;
   uint8_t* const pipeline = shared + kTiling.query_bytes();
 
   // Entries of even number are keys. The one that has just been read is refilled with the next.
-  KeyLoader<T, kDim, kTiling.keys, kTiling.warps> loader(p, task, is_aligned);
+  KeyLoader<std::conditional_t<kStaysPacked, uint8_t, T>, kDim, kTiling.keys, kTiling.warps,
+            kIsFloat8>
+      loader(p, task, is_aligned);
   bool owes_values = false;
   int slot = 0;
   const auto load_entry = [&](int number) {
-    uint8_t* tile = pipeline + slot * kTiling.entry_bytes();
+    uint8_t* tile = pipeline + slot * kEntryBytes;
     if (number % 2 == 0) {
       owes_values = loader.has_more();
       if (owes_values) loader.load_keys(tile);
@@ -97,15 +110,22 @@ __device__ __forceinline__ void run_task(const Params& p, const Pass& pass, Task
   };
   const auto await_entry = [&](int number, bool includes_queries) {
     ptx::cp_async_wait_group<kAhead - 1>();
-    kSharesRows && !includes_queries ? __syncwarp() : __syncthreads();
+    loader.finish(pipeline + (slot == kAhead ? 0 : slot + 1) * kEntryBytes);
+    kOwnsKeys && !includes_queries ? __syncwarp() : __syncthreads();
     load_entry(number + kAhead);
-    return pipeline + slot * kTiling.entry_bytes();
+    return pipeline + slot * kEntryBytes;
   };
   load_queries<T, kDim, kTiling.rows, kTiling.warps>(shared, p, task.rows);
 #pragma unroll
   for (int number = 0; number < kAhead; ++number) load_entry(number);
 
-  const Scoring scoring(p);
+  const Scoring scoring(p, scale_of<kIsFloat8>(p.k, task));
+  Mma mma;
+  if constexpr (kStaysPacked) {
+    ptx::cp_async_wait_group<kAhead - 1>();
+    __syncthreads();
+    mma.take_queries(shared);
+  }
   Mask masks[kBands];
   Softmax softmax[kBands];
   typename Mma::Accumulators acc = {};
@@ -117,7 +137,7 @@ __device__ __forceinline__ void run_task(const Params& p, const Pass& pass, Task
     typename Mma::Scores scores = {};
     const uint8_t* k = await_entry(0, key == task.keys.begin);
     if (has_rows) {
-      Mma::add_scores(scores, shared, first_row, k, first_key);
+      mma.add_scores(scores, shared, first_row, k, first_key);
 #pragma unroll
       for (int band = 0; band < kBands; ++band) {
         scoring.apply(scores[band]);
@@ -125,25 +145,26 @@ __device__ __forceinline__ void run_task(const Params& p, const Pass& pass, Task
         softmax[band].update(scores[band], scoring.unit()).apply(acc[band]);
       }
     }
-    const uint8_t* v = await_entry(1, false);
-    if (has_rows) Mma::add_values(acc, scores, v, first_key);
+    const uint8_t* v = await_entry(1, false) + first_column * sizeof(T) * kTiling.keys;
+    if (has_rows) mma.add_values(acc, scores, v, first_key);
   }
   ptx::cp_async_wait_group<0>();
   task.is_bad |= __syncthreads_or(loader.met_bad_page()) != 0;
 
-  if constexpr (kSharesRows)
-    merge_warps<kTiling.warps>(acc[0], softmax[0], scoring.unit(), pipeline);
+  if constexpr (kOwnsKeys) merge_warps<kTiling.warps>(acc[0], softmax[0], scoring.unit(), pipeline);
   if (has_rows && (!kSharesRows || warp == 0)) {
+    if constexpr (kStaysPacked) Mma::put_in_order(acc[0]);
 #pragma unroll
     for (int band = 0; band < kBands; ++band) {
-      store_result<T>(p, pass, task, first_row + 16 * band, acc[band], softmax[band]);
+      store_result<T, kIsFloat8>(p, pass, task, first_row + 16 * band, first_column, acc[band],
+                                 softmax[band]);
     }
   }
   if constexpr (kSharesRows) __syncthreads();
 }
 
 // `Shape` has a kTiling, a Schedule and kMinBlocks, which limits the registers.
-template <class T, int kDim, class Shape>
+template <class T, int kDim, class Shape, bool kIsFloat8>
 __global__ void __launch_bounds__(Shape::kTiling.warps* cuda::kWarpSize, Shape::kMinBlocks)
     attention_mma(const __grid_constant__ Params p, const __grid_constant__ Plan plan) {
   extern __shared__ __align__(cuda::kSmemTileAlignment) uint8_t shared[];
@@ -168,7 +189,7 @@ __global__ void __launch_bounds__(Shape::kTiling.warps* cuda::kWarpSize, Shape::
         break;
       }
       if (task.rows.count == 0) return;
-      run_task<T, kDim, Shape>(p, scheduler.pass(), task, plan.is_aligned, shared);
+      run_task<T, kDim, Shape, kIsFloat8>(p, scheduler.pass(), task, plan.is_aligned, shared);
     }
   }
 }
@@ -179,7 +200,8 @@ void launch_mainloop(const Params& p, const Plan& plan, const Pass& pass, Stream
     dispatch_dim(plan, [&]<int kDim>() {
       using Shape = ShapeFor<sizeof(T), kDim>;
       static_assert(Shape::kTiling.shared_bytes() <= kPortableSharedBytes);
-      cuda::launch(attention_mma<T, kDim, Shape>,
+      cuda::launch(p.k.is_float8 ? attention_mma<T, kDim, Shape, true>
+                                 : attention_mma<T, kDim, Shape, false>,
                    {.action = "flash_attention_paged",
                     .stream = stream,
                     .blocks = pass.blocks,

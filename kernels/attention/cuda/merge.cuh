@@ -18,6 +18,7 @@ template <class T, int kPartsAtOnce, class PartAt>
 __device__ __forceinline__ void merge_row(const Params& p, int64_t place, int parts,
                                           PartAt part_at) {
   using Four = cuda::Pack<float>;
+  const float sink = p.sinks == nullptr ? 0 : p.sinks[int(place) % p.heads()];
   for (int column = threadIdx.x % cuda::kWarpSize * 4; column < p.dim;
        column += 4 * cuda::kWarpSize) {
     SoftmaxState softmax;
@@ -43,7 +44,8 @@ __device__ __forceinline__ void merge_row(const Params& p, int64_t place, int pa
       }
     }
 
-    const float factor = softmax.normalizer();
+    float factor = p.sinks == nullptr ? 1 : softmax.add_sink(sink);
+    factor *= softmax.normalizer();
     struct alignas(4 * sizeof(T)) {
       T values[4];
     } result;

@@ -1,5 +1,6 @@
 // A warp's two products, on tiles as loader.cuh lays them out and with results as softmax.cuh takes
-// them. The warp has kBands bands of 16 rows from `first_row`, and kKeys keys from `first_key`.
+// them. The warp has kBands bands of 16 rows from `first_row`, and kKeys keys from `first_key`. Of
+// V it has kColumns, and `v` is the start of the first.
 #pragma once
 
 #include "kernels/attention/cuda/loader.cuh"
@@ -9,10 +10,10 @@
 namespace opkiln::kernels::attention {
 
 // On tensor cores.
-template <class T, int kDim, int kTileRows, int kTileKeys, int kBands, int kKeys>
+template <class T, int kDim, int kTileRows, int kTileKeys, int kBands, int kKeys, int kColumns>
 struct WarpMma {
   using Scores = float[kBands][kKeys / 2];
-  using Accumulators = float[kBands][kDim / 2];
+  using Accumulators = float[kBands][kColumns / 2];
 
   __device__ __forceinline__ static void add_scores(Scores& scores, const uint8_t* q, int first_row,
                                                     const uint8_t* k, int first_key) {
@@ -46,7 +47,7 @@ struct WarpMma {
       for (int band = 0; band < kBands; ++band)
         pack_probabilities<T>(a[band], weights[band] + key / 2);
 #pragma unroll
-      for (int step = 0; step < kDim / 16; ++step) {
+      for (int step = 0; step < kColumns / 16; ++step) {
         uint32_t b[4];
         ptx::ldmatrix_x4_trans(b,
                                address<kTileKeys>(v, first_key + key, lane % 16, step, lane / 16));
@@ -74,10 +75,10 @@ struct WarpMma {
 
 // In plain float32. Both add up short runs first, so that few roundings are of the size of a whole
 // sum.
-template <int kDim, int kTileRows, int kTileKeys, int kKeys>
-struct WarpMma<float, kDim, kTileRows, kTileKeys, 1, kKeys> {
+template <int kDim, int kTileRows, int kTileKeys, int kKeys, int kColumns>
+struct WarpMma<float, kDim, kTileRows, kTileKeys, 1, kKeys, kColumns> {
   using Scores = float[1][kKeys / 2];
-  using Accumulators = float[1][kDim / 2];
+  using Accumulators = float[1][kColumns / 2];
 
   __device__ __forceinline__ static void add_scores(Scores& scores, const uint8_t* q, int first_row,
                                                     const uint8_t* k, int first_key) {
@@ -104,7 +105,7 @@ struct WarpMma<float, kDim, kTileRows, kTileKeys, 1, kKeys> {
       for (int i = 0; i < kKeys / 2; ++i)
         owned[i] = __shfl_sync(cuda::kAllLanes, weights[0][i], owner, 4);
 #pragma unroll
-      for (int n8 = 0; n8 < kDim / 8; ++n8) {
+      for (int n8 = 0; n8 < kColumns / 8; ++n8) {
         float run[4] = {};
 #pragma unroll
         for (int i = 0; i < kKeys / 2; ++i) {

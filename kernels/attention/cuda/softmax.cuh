@@ -27,15 +27,15 @@ __device__ __forceinline__ float across_row(float value, Combine combine) {
 // there is a cap it is left for the exponential to apply.
 class Scoring {
  public:
-  __device__ explicit Scoring(const Params& p) : p_(p) {}
+  __device__ Scoring(const Params& p, float key_scale) : p_(p), scale_(p.scale * key_scale) {}
 
   // What a score is multiplied by to give a power of two.
-  __device__ float unit() const { return std::numbers::log2e_v<float> * (defers() ? p_.scale : 1); }
+  __device__ float unit() const { return std::numbers::log2e_v<float> * (defers() ? scale_ : 1); }
 
   template <int kCount>
   __device__ __forceinline__ void apply(float (&scores)[kCount]) const {
     if (defers()) return;
-    const float scale = p_.softcap > 0 ? p_.scale / p_.softcap : p_.scale;
+    const float scale = p_.softcap > 0 ? scale_ / p_.softcap : scale_;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) scores[i] *= scale;
     if (p_.softcap == 0) return;
@@ -44,10 +44,16 @@ class Scoring {
   }
 
  private:
-  __device__ bool defers() const { return p_.softcap == 0 && p_.scale > 0; }
+  __device__ bool defers() const { return p_.softcap == 0 && scale_ > 0; }
 
   const Params& p_;
+  const float scale_;
 };
+
+template <bool kIsFloat8>
+__device__ __forceinline__ float scale_of(const Cache& cache, const Task& task) {
+  return kIsFloat8 ? cache.scale(task.rows.kv_head) : 1;
+}
 
 class Mask {
  public:

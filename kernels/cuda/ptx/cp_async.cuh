@@ -52,6 +52,11 @@ __device__ __forceinline__ void prefetch_l2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+// Unlike that, this must wait for the data's writer.
+__device__ __forceinline__ void prefetch_l1(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global) : "memory");
+}
+
 // Closes a group of this thread's copies.
 __device__ __forceinline__ void cp_async_commit_group() {
   asm volatile("cp.async.commit_group;" ::: "memory");
@@ -61,6 +66,14 @@ __device__ __forceinline__ void cp_async_commit_group() {
 template <int kPending>
 __device__ __forceinline__ void cp_async_wait_group() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// The same for a run-time count, from 0 to 3.
+__device__ __forceinline__ void cp_async_wait_group(int pending) {
+  cp_async_wait_group<3>();
+  if (pending < 3) cp_async_wait_group<2>();
+  if (pending < 2) cp_async_wait_group<1>();
+  if (pending < 1) cp_async_wait_group<0>();
 }
 
 }  // namespace opkiln::kernels::ptx

@@ -111,7 +111,15 @@ __device__ __forceinline__ void wgmma_wait_group(Registers&... ready) {
 // Starts d = a * b^T + (adds ? d : 0), for a of 64 x 16 and b of kWidth x 16. The sum is truncated.
 template <class T, int kWidth>
 __device__ __forceinline__ void wgmma(AccumulatorsOf<kWidth>& d, uint64_t a, uint64_t b, bool adds) {
-  if constexpr (kWidth == 64) {
+  if constexpr (kWidth == 32) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %18, 0; "
+        "wgmma.mma_async.sync.aligned.m64n32k16.f32.%19.%19 {"
+        "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15}, "
+        "%16, %17, p, 1, 1, 0, 0; }"
+        : OPKILN_EIGHT(0), OPKILN_EIGHT(8)
+        : "l"(a), "l"(b), "r"(static_cast<uint32_t>(adds)), "C"(TypeName<T>::kText));
+  } else if constexpr (kWidth == 64) {
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %34, 0; "
         "wgmma.mma_async.sync.aligned.m64n64k16.f32.%35.%35 {" OPKILN_FIRST_32 "}, "

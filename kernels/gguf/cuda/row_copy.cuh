@@ -3,9 +3,12 @@
 
 #include "kernels/core/portability.h"
 #include "kernels/cuda/ptx/cp_async.cuh"
-#include "kernels/gguf/gguf.h"
+#include "kernels/gguf/plan/plan.h"
 
 namespace opkiln::kernels::gguf {
+
+template <class Format>
+inline constexpr int kKTileBytes = kTileK / Format::kValues* Format::kBytes;
 
 // How far into its row of shared memory the byte at `first` lands.
 template <int kAlignment>

@@ -2,15 +2,16 @@
 #include <string>
 
 #include "kernels/gguf/cuda/built_formats.h"
+#include "kernels/gguf/cuda/experts/launchers.h"
 #include "kernels/gguf/cuda/launchers.h"
 
 namespace opkiln::kernels::gguf {
 namespace {
 
-void check_is_built(const Weight& weight) {
-  if (BuiltFormats::has(weight.type)) return;
+void check_is_built(int type) {
+  if (BuiltFormats::has(type)) return;
   throw std::runtime_error(std::string("opkiln: this build has no CUDA kernels for ") +
-                           layout_of(weight.type).name + ", which OPKILN_GGUF_FORMATS left out");
+                           layout_of(type).name + ", which OPKILN_GGUF_FORMATS left out");
 }
 
 template <class Body>
@@ -22,16 +23,70 @@ void for_each_launch(const GemmParams& params, const Gpu& gpu, Body body) {
   }
 }
 
-template <class Format>
-void run_gemm(const GemmParams& params, const Gpu& gpu, Stream stream) {
-  Launcher<GemmPlan>* launch = launch_mma_gemm<Format>;
-  if constexpr (OPKILN_WITH_WGMMA) {
-    if (gpu.wgmma) launch = launch_wgmma_gemm<Format>;
-  }
-  for_each_launch(params, gpu, [&](const GemmParams& part, const GemmPlan& plan) {
-    launch(part, plan, gpu, stream);
-    if (plan.splits > 1) launch_split_k_reduce(part, plan, gpu, stream);
+void launch_gemm(const GemmParams& params, const GemmPlan& plan, const Gpu& gpu, Stream stream) {
+  BuiltFormats::dispatch(params.weight.type, [&]<class Format>() {
+    if constexpr (OPKILN_WITH_WGMMA) {
+      if (gpu.wgmma) return launch_wgmma_gemm<Format>(params, plan, gpu, stream);
+    }
+    launch_mma_gemm<Format>(params, plan, gpu, stream);
   });
+}
+
+// A launch for each size of group. With PDL each takes up the SMs that the one before leaves.
+void run_grouped_gemm(const ExpertParams& p, const Gpu& gpu, Stream stream) {
+  const ExpertWeight& weight = p.routed;
+  GemmParams params{.weight = {weight.type, weight.first.data, int64_t{p.rows} << p.is_gated,
+                               p.columns, weight.row_stride},
+                    .dtype = p.dtype,
+                    .route = Route::kGemm,
+                    .is_gated = p.is_gated,
+                    .x = p.x,
+                    .rows = p.pairs,
+                    .x_stride = p.columns,
+                    .bias = weight.first.bias,
+                    .out = p.out,
+                    .out_stride = p.rows,
+                    .scale = weight.first.scale,
+                    .gate = p.gate,
+                    .groups = {.experts = p.experts,
+                               .expert_stride = weight.expert_stride,
+                               .has_two_tensors = p.is_gated,
+                               .up_offset = p.is_gated ? weight.up.data - weight.first.data : 0,
+                               .up_bias = weight.up.bias,
+                               .up_scale = weight.up.scale}};
+  GemmPlan plan{.weight_tiles = ceil_div<int>(params.weight.rows, GemmPlan::kWeightRows),
+                .splits = 1,
+                .k_tiles_per_split = k_tiles_of(params.weight)};
+  plan.blocks = min<int64_t>(gpu.sms, int64_t{plan.weight_tiles} * p.groups.capacity);
+  for (int list = 0; list < p.groups.sizes.lists; ++list) {
+    plan.x_rows = p.groups.sizes.rows[list];
+    params.groups.list = p.groups.lists + int64_t{list} * p.groups.capacity;
+    params.groups.count = p.groups.counts + list;
+    params.groups.follows_sibling = list > 0;
+    launch_gemm(params, plan, gpu, stream);
+  }
+}
+
+ExpertLauncher* launcher_for(const ExpertParams& params, [[maybe_unused]] const Gpu& gpu) {
+  using enum DType;
+  const bool is_half = params.dtype == kFloat16;
+  switch (params.route) {
+    case ExpertRoute::kOneToken:
+      return is_half ? launch_one_token<kFloat16> : launch_one_token<kBFloat16>;
+    case ExpertRoute::kGemv:
+      if (params.groups.sizes.rows[0] == 8)
+        return is_half ? launch_grouped_gemv<kFloat16, 8> : launch_grouped_gemv<kBFloat16, 8>;
+      return is_half ? launch_grouped_gemv<kFloat16, 16> : launch_grouped_gemv<kBFloat16, 16>;
+    case ExpertRoute::kGemm:
+      return run_grouped_gemm;
+    case ExpertRoute::kTransposed:
+#if OPKILN_WITH_WGMMA
+      if (gpu.wgmma) return launch_wgmma_transposed;
+#endif
+      return launch_mma_transposed;
+    default:
+      return launch_plain_experts;
+  }
 }
 
 }  // namespace
@@ -47,15 +102,27 @@ int64_t cuda_workspace_bytes(const GemmParams& params) {
 
 void run_cuda(const GemmParams& params, Stream stream) {
   const Gpu gpu = current_gpu();
-  check_is_built(params.weight);
+  check_is_built(params.weight.type);
+  if (params.route == Route::kGemm) {
+    return for_each_launch(params, gpu, [&](const GemmParams& part, const GemmPlan& plan) {
+      launch_gemm(part, plan, gpu, stream);
+      if (plan.splits > 1) launch_split_k_reduce(part, plan, gpu, stream);
+    });
+  }
   BuiltFormats::dispatch(params.weight.type, [&]<class Format>() {
-    if (params.route == Route::kGemm) return run_gemm<Format>(params, gpu, stream);
     launch_gemv<Format>(params, plan_gemv(params, gpu), gpu, stream);
   });
 }
 
+void run_cuda(const ExpertParams& params, Stream stream) {
+  check_is_built(params.routed.type);
+  if (params.shared.is_given()) check_is_built(params.shared.type);
+  const Gpu gpu = current_gpu();
+  launcher_for(params, gpu)(params, gpu, stream);
+}
+
 void run_cuda(const MultiGemvParams& params, Stream stream) {
-  for (const GemmParams& part : params.parts) check_is_built(part.weight);
+  for (const GemmParams& part : params.parts) check_is_built(part.weight.type);
   const Gpu gpu = current_gpu();
   const MultiGemvPlan plans = plan_multi_gemv(params, gpu);
   dispatch_x_rows<2>(plans[0],

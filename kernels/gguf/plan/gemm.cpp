@@ -3,6 +3,7 @@
 #include <limits>
 
 #include "kernels/gguf/plan/plan.h"
+#include "kernels/gguf/plan/route.h"
 
 namespace opkiln::kernels::gguf {
 namespace {
@@ -21,12 +22,16 @@ double k_tile_microseconds(int x_rows, const Gpu& gpu) {
 
 }  // namespace
 
+bool has_gemm_tile(int x_rows, const Gpu& gpu) {
+  return gpu.wgmma ? x_rows % 48 != 0 : x_rows <= 96;
+}
+
 GemmPlan plan_gemm(const GemmParams& params, const Gpu& gpu) {
   const int k_tiles = k_tiles_of(params.weight);
   GemmPlan best{};
   double least = std::numeric_limits<double>::infinity();
   for (const int x_rows : {32, 48, 64, 96, 128, 256}) {
-    if (gpu.wgmma ? x_rows % 48 == 0 : x_rows > 96) continue;
+    if (!has_gemm_tile(x_rows, gpu)) continue;
     GemmPlan plan{.x_rows = x_rows,
                   .weight_tiles = ceil_div<int>(params.weight.rows, GemmPlan::kWeightRows),
                   .x_tiles = ceil_div<int>(params.rows, x_rows)};

@@ -10,6 +10,9 @@ namespace opkiln::kernels::gguf {
 Route cpu_route(const GemmParams& params);
 Route cuda_route(const GemmParams& params, const Gpu& gpu);
 
+// Whether the CUDA GEMM has tiles of so many rows of x.
+bool has_gemm_tile(int x_rows, const Gpu& gpu);
+
 // Whether the CUDA GEMV should take it with an RMS norm of x inside.
 bool fuses_norm(const GemmParams& params, const Gpu& gpu);
 // The same for all parts in one launch.

@@ -56,14 +56,13 @@ def _model_lines(options: argparse.Namespace) -> Iterator[str]:
     window = f", a window of {shape.window:,}" if shape.window else ""
     context = f", a context of {shape.context:,}"
     yield f"shape: {shape.layers} layers of {shape.width:,}{experts}{context}{window}"
-    obstacle = shape.cuda_obstacle or ("has a float8 cache" if options.cache_dtype else "")
-    yield f"runs: on the CPU only, since it {obstacle}" if obstacle else "runs: yes"
+    yield "runs: yes"
     try:
         has_template = llm.load_tokenizer(file).chat_template
         yield f"text: yes, with {'a' if has_template else 'no'} chat template"
     except GgufError as error:
         yield f"text: only with --tokenizer, since {error}"
-    yield from _memory_lines(options, shape, sizes.total(), "cpu" if obstacle else device)
+    yield from _memory_lines(options, shape, sizes.total(), device)
 
 
 def _memory_lines(

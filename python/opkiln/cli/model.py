@@ -54,7 +54,7 @@ def add_options(command: argparse.ArgumentParser, needs_model: bool = True) -> N
 
 def add_cache_option(command: argparse.ArgumentParser) -> None:
     command.add_argument(
-        "--cache-dtype", choices=("float8",), help="keeps keys and values in 8 bits (CPU only)"
+        "--cache-dtype", choices=("float8",), help="keeps keys and values in 8 bits"
     )
 
 

@@ -40,7 +40,6 @@ def from_gguf(
             f"the decoder is on {decoder.device}, so it has no weights to share on {device}"
         )
     shape = Architecture(file)
-    shape.load(file, "frequencies", like)  # It refuses a device that cannot run the model.
     config = config_of(file, shape)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)

@@ -56,11 +56,6 @@ class Architecture:
     def __deepcopy__(self, _memo: Any) -> "Architecture":
         return self
 
-    @property
-    def cuda_obstacle(self) -> str:
-        """Why the model runs on the CPU only, or nothing."""
-        return self._network.cuda_obstacle()
-
     def cache_bytes(
         self, tokens: int, dtype: torch.dtype, cache_dtype: torch.dtype | None = None
     ) -> int:

@@ -39,7 +39,7 @@ OPKILN_API at::Tensor gguf_linear_backward(const at::Tensor& grad_output, const 
                                            int64_t type,
                                            const std::optional<at::Tensor>& scale = std::nullopt);
 
-// Each token's loss for the logits x * W^T, which never exist whole. On the CPU only.
+// Each token's loss for the logits x * W^T, which never exist whole.
 OPKILN_API at::Tensor gguf_cross_entropy(const at::Tensor& x, const at::Tensor& data, int64_t type,
                                          const at::Tensor& labels, int64_t ignore_index = -100,
                                          double softcap = 0);

@@ -1,4 +1,4 @@
-// Mixtures of experts on packed weights, on the CPU. docs/moe.md has the rules.
+// Mixtures of experts on packed weights. docs/moe.md has the rules.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -33,5 +33,25 @@ OPKILN_API at::Tensor gguf_experts(const at::Tensor& x, const at::Tensor& ids,
                                    at::IntArrayRef types, at::TensorList biases = {},
                                    std::string_view activation = "silu", at::TensorList scales = {},
                                    const std::optional<at::Tensor>& residual = std::nullopt);
+
+struct MoeOptions {
+  at::TensorList biases;
+  std::string_view activation = "silu";
+  at::TensorList scales;
+  std::optional<at::Tensor> residual;
+  std::optional<at::Tensor> router_bias;
+  std::optional<at::Tensor> router_norm_weight;
+  // A shared expert: its gate and up in turn, its down, and the router's row for it.
+  at::TensorList shared_data;
+  at::IntArrayRef shared_types;
+  std::optional<at::Tensor> shared_gate;
+};
+
+// A whole layer in few launches: the RMS norm of x, the router, moe_route and gguf_experts. It has
+// no derivative.
+OPKILN_API at::Tensor gguf_moe(const at::Tensor& x, const at::Tensor& norm_weight, double epsilon,
+                               const at::Tensor& router, int64_t router_type, int64_t top_k,
+                               at::TensorList data, at::IntArrayRef types,
+                               const MoeOptions& options = {});
 
 }  // namespace opkiln

@@ -32,7 +32,7 @@ __device__ __forceinline__ Task own_task(const Params& p, const Plan& plan, int 
   return task;
 }
 
-template <class T, int kDim>
+template <class T, int kDim, bool kIsFloat8>
 __global__ void __launch_bounds__(Shape<sizeof(T), kDim>::kTiling.warps* cuda::kWarpSize, 2)
     decode_in_clusters(const __grid_constant__ Params p, const __grid_constant__ Plan plan) {
   extern __shared__ __align__(cuda::kSmemTileAlignment) uint8_t shared[];
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(Shape<sizeof(T), kDim>::kTiling.warps* cuda::k
   parts.lse = reinterpret_cast<float*>(shared);
   parts.out = reinterpret_cast<float*>(shared + kTiling.tile_bytes()) - kTiling.rows * kDim;
   const Task task = own_task(p, plan, kTiling.rows);
-  run_task<T, kDim, Shape<sizeof(T), kDim>>(p, parts, task, plan.is_aligned, shared);
+  run_task<T, kDim, Shape<sizeof(T), kDim>, kIsFloat8>(p, parts, task, plan.is_aligned, shared);
   if (Cluster::size() == 1) return;
 
   Cluster::sync();
@@ -65,15 +65,16 @@ __global__ void __launch_bounds__(Shape<sizeof(T), kDim>::kTiling.warps* cuda::k
 void launch_cluster_decode(const Params& p, const Plan& plan, Stream stream) {
   cuda::Floats::dispatch(p.dtype, [&]<class T>() {
     dispatch_dim(plan, [&]<int kDim>() {
-      cuda::launch(decode_in_clusters<T, kDim>,
-                   {.action = "flash_attention_paged",
-                    .stream = stream,
-                    .blocks = plan.decode.blocks,
-                    .threads = Shape<sizeof(T), kDim>::kTiling.warps * cuda::kWarpSize,
-                    .shared_bytes = plan.decode.shared_bytes,
-                    .cluster_size = plan.cluster_size,
-                    .pdl = plan.pdl},
-                   p, plan);
+      cuda::launch(
+          p.k.is_float8 ? decode_in_clusters<T, kDim, true> : decode_in_clusters<T, kDim, false>,
+          {.action = "flash_attention_paged",
+           .stream = stream,
+           .blocks = plan.decode.blocks,
+           .threads = Shape<sizeof(T), kDim>::kTiling.warps * cuda::kWarpSize,
+           .shared_bytes = plan.decode.shared_bytes,
+           .cluster_size = plan.cluster_size,
+           .pdl = plan.pdl},
+          p, plan);
     });
   });
 }

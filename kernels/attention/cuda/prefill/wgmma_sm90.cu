@@ -5,7 +5,7 @@
 // two warpgroups has 64 rows. It starts one tile's scores together with the last tile's values, and
 // works on the softmax while those run. The two take turns to start their products (ping-pong), so
 // that the tensor cores serve one while the other is in its softmax. Left to drift, they are up to
-// 7% slower.
+// 7% slower. With heads of 512 they have the same rows, and half of the columns of V each.
 
 #include "kernels/attention/cuda/epilogue.cuh"
 #include "kernels/attention/cuda/launchers.h"
@@ -38,21 +38,35 @@ struct Shared {
   SchedulerStorage<kProducerWarps> storage;
 };
 
-template <class T, int kDim>
+template <class T, int kDim, bool kIsFloat8>
 __device__ __forceinline__ void produce(const Params& p, const Plan& plan, Shared<kDim>& shared) {
   using Tiles = Shared<kDim>;
   PrefillScheduler<Tiles::kRows, Tiles::kKeys, kProducerWarps> scheduler(p, plan, shared.storage);
   typename Tiles::EntryPipeline::State entry;
+  using Loader = KeyLoader<T, kDim, Tiles::kKeys, kProducerWarps, kIsFloat8>;
+  // A float8 entry is handed on one entry later, once it has landed and been widened.
+  int landing = -1;
+  const auto hand_on_float8 = [&](int next) {
+    ptx::cp_async_commit_group();
+    ptx::cp_async_wait_group<1>();
+    if (landing >= 0) {
+      Loader::finish(shared.entries[landing]);
+      ptx::fence_proxy_async();
+      shared.entry_pipeline.full[landing].arrive();
+    }
+    landing = next;
+  };
   const auto fill_entry = [&](auto load) {
     shared.entry_pipeline.producer_acquire(entry);
     load(shared.entries[entry.stage]);
-    shared.entry_pipeline.full[entry.stage].cp_async_arrive();
+    kIsFloat8 ? hand_on_float8(entry.stage)
+              : shared.entry_pipeline.full[entry.stage].cp_async_arrive();
     entry.advance();
   };
 
   for (typename Tiles::QueryPipeline::State state;; state.advance()) {
     const Task task = scheduler.next();
-    KeyLoader<T, kDim, Tiles::kKeys, kProducerWarps> loader(p, task, true);
+    Loader loader(p, task, true);
     ptx::Mbarrier& full = shared.query_pipeline.full[state.stage];
     shared.query_pipeline.producer_acquire(state);
     if (threadIdx.x == 0) {
@@ -70,13 +84,14 @@ __device__ __forceinline__ void produce(const Params& p, const Plan& plan, Share
       fill_entry([&](uint8_t* tile) { loader.load_keys(tile); });
       fill_entry([&](uint8_t* tile) { loader.load_values(tile); });
     }
+    if (kIsFloat8) hand_on_float8(-1);
   }
   ptx::cp_async_commit_group();
   ptx::cp_async_wait_group<0>();
 }
 
 // One consumer warpgroup.
-template <class T, int kDim>
+template <class T, int kDim, bool kIsFloat8>
 class Consumer {
  public:
   __device__ Consumer(const Params& p, Shared<kDim>& shared, int warp)
@@ -95,7 +110,7 @@ class Consumer {
       add_keys(acc, softmax, task, shared_.queries[state.stage]);
       const Task done = shared_.tasks[state.stage];  // Read again, so as not to hold registers.
       shared_.query_pipeline.consumer_release(state);
-      store_result<T>(p_, pass, done, 16 * warp_, acc.values, softmax);
+      store_result<T, kIsFloat8>(p_, pass, done, first_row(), first_column(), acc.values, softmax);
     }
     if (warpgroup() == 0) take_turn();
   }
@@ -104,16 +119,17 @@ class Consumer {
   using Tiles = Shared<kDim>;
   using State = typename Tiles::EntryPipeline::State;
   static constexpr int kKeys = Tiles::kKeys;
+  static constexpr bool kSharesRows = Tiles::kTiling.column_warps > 1;
   using Scores = ptx::AccumulatorsOf<kKeys>;
-  using Accumulators = ptx::AccumulatorsOf<kDim>;
+  using Accumulators = ptx::AccumulatorsOf<kDim / Tiles::kTiling.column_warps>;
   using Weights = uint32_t[kKeys / 16][4];
 
   __device__ __forceinline__ void add_keys(Accumulators& acc, Softmax& softmax, const Task& task,
                                            const uint8_t* queries) {
     const Range keys{ptx::uniform(task.keys.begin), ptx::uniform(task.keys.end)};
     if (keys.size() <= 0) return;
-    const Scoring scoring(p_);
-    const Mask mask(p_, task, 16 * warp_);
+    const Scoring scoring(p_, scale_of<kIsFloat8>(p_.k, task));
+    const Mask mask(p_, task, first_row());
     Scores scores;
     Weights weights;
     const auto weigh = [&](int key) {
@@ -156,8 +172,8 @@ class Consumer {
   }
 
   __device__ __forceinline__ void start_scores(Scores& scores, const uint8_t* queries) {
-    const auto q = ptx::SmemDescriptor::smem_tile(queries + warpgroup() * Scores::kRows *
-                                                                cuda::kSmemTileRowBytes);
+    const auto q = ptx::SmemDescriptor::smem_tile(
+        queries + (kSharesRows ? 0 : warpgroup()) * Scores::kRows * cuda::kSmemTileRowBytes);
     const auto k = ptx::SmemDescriptor::smem_tile(shared_.entries[keys_state_.stage]);
     ptx::wgmma_fence(scores);
 #pragma unroll
@@ -169,8 +185,9 @@ class Consumer {
   }
 
   __device__ __forceinline__ void start_values(Accumulators& acc, Weights& weights) {
-    const auto v = ptx::SmemDescriptor::transposed_smem_tiles(shared_.entries[values_state_.stage],
-                                                              kKeys * cuda::kSmemTileRowBytes);
+    const auto v = ptx::SmemDescriptor::transposed_smem_tiles(
+        shared_.entries[values_state_.stage] + first_column() * sizeof(T) * kKeys,
+        kKeys * cuda::kSmemTileRowBytes);
     ptx::wgmma_fence(acc, weights);
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
@@ -196,6 +213,10 @@ class Consumer {
   }
 
   __device__ int warpgroup() const { return warp_ / 4; }
+  __device__ int first_row() const { return 16 * (kSharesRows ? warp_ % 4 : warp_); }
+  __device__ int first_column() const {
+    return kSharesRows ? warpgroup() * Accumulators::kColumns : 0;
+  }
   // Barrier 1 belongs to the schedule.
   __device__ void take_turn() { ptx::bar_sync(kConsumers, 2 + warpgroup()); }
   __device__ void pass_turn() { ptx::bar_arrive(kConsumers, 3 - warpgroup()); }
@@ -207,7 +228,7 @@ class Consumer {
   State values_state_;
 };
 
-template <class T, int kDim>
+template <class T, int kDim, bool kIsFloat8>
 __global__ void __launch_bounds__(kProducers + kConsumers, 1)
     prefill_wgmma(const __grid_constant__ Params p, const __grid_constant__ Plan plan) {
   extern __shared__ __align__(cuda::kSmemTileAlignment) uint8_t memory[];
@@ -223,10 +244,10 @@ __global__ void __launch_bounds__(kProducers + kConsumers, 1)
   const int warp = ptx::uniform_warp_index();
   if (warp < kProducerWarps) {
     ptx::setmaxnreg_dec<56>();
-    produce<T>(p, plan, shared);
+    produce<T, kDim, kIsFloat8>(p, plan, shared);
   } else {
     ptx::setmaxnreg_inc<224>();
-    Consumer<T, kDim>(p, shared, warp - kProducerWarps).run(plan.prefill);
+    Consumer<T, kDim, kIsFloat8>(p, shared, warp - kProducerWarps).run(plan.prefill);
   }
 }
 
@@ -236,7 +257,7 @@ void launch_wgmma_prefill(const Params& p, const Plan& plan, Stream stream) {
   cuda::Floats::dispatch_16_bit(p.dtype, [&]<class T>() {
     dispatch_dim(plan, [&]<int kDim>() {
       static_assert(sizeof(Shared<kDim>) <= wgmma_tiling(kDim).shared_bytes());
-      cuda::launch(prefill_wgmma<T, kDim>,
+      cuda::launch(p.k.is_float8 ? prefill_wgmma<T, kDim, true> : prefill_wgmma<T, kDim, false>,
                    {.action = "flash_attention_paged",
                     .stream = stream,
                     .blocks = plan.prefill.blocks,

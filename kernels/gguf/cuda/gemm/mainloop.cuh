@@ -19,23 +19,25 @@ namespace opkiln::kernels::gguf {
 template <class Format, class T, class Mma, class Memory>
 __device__ __forceinline__ void consume(const GemmParams& p, const GemmPlan& plan, Memory& memory) {
   copy_codebook<Format>(memory.codebook, kConsumerWarps * cuda::kWarpSize);
-  cuda::pdl_wait();
+  await_inputs(p);
   const int my_row = threadIdx.x / 4 * 2;
   typename decltype(memory.stage_pipeline)::State stage;
   typename decltype(memory.smem_tile_pipeline)::State smem_tile;
   for_each_job(p, plan, [&](const GemmJob& job) {
-    if (p.bias_stride != 0 && plan.splits == 1) prefetch_bias<T>(p, job, Mma::kXRows);
+    if (p.bias_stride != 0 && plan.splits == 1) prefetch_bias<T>(p, job);
     Mma mma;
-    const uint8_t* source = p.weight.data + (job.first_row + my_row) * p.weight.row_stride +
-                            job.first_column / Format::kValues * Format::kBytes;
+    // Only the low bits of these addresses count.
+    const int skipped = job.first_column / Format::kValues * Format::kBytes;
+    const uint8_t* source = weight_row(p, job.expert, job.first_row + my_row) + skipped;
+    const int64_t to_odd_row = p.groups.has_two_tensors ? p.groups.up_offset : p.weight.row_stride;
     auto previous = smem_tile;
     for (int column = job.first_column; column < job.end_column; column += kTileK) {
 #pragma unroll
       for (int part = 0; part < kTileK; part += Memory::kStageColumns) {
         const uint8_t* upper =
             memory.row(stage.stage, my_row) + shift_of<kAlignment<Format>>(source);
-        const uint8_t* lower = memory.row(stage.stage, my_row + 1) +
-                               shift_of<kAlignment<Format>>(source + p.weight.row_stride);
+        const uint8_t* lower =
+            memory.row(stage.stage, my_row + 1) + shift_of<kAlignment<Format>>(source + to_odd_row);
         source += Memory::kRowBytes;
         memory.stage_pipeline.consumer_wait(stage);
         AOperand<Format, T, Memory::kStageColumns> shares[2] = {
@@ -78,6 +80,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
     ptx::fence_proxy_async();
   }
   __syncthreads();
+  if (p.groups.list != nullptr) await_inputs(p);
   cuda::pdl_trigger();
 
   const int producer = static_cast<int>(threadIdx.x) - kConsumerWarps * cuda::kWarpSize;
@@ -91,6 +94,8 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   } else {
     Mma::become_consumer();
     consume<Format, T, Mma>(p, plan, memory);
+    // What waits for this launch must wait for its siblings too.
+    if (p.groups.follows_sibling && blockIdx.x == 0) cuda::pdl_wait();
   }
 }
 

@@ -26,15 +26,14 @@ class MmaSync {
 
   // Rows that x lacks stay as they are: each reaches only results that are not stored.
   __device__ static void copy_smem_tile(const GemmParams& p, Source, uint8_t* smem_tile,
-                                        int64_t first_row, int first_column, ptx::Mbarrier& full) {
+                                        const GemmJob& job, int first_column, ptx::Mbarrier& full) {
     const int lane = threadIdx.x % cuda::kWarpSize;
     const int column = first_column + lane % 8 * 8;
     const int bytes = column < p.weight.columns ? 16 : 0;
-    const int rows = min<int64_t>(p.rows - first_row, kXRows);
-    const T* x = static_cast<const T*>(p.x) + (first_row + lane / 8) * p.x_stride + column;
+    const T* x = static_cast<const T*>(p.x) + (job.first_x_row + lane / 8) * p.x_stride + column;
 #pragma unroll
     for (int row = 0; row < kXRows; row += 4, x += 4 * p.x_stride) {
-      if (row + lane / 8 < rows)
+      if (row + lane / 8 < job.x_rows)
         ptx::cp_async(smem_tile + cuda::swizzled(row + lane / 8, lane % 8), x, bytes);
     }
     full.cp_async_arrive();

@@ -62,26 +62,27 @@ __device__ __forceinline__ void produce_weights(const GemmParams& p, const GemmP
   const auto bytes_before = [](int column) { return column / Format::kValues * Format::kBytes; };
 
   const GemmJob opening(p, plan, blockIdx.x);
+  const int64_t known_rows = p.groups.list == nullptr ? weight.rows : 0;
   for (int64_t row = opening.first_row + thread;
-       row < min(opening.first_row + GemmPlan::kWeightRows, weight.rows); row += kWeightProducers) {
+       row < min(opening.first_row + GemmPlan::kWeightRows, known_rows); row += kWeightProducers) {
     const int skipped = bytes_before(opening.first_column);
     const uint8_t* first = weight.data + row * weight.row_stride + skipped;
     ptx::prefetch_l2(first);
     ptx::prefetch_l2(first + min(row_bytes - skipped, Memory::kRowBytes) - 1);
   }
-  cuda::pdl_wait();
+  await_inputs(p);
 
   const int my_row = thread / kPieces;
   const int at = thread % kPieces * 16;
-  const int64_t step = kRowsAtOnce * weight.row_stride;
+  const int64_t step = (kRowsAtOnce >> p.groups.has_two_tensors) * weight.row_stride;
   typename decltype(memory.stage_pipeline)::State state;
   for_each_job(p, plan, [&](const GemmJob& job) {
     const int rows = my_row < kRowsAtOnce
                          ? min<int64_t>(GemmPlan::kWeightRows, weight.rows - job.first_row) - my_row
                          : 0;
+    const uint8_t* start = weight_row(p, job.expert, job.first_row + my_row);
     for (int column = job.first_column; column < job.end_column; column += Memory::kStageColumns) {
-      const uint8_t* first =
-          weight.data + (job.first_row + my_row) * weight.row_stride + bytes_before(column);
+      const uint8_t* first = start + bytes_before(column);
       const int bytes = row_bytes - bytes_before(column);
       uint8_t* into = memory.row(state.stage, my_row);
       memory.stage_pipeline.producer_acquire(state);
@@ -96,10 +97,11 @@ __device__ __forceinline__ void produce_weights(const GemmParams& p, const GemmP
           ptx::make_opaque(piece);  // or each address costs a 64-bit product
         }
       } else {
+        const int64_t last_row = weight.rows - 1 - (~my_row & p.groups.has_two_tensors);
+        const uint8_t* end = weight_row(p, p.groups.experts - 1, last_row) + row_bytes;
 #pragma unroll 4
         for (int row = 0; row < rows; row += kRowsAtOnce, first += step)
-          copy_piece<kAlignment<Format>>(into + row / 2 * Memory::kPitch, at, first, bytes,
-                                         end_of<Format>(weight));
+          copy_piece<kAlignment<Format>>(into + row / 2 * Memory::kPitch, at, first, bytes, end);
       }
       memory.stage_pipeline.full[state.stage].cp_async_arrive();
       state.advance();
@@ -112,12 +114,12 @@ __device__ __forceinline__ void produce_weights(const GemmParams& p, const GemmP
 template <class Mma, class Memory>
 __device__ __forceinline__ void produce_x(const GemmParams& p, const GemmPlan& plan,
                                           const typename Mma::Source& source, Memory& memory) {
-  cuda::pdl_wait();
+  await_inputs(p);
   typename decltype(memory.smem_tile_pipeline)::State state;
   for_each_job(p, plan, [&](const GemmJob& job) {
     for (int column = job.first_column; column < job.end_column; column += cuda::kSmemTileColumns) {
       memory.smem_tile_pipeline.producer_acquire(state);
-      Mma::copy_smem_tile(p, source, memory.smem_tiles[state.stage], job.first_x_row, column,
+      Mma::copy_smem_tile(p, source, memory.smem_tiles[state.stage], job, column,
                           memory.smem_tile_pipeline.full[state.stage]);
       state.advance();
     }

@@ -17,9 +17,9 @@ namespace opkiln::kernels::gguf {
 
 // A thread takes one row of x.
 template <class T>
-__device__ __forceinline__ void prefetch_bias(const GemmParams& p, const GemmJob& job, int x_rows) {
+__device__ __forceinline__ void prefetch_bias(const GemmParams& p, const GemmJob& job) {
   const int64_t x_row = job.first_x_row + threadIdx.x;
-  if (threadIdx.x >= x_rows || x_row >= p.rows) return;
+  if (threadIdx.x >= job.x_rows) return;
   const T* row = static_cast<const T*>(p.bias) + x_row * p.bias_stride;
   ptx::prefetch_l2(row + job.first_row);
   ptx::prefetch_l2(row + min(job.first_row + GemmPlan::kWeightRows, p.weight.rows) - 1);
@@ -30,7 +30,7 @@ template <class T, class Mma>
 __device__ __forceinline__ void store_results(const GemmParams& p, const GemmPlan& plan,
                                               const GemmJob& job, int64_t row, const Mma& mma) {
   const int64_t first_x_row = job.first_x_row + threadIdx.x % 4 * 2;
-  const int x_rows = min<int64_t>(p.rows - first_x_row, Mma::kXRows);
+  const int x_rows = job.x_rows - threadIdx.x % 4 * 2;
   const auto x_row_of = [](int i) { return i / 2 * 8 + i % 2; };
   const auto acc_of = [&](int i) {
     return float2{mma.result(i / 2 * 4 + i % 2), mma.result(i / 2 * 4 + i % 2 + 2)};
@@ -50,7 +50,7 @@ __device__ __forceinline__ void store_results(const GemmParams& p, const GemmPla
   }
   if (row >= p.weight.rows) return;
 
-  const Epilogue<T> epilogue(p, first_x_row, row);
+  const Epilogue<T> epilogue(p, first_x_row, row, job.expert);
   const float2 scale = epilogue.load_scale();
   if (p.is_gated) {
     const auto bias = epilogue.load_bias(0);

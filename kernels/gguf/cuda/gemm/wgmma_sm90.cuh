@@ -30,9 +30,9 @@ class Wgmma {
   __device__ static void become_consumer() { ptx::setmaxnreg_inc<224>(); }
 
   __device__ static void copy_smem_tile(const GemmParams&, const Source& x, uint8_t* smem_tile,
-                                        int64_t first_row, int first_column, ptx::Mbarrier& full) {
+                                        const GemmJob& job, int first_column, ptx::Mbarrier& full) {
     full.arrive_expect_tx(kXRows * cuda::kSmemTileRowBytes);
-    ptx::cp_async_bulk_tensor_2d(smem_tile, x, first_column, first_row, full);
+    ptx::cp_async_bulk_tensor_2d(smem_tile, x, first_column, job.first_x_row, full);
   }
 
   template <class MakeA>

@@ -21,9 +21,6 @@
 
 namespace opkiln::kernels::gguf {
 
-template <class Format>
-inline constexpr int kKTileBytes = kTileK / Format::kValues* Format::kBytes;
-
 // One side's view of cuda::Pipeline, with as many stages as the plan has.
 class GemvStages {
  public:

@@ -1,7 +1,5 @@
-// The pairs of a token and one of its experts are sorted by expert, so that each chosen expert
-// makes one product. All is computed in at least float32, and rounded once.
-
-#include "ops/gguf/experts.h"
+// Experts on the CPU. The pairs of a token and one of its experts are sorted by expert, so that
+// each chosen expert makes one product. All is computed in at least float32, and rounded once.
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
@@ -10,6 +8,7 @@
 #include <limits>
 
 #include "ops/elementwise.h"
+#include "ops/moe/experts.h"
 
 namespace opkiln::ops {
 namespace {
@@ -103,16 +102,14 @@ std::vector<Tensor> multiply_sorted(const Grouping& grouping, const Tensor& x,
   return results;
 }
 
-}  // namespace
-
-void multiply_experts(const Tensor& out, const Tensor& x, const WeightPart& experts,
-                      const Tensor& ids) {
+void multiply_on_cpu(const Tensor& out, const Tensor& x, const WeightPart& experts,
+                     const Tensor& ids) {
   const Grouping grouping(ids, experts.weight.data().size(0));
   grouping.unsort(out, multiply_sorted(grouping, grouping.sort(x), {&experts, 1})[0]);
 }
 
-void multiply_experts_backward(const Tensor& out, const Tensor& grad, const GgufWeight& experts,
-                               const Tensor& ids) {
+void multiply_backward_on_cpu(const Tensor& out, const Tensor& grad, const GgufWeight& experts,
+                              const Tensor& ids) {
   const Grouping grouping(ids, experts.data().size(0));
   const Tensor sorted = grouping.sort(grad);
   const Tensor results = grouping.new_results(sorted, out.size(2));
@@ -126,20 +123,28 @@ void multiply_experts_backward(const Tensor& out, const Tensor& grad, const Gguf
   grouping.unsort(out, results);
 }
 
-void run_experts(const Tensor& out, const Tensor& x, const Tensor& ids, const Tensor& weights,
-                 std::span<const WeightPart> parts, kernels::math::Activation activation,
-                 const Tensor& residual) {
-  const Grouping grouping(ids, parts[0].weight.data().size(0));
+void run_layer_on_cpu(const Tensor& out, const Tensor& x, const Routing& given,
+                      const ExpertLayer& layer) {
+  const Routing routing = given.resolved();
+  const std::span parts(layer.parts);
+  const Grouping grouping(routing.ids, parts[0].weight.data().size(0));
   const std::vector<Tensor> both = multiply_sorted(grouping, grouping.sort(x), parts.first(2));
   const Tensor results =
-      multiply_sorted(grouping, apply_gate(both[0], both[1], activation), parts.last(1))[0];
-  const Tensor factors = widened(weights);
+      multiply_sorted(grouping, apply_gate(both[0], both[1], layer.activation), parts.last(1))[0];
+  const Tensor factors = widened(routing.weights);
   Tensor sum = at::zeros(out.sizes(), results.options());
-  for (int64_t choice = 0; choice < ids.size(1); ++choice) {
+  for (int64_t choice = 0; choice < routing.top_k; ++choice) {
     sum.add_(results.index_select(0, grouping.places().select(1, choice))
                  .mul_(factors.narrow(1, choice, 1)));
   }
-  out.copy_(residual.defined() ? sum.add_(residual) : sum);
+  if (const auto& shared = layer.shared)
+    sum.add_(
+        shared->apply(widened(x), layer.activation).mul_(ops::sigmoid_forward(shared->logits)));
+  out.copy_(layer.residual.defined() ? sum.add_(layer.residual) : sum);
 }
+
+}  // namespace
+
+const ExpertBackend kCpuExperts{multiply_on_cpu, multiply_backward_on_cpu, run_layer_on_cpu};
 
 }  // namespace opkiln::ops

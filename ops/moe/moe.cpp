@@ -1,13 +1,13 @@
 // The operators of a mixture of experts: their checks and shapes.
 
-#include "ops/moe.h"
+#include "ops/moe/moe.h"
 
 #include <ATen/ops/empty.h>
 
 #include "kernels/moe/moe.h"
 #include "ops/backend.h"
-#include "ops/gguf/experts.h"
 #include "ops/gguf/gguf.h"
+#include "ops/moe/experts.h"
 
 namespace opkiln::ops {
 namespace {
@@ -21,7 +21,7 @@ void check_ids(Operator op, const Tensor& ids, Named dense) {
   check_index(op, "ids", ids);
   check_rank(op, "ids", ids, 2, "[tokens, k]");
   check_same_device(op, {"ids", ids}, dense);
-  check_on_cpu(op, dense);
+  check_count(op, "the number of ids", ids.sym_numel());
 }
 
 // `place` is the weight's in the lists of gguf_experts.
@@ -30,6 +30,8 @@ WeightPart check_weight(Operator op, Named dense, const Tensor& data, int64_t ty
   check_rank(op, {"data", place}, data, 3, "[experts, rows, bytes_per_row]");
   check_same_device(op, {{"data", place}, data}, dense);
   WeightPart part{GgufWeight(op, data, type).scaled(op, scale), bias};
+  for (const c10::SymInt& size : {data.sym_size(0), data.sym_size(1), part.weight.columns()})
+    check_count(op, "each size of the experts", size);
   if (!bias.defined()) return part;
   const Named named{{place < 0 ? "bias" : "biases", place}, bias};
   check_same_dtype(op, named, dense);
@@ -44,16 +46,30 @@ at::SymDimVector pairs_of(const Tensor& ids, c10::SymInt width) {
   return {ids.sym_size(0), ids.sym_size(1), std::move(width)};
 }
 
-std::vector<WeightPart> check_mlp(const Tensor& x, const Tensor& ids, const Tensor& weights,
-                                  at::TensorList data, at::IntArrayRef types, at::TensorList biases,
-                                  at::TensorList scales, const Tensor& residual) {
+void check_routing(const Tensor& x, const Tensor& ids, const Tensor& weights) {
   const Operator op = kExperts;
   check_ids(op, ids, {"x", x});
   check_same_or_float32(op, {"weights", weights}, {"x", x});
   check_same_device(op, {"weights", weights}, {"x", x});
   check_same_shape(op, {"weights", weights}, {"ids", ids});
+  check_rank(op, "x", x, 2, "[tokens, width]");
+  TORCH_SYM_CHECK(ids.sym_size(0).sym_eq(x.sym_size(0)), op, "ids must have a row for each of the ",
+                  x.sym_size(0), " tokens of x, but has shape ", ids.sym_sizes());
+}
+
+}  // namespace
+
+void check_top_k(Operator op, int64_t top_k, const c10::SymInt& experts) {
+  TORCH_SYM_CHECK(experts.sym_ge(top_k) & c10::SymBool(top_k > 0), op,
+                  "top_k must be from 1 to the ", experts, " experts, but is ", top_k);
+}
+
+ExpertLayer check_layer(Operator op, const Tensor& x, at::TensorList data, at::IntArrayRef types,
+                        at::TensorList biases, std::string_view activation, at::TensorList scales,
+                        const Tensor& residual) {
+  check_rank(op, "x", x, 2, "[tokens, width]");
   TORCH_CHECK(data.size() == 3 && types.size() == 3 && (biases.empty() || biases.size() == 3) &&
-                  (scales.empty() || scales.size() == 3),
+                  (scales.size() <= 1 || scales.size() == 3),
               op, "data, types and any biases and scales must each have gate, up and down, but ",
               "their lengths are ", data.size(), ", ", types.size(), ", ", biases.size(), " and ",
               scales.size());
@@ -62,7 +78,7 @@ std::vector<WeightPart> check_mlp(const Tensor& x, const Tensor& ids, const Tens
   for (int i = 0; i < 3; ++i) {
     parts.push_back(check_weight(op, {"x", x}, data[i], types[i],
                                  biases.empty() ? Tensor() : biases[i],
-                                 scales.empty() ? Tensor() : scales[i], i));
+                                 scale_of_part(scales, i).value_or(Tensor()), i));
   }
   const auto shape_of = [&](int i) {
     return at::SymDimVector{data[i].sym_size(0), data[i].sym_size(1), parts[i].weight.columns()};
@@ -73,36 +89,33 @@ std::vector<WeightPart> check_mlp(const Tensor& x, const Tensor& ids, const Tens
               op, "gate and up must hold [experts, hidden, width] values and down ",
               "[experts, width, hidden], but they hold ", c10::SymIntArrayRef(gate), ", ",
               c10::SymIntArrayRef(shape_of(1)), " and ", c10::SymIntArrayRef(shape_of(2)));
-  TORCH_CHECK(have_same_sizes(x.sym_sizes(), {ids.sym_size(0), gate[2]}), op,
-              "x must be [tokens, width], which is [", ids.sym_size(0), ", ", gate[2],
+  TORCH_CHECK(have_same_sizes({x.sym_size(1)}, {gate[2]}), op,
+              "x must be [tokens, width], which is [", x.sym_size(0), ", ", gate[2],
               "] here, but has shape ", x.sym_sizes());
   if (residual.defined()) check_alike(op, {"residual", residual}, {"x", x});
-  return parts;
+  return {std::move(parts), activation_named(op, activation), residual};
 }
-
-}  // namespace
 
 std::tuple<Tensor, Tensor> moe_route(const Tensor& logits, int64_t top_k, bool renormalize) {
   const Operator op{"moe_route"};
   check_float_or_double(op, "logits", logits.scalar_type());
   check_rank(op, "logits", logits, 2, "[tokens, experts]");
-  TORCH_SYM_CHECK(logits.sym_size(1).sym_ge(top_k) & c10::SymBool(top_k > 0), op,
-                  "top_k must be from 1 to the ", logits.sym_size(1), " experts, but is ", top_k);
-  check_on_cpu(op, {"logits", logits});
+  check_top_k(op, top_k, logits.sym_size(1));
+  check_count(op, "the number of experts", logits.sym_size(1));
 
   const at::ScalarType wide = c10::promoteTypes(logits.scalar_type(), at::kFloat);
   Tensor weights = at::empty_symint({logits.sym_size(0), top_k}, logits.options().dtype(wide));
   Tensor ids = at::empty_symint(weights.sym_sizes(), logits.options().dtype(at::kLong));
   if (!has_work(weights)) return {weights, ids};
   const Tensor dense = logits.to(wide).contiguous();
-  run_cpu(kernels::moe::RouteParams{.dtype = dtype_of(wide),
-                                    .logits = dense.const_data_ptr(),
-                                    .tokens = dense.size(0),
-                                    .experts = dense.size(1),
-                                    .top_k = top_k,
-                                    .renormalize = renormalize,
-                                    .weights = weights.mutable_data_ptr(),
-                                    .ids = ids.mutable_data_ptr<int64_t>()});
+  run_on(logits.device(), kernels::moe::RouteParams{.dtype = dtype_of(wide),
+                                                    .logits = dense.const_data_ptr(),
+                                                    .tokens = dense.size(0),
+                                                    .experts = dense.size(1),
+                                                    .top_k = top_k,
+                                                    .renormalize = renormalize,
+                                                    .weights = weights.mutable_data_ptr(),
+                                                    .ids = ids.mutable_data_ptr<int64_t>()});
   return {weights, ids};
 }
 
@@ -119,7 +132,7 @@ Tensor gguf_expert_linear(const Tensor& x, const Tensor& data, int64_t type, con
               c10::SymIntArrayRef(each), " here, but has shape ", x.sym_sizes());
 
   Tensor out = at::empty_symint(pairs_of(ids, data.sym_size(1)), x.options());
-  if (has_work(out)) multiply_experts(out, x, part, ids);
+  if (has_work(out)) backend_for(x).multiply(out, x, part, ids);
   return out;
 }
 
@@ -135,7 +148,7 @@ Tensor gguf_expert_linear_backward(const Tensor& grad_output, const Tensor& data
               " here, but has shape ", grad_output.sym_sizes());
 
   Tensor out = at::empty_symint(pairs_of(ids, weight.columns()), grad_output.options());
-  if (has_work(out)) multiply_experts_backward(out, grad_output, weight, ids);
+  if (has_work(out)) backend_for(out).multiply_backward(out, grad_output, weight, ids);
   return out;
 }
 
@@ -144,21 +157,23 @@ kernels::math::Activation check_experts(const Tensor& x, const Tensor& ids, cons
                                         at::TensorList biases, std::string_view activation,
                                         at::TensorList scales,
                                         const std::optional<Tensor>& residual) {
-  check_mlp(x, ids, weights, data, types, biases, scales, residual.value_or(Tensor()));
-  return activation_named(kExperts, activation);
+  check_routing(x, ids, weights);
+  return check_layer(kExperts, x, data, types, biases, activation, scales,
+                     residual.value_or(Tensor()))
+      .activation;
 }
 
 Tensor gguf_experts(const Tensor& x, const Tensor& ids, const Tensor& weights, at::TensorList data,
                     at::IntArrayRef types, std::optional<at::TensorList> biases,
                     std::string_view activation, std::optional<at::TensorList> scales,
                     const std::optional<Tensor>& residual) {
-  const Tensor added = residual.value_or(Tensor());
-  const std::vector<WeightPart> parts =
-      check_mlp(x, ids, weights, data, types, biases.value_or(at::TensorList()),
-                scales.value_or(at::TensorList()), added);
-  const kernels::math::Activation gate = activation_named(kExperts, activation);
+  check_routing(x, ids, weights);
+  const ExpertLayer layer =
+      check_layer(kExperts, x, data, types, biases.value_or(at::TensorList()), activation,
+                  scales.value_or(at::TensorList()), residual.value_or(Tensor()));
   Tensor out = at::empty_symint(x.sym_sizes(), x.options());
-  if (has_work(out)) run_experts(out, x, ids, weights, parts, gate, added);
+  if (has_work(out))
+    backend_for(x).run_layer(out, x, {.ids = ids, .weights = weights, .top_k = ids.size(1)}, layer);
   return out;
 }
 

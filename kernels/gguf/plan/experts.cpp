@@ -1,0 +1,190 @@
+#include "kernels/gguf/plan/experts.h"
+
+#include <algorithm>
+
+#include "kernels/gguf/plan/route.h"
+
+namespace opkiln::kernels::gguf {
+namespace {
+
+constexpr int kReservedBytes = 1024;  // of shared memory, by the driver for each block
+constexpr int kTileRows = GemvPlan::kTileRows;
+// With more tokens for each expert on average, the GEMM is quicker.
+constexpr int kMaxGemvRows = 12;
+// With more, it pays to take 16 at once, though fewer warps then fit.
+constexpr int kMaxNarrowRows = 6;
+// Tiles of 16 x 256 for each SM in one token's gated product. With more, the grouped GEMV's many
+// warps make up for its three further launches.
+constexpr int kMaxOneTokenTiles = 96;
+constexpr int kMinTmaBytes = 256;  // of a run
+
+// Of `gpu`'s shared memory, for each of so many blocks on an SM.
+int room_for(int blocks, const Gpu& gpu) {
+  return (gpu.shared_bytes + kReservedBytes) / blocks - kReservedBytes;
+}
+
+// The fewest parts that need no more rounds than `most` would.
+int even_share(int count, int most) { return ceil_div(count, ceil_div(count, most)); }
+
+// For teams of up to `warps`, and stages of up to `phase_k_tiles`.
+ExpertGemvPlan plan_steps(const ExpertParams& p, const Gpu& gpu, int teams, int warps,
+                          int phase_k_tiles) {
+  ExpertGemvPlan plan{.k_tiles = ceil_div(p.columns, kTileK), .teams = teams};
+  plan.phase_k_tiles = even_share(plan.k_tiles, phase_k_tiles);
+  plan.splits = even_share(plan.phase_k_tiles, warps);
+  const bool has_whole_rows = plan.phase_k_tiles == plan.k_tiles;
+  const int groups = teams > 1 ? 1 : warps / plan.splits;
+  plan.warp_groups = groups;
+  const int halves = p.is_gated ? 1 : 2;
+  plan.quad_rows = groups;
+  plan.step_rows = 8 * groups * halves;
+  plan.row_steps = ceil_div(p.rows, plan.step_rows);
+  plan.half_rows = p.is_gated ? 0 : 8 * groups;
+  // Rows that are 8 apart start alike within 16 bytes, and so stay in banks of their own.
+  if (groups == 1 && p.routed.row_stride % 16 != 0 && p.rows % 64 == 0) {
+    plan.quad_rows = 8;
+    plan.step_rows = 64;
+    plan.step_shift = p.is_gated ? 3 : 2;
+    plan.half_rows = p.is_gated ? 0 : 4;
+  }
+
+  plan.stages_offset = teams * ExpertGemvPlan::kTeamBarrierBytes;
+  for (int i = 0; i < 1 + p.shared.is_given(); ++i) {
+    const ExpertWeight& weight = i == 0 ? p.routed : p.shared;
+    const Layout& format = layout_of(weight.type);
+    StageLayout& layout = plan.layouts[i];
+    layout.k_tile_bytes = k_tile_bytes_of(format);
+    layout.row_bytes = p.columns / format.block_values * format.block_bytes;
+    layout.run_rows = has_whole_rows && weight.row_stride == layout.row_bytes ? groups : 1;
+    layout.runs = kTileRows * groups / layout.run_rows;
+    const int run_bytes =
+        layout.run_rows * min(layout.row_bytes, plan.phase_k_tiles * layout.k_tile_bytes);
+    layout.pitch = pitch_for(run_bytes, format.alignment);
+    if (format.codebook_bytes > 0) layout.codebook_offset = plan.stages_offset;
+    plan.stages_offset += format.codebook_bytes;
+    plan.stage_bytes = max(plan.stage_bytes, layout.runs * layout.pitch);
+    if (i == 0) plan.uses_tma = gpu.tma && run_bytes >= kMinTmaBytes;
+  }
+  return plan;
+}
+
+// Returns false unless `min_stages` fit.
+bool lay_out(ExpertGemvPlan& plan, int result_bytes, int min_stages, int max_stages, int room) {
+  const int bytes = plan.teams * plan.stage_bytes;
+  const int stages = min((room - plan.stages_offset - result_bytes) / bytes, max_stages);
+  if (stages < min_stages) return false;
+  plan.stages = stages;
+  plan.results_offset = plan.stages_offset + stages * bytes;
+  plan.shared_bytes = plan.results_offset + result_bytes;
+  return true;
+}
+
+// No second block of a launch may fit an SM, or those that PDL starts early would crowd onto a few.
+void keep_apart(ExpertGemvPlan& plan, const Gpu& gpu) {
+  if (gpu.pdl) plan.shared_bytes = max(plan.shared_bytes, room_for(2, gpu) + 128);
+}
+
+bool allows_gemv(const ExpertParams& p) {
+  return p.columns >= kTileK && p.columns <= 1 << 20 && p.columns % 32 == 0 &&
+         p.rows % kTileRows == 0 && int64_t{p.pairs} * p.rows <= 1 << 24 && p.pairs <= 1 << 14;
+}
+
+}  // namespace
+
+OneTokenPlan plan_one_token(const ExpertParams& p, const Gpu& gpu) {
+  constexpr int kMaxBlockSteps = 32;
+  const int experts = p.choice.top_k + p.shared.is_given();
+  const int teams = p.is_gated ? 1 : experts;
+  const int k_tiles = ceil_div(p.columns, kTileK);
+  // The two launches divide an SM, unless the gated one needs more warps to keep x in registers.
+  const int warps =
+      p.is_gated ? std::clamp(k_tiles, 8, ExpertGemvPlan::kMaxWarps) : max(9 / teams, 1);
+  const int larger_room = gpu.shared_bytes * 53 / 100;
+  const int room = !gpu.pdl     ? gpu.shared_bytes
+                   : p.is_gated ? larger_room
+                                : gpu.shared_bytes - kReservedBytes - larger_room;
+  OneTokenPlan plan{};
+  for (int phase = min(k_tiles, 64); phase > 0; --phase) {
+    plan = {plan_steps(p, gpu, teams, p.is_gated && phase < k_tiles ? min(warps, phase) : warps,
+                       phase)};
+    const int blocks = max(p.is_gated ? gpu.sms / experts : 2 * gpu.sms, 1);
+    plan.block_steps = min(ceil_div(plan.row_steps, blocks), kMaxBlockSteps);
+    plan.blocks_per_expert = ceil_div(plan.row_steps, plan.block_steps);
+    plan.blocks = plan.blocks_per_expert * (experts / teams);
+    plan.warms_up = gpu.pdl && p.is_gated;
+    plan.phases = ceil_div(k_tiles, plan.phase_k_tiles);
+    const int steps = plan.block_steps * plan.phases;
+    const int rows = teams * plan.warp_groups * plan.block_steps * kTileRows;
+    if (!lay_out(plan, OneTokenPlan::kChoiceBytes + rows * (4 * plan.splits + 8), min(steps, 2),
+                 min(steps, ExpertGemvPlan::kMaxStages), room))
+      continue;
+    plan.producers = !p.is_gated && steps <= plan.stages ? 0 : min<int>(2, plan.stages);
+    if (p.is_gated) keep_apart(plan, gpu);
+    return plan;
+  }
+  return {};
+}
+
+GroupedGemvPlan plan_grouped_gemv(const ExpertParams& p, const Gpu& gpu) {
+  const int k_tiles = ceil_div(p.columns, kTileK);
+  const int blocks = max(gpu.sms, 2);
+  const int x_rows = p.groups.sizes.rows[0];
+  // A block lists its groups.
+  const int listed = 3 * ceil_div(p.pairs + p.shared_rows, blocks) + 3;
+  // As many warps as leave room for three stages, or two if that keeps rows whole.
+  for (int warps = GroupedGemvPlan::max_consumers(x_rows);; --warps) {
+    GroupedGemvPlan plan{plan_steps(p, gpu, 1, warps, warps)};
+    plan.blocks = blocks;
+    // One warp starts a copy about every 90 ns. Many warp groups need the epilogue more.
+    plan.producers = plan.uses_tma && plan.warp_groups > 2 ? 1 : 2;
+    plan.buffer_cells = plan.team_warps() * 4 * x_rows;
+    const int result_bytes = 16 * (GroupedGemvPlan::kBuffers * (1 + plan.buffer_cells) + listed);
+    if (!lay_out(plan, result_bytes, warps == k_tiles || warps == 1 ? 2 : 3, 4, gpu.shared_bytes))
+      continue;
+    keep_apart(plan, gpu);
+    return plan;
+  }
+}
+
+ExpertRoute expert_route(std::span<const ExpertParams> products, const Gpu& gpu) {
+  const ExpertParams& first = products[0];
+  const auto all = [&](auto test) { return std::ranges::all_of(products, test); };
+  if (size_of(first.dtype) != 2 || first.pairs == 0 || first.rows == 0 || first.columns == 0)
+    return ExpertRoute::kPlain;
+  if (first.is_transposed) {
+    const int step = layout_of(first.routed.type).is_quantized() ? 8 : kTileK;
+    return first.rows % 8 == 0 && first.columns % step == 0 ? ExpertRoute::kTransposed
+                                                            : ExpertRoute::kPlain;
+  }
+  if (!all([](const ExpertParams& p) { return p.columns % 8 == 0; })) return ExpertRoute::kPlain;
+  if (!all(allows_gemv) || first.pairs > int64_t{kMaxGemvRows} * first.experts)
+    return ExpertRoute::kGemm;
+  const auto takes_one_token = [&](const ExpertParams& p) {
+    return p.choice.top_k > 0 &&
+           p.choice.top_k + p.shared.is_given() <= ExpertGemvPlan::kMaxWarps &&
+           plan_one_token(p, gpu).blocks > 0;
+  };
+  const int64_t tiles =
+      int64_t{first.pairs} * 2 * first.rows / kTileRows * ceil_div(first.columns, kTileK);
+  return tiles <= int64_t{kMaxOneTokenTiles} * gpu.sms && all(takes_one_token)
+             ? ExpertRoute::kOneToken
+             : ExpertRoute::kGemv;
+}
+
+moe::GroupSizes group_sizes(ExpertRoute route, int pairs, int experts, const Gpu& gpu) {
+  if (route == ExpertRoute::kPlain) return {1, {kPlainGroupRows}};
+  if (route == ExpertRoute::kTransposed) return {1, {TransposedPlan::x_rows(gpu.wgmma)}};
+  if (route != ExpertRoute::kGemm) {
+    const int rows = pairs > kMaxNarrowRows * int64_t{experts} ? 16 : 8;
+    return {2, {rows, GroupedGemvPlan::narrow_rows(rows)}};
+  }
+  // The GEMM takes a launch for each size, so those that would seldom be filled are left out.
+  moe::GroupSizes sizes{};
+  for (const int rows : {256, 128, 96, 64, 32}) {
+    const bool is_wanted = rows == 32 || int64_t{rows} * experts < 4 * int64_t{pairs};
+    if (is_wanted && has_gemm_tile(rows, gpu)) sizes.rows[sizes.lists++] = rows;
+  }
+  return sizes;
+}
+
+}  // namespace opkiln::kernels::gguf
