@@ -18,6 +18,8 @@ from benchmarks import (
     host,
     linear_attention,
     matmul,
+    moe,
+    moe_models,
     qwen35,
     report,
     sampling,
@@ -37,7 +39,15 @@ OPERATORS = {
     "training": training.cases,
 }
 # These time themselves.
-OTHERS = {"decoder": decoder, "qwen35": qwen35, "host": host, "cliffs": cliffs, "growth": growth}
+OTHERS = {
+    "decoder": decoder,
+    "qwen35": qwen35,
+    "moe_models": moe_models,
+    "moe": moe,
+    "host": host,
+    "cliffs": cliffs,
+    "growth": growth,
+}
 FAMILIES = (*OPERATORS, *OTHERS)
 
 

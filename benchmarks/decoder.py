@@ -1,12 +1,11 @@
 """A whole model: a generated 8B file on a GPU and SmolLM2 on the CPU, beside llama.cpp."""
 
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import engine, llama_cpp_peer, whole_model
 from benchmarks.report import Row
-from benchmarks.synthetic import write_model
+from benchmarks.synthetic import generated, write_model
 from benchmarks.whole_model import CONTEXT, STEPS, Subject
 
 METHOD = whole_model.METHOD
@@ -16,7 +15,6 @@ STATED_PROMPT = 10376
 
 
 def _gpu_rows(path: Path) -> Iterator[Row]:
-    write_model(path, "cuda")
     subject, table = Subject(path, "cuda"), "Llama 3 8B's shape, Q4_K_M: tokens per second"
     for batch, stated in STATED_DECODE.items():
         yield subject.row(table, batch, CONTEXT, STEPS, stated)
@@ -37,5 +35,8 @@ def _cpu_rows() -> Iterator[Row]:
 
 
 def rows(device: str) -> Iterator[Row]:
-    with tempfile.TemporaryDirectory() as folder:
-        yield from _gpu_rows(Path(folder) / "model.gguf") if device == "cuda" else _cpu_rows()
+    if device == "cuda":
+        with generated("Llama 3 8B", write_model, device) as path:
+            yield from _gpu_rows(path)
+    else:
+        yield from _cpu_rows()

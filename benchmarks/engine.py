@@ -31,8 +31,8 @@ class Timing(NamedTuple):
     replies: list[list[int]]
 
 
-def _from_python(subject: Subject, rounds: Rounds) -> list[Timing]:
-    engine, timings = llm.Engine(subject.decoder), []
+def _from_python(subject: Subject, rounds: Rounds, **options: Any) -> list[Timing]:
+    engine, timings = llm.Engine(subject.decoder, **options), []
     for requests in rounds:
         time.sleep(0.02)  # The card is idle when a request comes.
         start, first = time.perf_counter(), 0.0
@@ -128,14 +128,19 @@ def _with_adapter(subject: Subject) -> Iterator[Row]:
         )
 
 
-def _long_context(subject: Subject) -> Row:
-    requests = subject.requests(1, 32768, 1 + STEPS)
-    timings = _from_both(subject, [requests] * (1 + ROUNDS))
-    times = {
-        name: round(statistics.median(t.last - t.first for t in each[1:]) / STEPS * 1e6, 1)
-        for name, each in timings.items()
-    }
-    return Row(RATES, "decode, batch 1, context 32,768", 0, 0, times, {}, 1)
+def _long_context(subject: Subject) -> Iterator[Row]:
+    def row(label: str, timings: dict[str, list[Timing]]) -> Row:
+        times = {
+            name: round(statistics.median(t.last - t.first for t in each[1:]) / STEPS * 1e6, 1)
+            for name, each in timings.items()
+        }
+        return Row(RATES, f"decode, batch 1, context 32,768{label}", 0, 0, times, {}, 1)
+
+    rounds = [subject.requests(1, 32768, 1 + STEPS)] * (1 + ROUNDS)
+    yield row("", _from_both(subject, rounds))
+    narrow = _from_python(subject, rounds, cache_dtype=torch.float8_e4m3fn)
+    subject.check(rounds[-1], narrow[-1].replies)
+    yield row(", float8 cache", {"opkiln": narrow})
 
 
 def _processor_microseconds(*arguments: object) -> float:
@@ -168,7 +173,7 @@ def start_up(path: Path) -> Iterator[Row]:
 def gpu_rows(subject: Subject) -> Iterator[Row]:
     yield _mix(subject)
     yield from _with_adapter(subject)
-    yield _long_context(subject)
+    yield from _long_context(subject)
     yield first_token(subject)
     yield _next_turn(subject)
     yield from start_up(subject.path)

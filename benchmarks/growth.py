@@ -8,7 +8,7 @@ from torch import Tensor
 
 from benchmarks.cliffs import graph_microseconds
 from benchmarks.report import PREDICTED, Row
-from py_tests.table import operators_on
+from py_tests.table import OPERATORS
 from py_tests.table.row import Make
 
 METHOD = "best of 3 replays of a CUDA graph of 3 calls"
@@ -45,7 +45,7 @@ def rows(device: str) -> Iterator[Row]:
     if device != "cuda":
         return
     stream = torch.cuda.Stream()
-    for row in operators_on("cuda"):
+    for row in OPERATORS.values():
         name = row.name
         height, width = next(
             (size for start, size in SMALLER.items() if name.startswith(start)), USUAL

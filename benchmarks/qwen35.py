@@ -1,15 +1,13 @@
 """Qwen 3.5 27B's shape on a GPU, in two mixes of types, beside llama.cpp."""
 
 import gc
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
 from benchmarks import whole_model
 from benchmarks.report import Row
-from benchmarks.synthetic import QWEN_35_27B, four_types, q4_k_m, write_model
+from benchmarks.synthetic import QWEN_35_27B, four_types, generated, q4_k_m, write_model
 from benchmarks.whole_model import CONTEXT, STEPS, Subject
 
 METHOD = whole_model.METHOD
@@ -25,9 +23,7 @@ MIXES = {"Q4_K_M": q4_k_m, "a mix of Q5_K, IQ4_XS, Q4_K and Q6_K": four_types}
 
 def rows(device: str) -> Iterator[Row]:
     for name, mix in MIXES.items() if device == "cuda" else ():
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "model.gguf"
-            write_model(path, device, QWEN_35_27B, mix)
+        with generated(f"Qwen 3.5 27B, {name}", write_model, device, QWEN_35_27B, mix) as path:
             size = f"{path.stat().st_size / 1e9:.1f} GB"
             table = f"Qwen 3.5 27B's shape, {name} ({size}): tokens per second"
             gc.collect()

@@ -17,6 +17,8 @@ PREDICTED = "predicted"
 FAMILIES = (
     "decoder",
     "qwen35",
+    "moe_models",
+    "moe",
     "sampling",
     "attention",
     "linear_attention",
@@ -31,7 +33,11 @@ PATHS = {"hopper": "Hopper", "portable": "portable", "cpu": "CPU"}
 HEADLINES = (
     "Llama 3",
     "The engine",
-    "Qwen 3.5",
+    "Qwen",
+    "gpt-oss",
+    "Gemma",
+    "Experts that",
+    "A layer",
     "Microseconds to",
     "Microseconds of processor",
     "top-p 0.9 from",

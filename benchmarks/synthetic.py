@@ -1,9 +1,13 @@
 """GGUF files with a real model's shape and types, and random weights."""
 
+import os
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from typing import Any
 
 import gguf
 import torch
@@ -47,6 +51,8 @@ QWEN_35_27B = SimpleNamespace(
     rope_parameters={"rope_theta": 1e7, "partial_rotary_factor": 0.25},
 )
 
+Shape = tuple[int, ...]
+Entry = tuple[str, Type, Shape]
 # A matrix's type, from its name, its layer and the number of layers.
 Mix = Callable[[str, int, int], Type]
 
@@ -65,13 +71,13 @@ def four_types(name: str, layer: int, _layers: int) -> Type:
     return [*[Type.Q5_K] * 3, *[Type.IQ4_XS] * 2, *[Type.Q4_K] * 2, Type.Q6_K][drawn]
 
 
-def _layer(config: SimpleNamespace, index: int) -> dict[str, tuple[int, ...]]:
+def layer_shapes(config: SimpleNamespace, index: int) -> dict[str, Shape]:
     width, hidden, is_hybrid = (
         config.hidden_size,
         config.intermediate_size,
-        config.model_type == "qwen35",
+        config.model_type.startswith("qwen35"),
     )
-    shapes: dict[str, tuple[int, ...]] = {"attn_norm": (width,)}
+    shapes: dict[str, Shape] = {"attn_norm": (width,)}
     if is_hybrid and config.layer_types[index] == "linear_attention":
         heads, dim = config.linear_num_value_heads, config.linear_value_head_dim
         channels = (2 * config.linear_num_key_heads + heads) * dim
@@ -92,11 +98,11 @@ def _layer(config: SimpleNamespace, index: int) -> dict[str, tuple[int, ...]]:
     return shapes | {"ffn_down": (width, hidden)}
 
 
-def _tensors(config: SimpleNamespace, mix: Mix) -> Iterator[tuple[str, Type, tuple[int, ...]]]:
+def _tensors(config: SimpleNamespace, mix: Mix) -> Iterator[Entry]:
     table, layers = (config.vocab_size, config.hidden_size), config.num_hidden_layers
     yield "token_embd.weight", Type.Q4_K, table
     for index in range(layers):
-        for name, shape in _layer(config, index).items():
+        for name, shape in layer_shapes(config, index).items():
             type = mix(name, index, layers) if shape[1:] and name != "ssm_conv1d" else Type.F32
             yield (
                 f"blk.{index}.{name}" + ".weight" * (name not in ("ssm_a", "ssm_dt.bias")),
@@ -107,10 +113,25 @@ def _tensors(config: SimpleNamespace, mix: Mix) -> Iterator[tuple[str, Type, tup
     yield "output.weight", Type.Q6_K, table
 
 
-def _values(name: str, type: Type, shape: tuple[int, ...], norm: float, device: str) -> Tensor:
+def _values(name: str, type: Type, shape: Shape, norm: float, device: str) -> Tensor:
     if len(shape) == 1:
         return torch.full(shape, -norm if name.endswith("ssm_a") else norm)
     return random_weight(type, *shape, device).cpu()
+
+
+def write_entries(
+    writer: Any, entries: list[Entry], values: Callable[[str, Type, Shape], Tensor]
+) -> None:
+    for name, type, shape in entries:
+        block, size = gguf.GGML_QUANT_SIZES[type]
+        count = torch.Size(shape).numel() // block * size
+        writer.add_tensor_info(name, shape, torch.empty(0).numpy().dtype, count, type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for entry in entries:
+        writer.write_tensor_data(values(*entry).numpy())
+    writer.close()
 
 
 def write_model(
@@ -124,13 +145,15 @@ def write_model(
     else:
         writer, norm = start(path, config), 0.125
         add_tokenizer(writer, header_of(llama_3_vocabulary()))
-    for name, type, shape in _tensors(config, mix):
-        values, size = gguf.GGML_QUANT_SIZES[type]
-        count = torch.Size(shape).numel() // values * size
-        writer.add_tensor_info(name, shape, torch.empty(0).numpy().dtype, count, type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_ti_data_to_file()
-    for name, type, shape in _tensors(config, mix):
-        writer.write_tensor_data(_values(name, type, shape, norm, device).numpy())
-    writer.close()
+    write_entries(writer, list(_tensors(config, mix)), lambda *entry: _values(*entry, norm, device))
+
+
+@contextmanager
+def generated(name: str, write: Callable[..., None], *arguments: object) -> Iterator[Path]:
+    """A file for a while. In the folder OPKILN_BENCH_FILES, if that is set, it stays for reuse."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(os.environ.get("OPKILN_BENCH_FILES", folder)) / f"{name}.gguf"
+        if not path.exists():
+            write(partial := path.with_suffix(".part"), *arguments)
+            partial.rename(path)
+        yield path

@@ -42,7 +42,7 @@ def _graph_timer(
     return microseconds_per_call
 
 
-def _cuda_timer(function: Callable[..., object], inputs: list[dict[str, Any]]) -> Timer:
+def cuda_timer(function: Callable[..., object], inputs: list[dict[str, Any]]) -> Timer:
     function(**inputs[0])
     estimate = _graph_timer(function, inputs, 2)()
     every_copy = min(len(inputs), LONGEST_REPLAY_MICROSECONDS / estimate)
@@ -64,11 +64,13 @@ def _cpu_timer(function: Callable[..., object], inputs: list[dict[str, Any]]) ->
 
 def measure(case: Case, device: str) -> dict[str, float]:
     """Returns microseconds per call for each contender."""
-    timer = _cuda_timer if device == "cuda" else _cpu_timer
+    timer = cuda_timer if device == "cuda" else _cpu_timer
     timers = {name: timer(function, case.inputs) for name, function in case.contenders().items()}
-    timers |= case.timers
     # The first calls with large results can take several times as long, in page faults.
-    warm_up = ROUNDS if device == "cpu" else 0
+    return in_turn(timers | case.timers, warm_up=ROUNDS if device == "cpu" else 0)
+
+
+def in_turn(timers: dict[str, Timer], warm_up: int = 0) -> dict[str, float]:
     rounds = [{name: run() for name, run in timers.items()} for _ in range(warm_up + ROUNDS)]
     del rounds[:warm_up]
     return {name: round(statistics.median(r[name] for r in rounds), 2) for name in timers}

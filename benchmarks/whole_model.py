@@ -28,7 +28,7 @@ class Subject:
         return [llm.Request(each, count, 0.8, TOP_K, 0.95, stop=(), **more) for each in prompts]
 
     def reference(self, dtype: torch.dtype = torch.float32) -> Any:
-        return hf.from_gguf(self.path, self.decoder.device, dtype)
+        return hf.from_gguf(self.decoder, dtype=dtype)
 
     @torch.no_grad()
     def check(self, requests: list[Any], replies: list[list[int]], reference: Any = None) -> None:
