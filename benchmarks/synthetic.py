@@ -5,6 +5,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -145,7 +146,7 @@ def write_model(
     else:
         writer, norm = start(path, config), 0.125
         add_tokenizer(writer, header_of(llama_3_vocabulary()))
-    write_entries(writer, list(_tensors(config, mix)), lambda *entry: _values(*entry, norm, device))
+    write_entries(writer, list(_tensors(config, mix)), partial(_values, norm=norm, device=device))
 
 
 @contextmanager
@@ -154,6 +155,6 @@ def generated(name: str, write: Callable[..., None], *arguments: object) -> Iter
     with tempfile.TemporaryDirectory() as folder:
         path = Path(os.environ.get("OPKILN_BENCH_FILES", folder)) / f"{name}.gguf"
         if not path.exists():
-            write(partial := path.with_suffix(".part"), *arguments)
-            partial.rename(path)
+            write(draft := path.with_suffix(".part"), *arguments)
+            draft.rename(path)
         yield path

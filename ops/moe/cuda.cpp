@@ -20,7 +20,7 @@ using kernels::gguf::ExpertWeight;
 
 // The tensors that one call's kernels read. A kernel may read some before the one before it has
 // ended, so any copies are made before the first product.
-class Inputs {
+class KernelInputs {
  public:
   template <class T = void>
   const T* dense(const Tensor& tensor) {
@@ -136,7 +136,7 @@ class SortedPairs {
 void multiply_on_cuda(const Tensor& out, const Tensor& x, const WeightPart& experts,
                       const Tensor& ids) {
   const c10::cuda::CUDAGuard guard(x.device());
-  Inputs inputs;
+  KernelInputs inputs;
   const ExpertParams product = inputs.product(experts, x, ids.numel());
   const SortedPairs pairs(x, inputs.ids(ids), expert_route({&product, 1}, kernels::current_gpu()),
                           product);
@@ -149,7 +149,7 @@ void multiply_on_cuda(const Tensor& out, const Tensor& x, const WeightPart& expe
 void multiply_backward_on_cuda(const Tensor& out, const Tensor& grad, const GgufWeight& experts,
                                const Tensor& ids) {
   const c10::cuda::CUDAGuard guard(grad.device());
-  Inputs inputs;
+  KernelInputs inputs;
   ExpertParams product = inputs.product({experts}, grad, ids.numel());
   product.is_transposed = true;
   const SortedPairs pairs(grad, inputs.ids(ids),
@@ -161,7 +161,8 @@ void multiply_backward_on_cuda(const Tensor& out, const Tensor& grad, const Gguf
 // A layer's products: the gated one, or else gate and up apart; and then down.
 class LayerProducts {
  public:
-  LayerProducts(Inputs& inputs, const Tensor& x, const Routing& routing, const ExpertLayer& layer) {
+  LayerProducts(KernelInputs& inputs, const Tensor& x, const Routing& routing,
+                const ExpertLayer& layer) {
     for (const WeightPart& part : layer.parts)
       all_.push_back(inputs.product(part, x, x.size(0) * routing.top_k));
     const kernels::Gpu gpu = kernels::current_gpu();
@@ -205,7 +206,7 @@ class LayerProducts {
 };
 
 void run_one_token(const Tensor& out, const Tensor& x, const Routing& given,
-                   const ExpertLayer& layer, Inputs& inputs, LayerProducts& products) {
+                   const ExpertLayer& layer, KernelInputs& inputs, LayerProducts& products) {
   ExpertParams& gated = products.first();
   ExpertParams& down = products.down();
   if (given.logits.defined() && kernels::moe::routes_in_registers(down.experts, given.top_k)) {
@@ -230,7 +231,7 @@ void run_one_token(const Tensor& out, const Tensor& x, const Routing& given,
 void run_layer_on_cuda(const Tensor& out, const Tensor& x, const Routing& given,
                        const ExpertLayer& layer) {
   const c10::cuda::CUDAGuard guard(x.device());
-  Inputs inputs;
+  KernelInputs inputs;
   LayerProducts products(inputs, x, given, layer);
   if (products.route == ExpertRoute::kOneToken)
     return run_one_token(out, x, given, layer, inputs, products);

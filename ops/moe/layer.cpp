@@ -98,9 +98,9 @@ Routed route_tokens(const Tensor& x, const Router& router) {
       return kernels::moe::NormWeight{data_of(weight), weight.scalar_type() == at::kFloat};
     };
     const int64_t experts = router.weight.data().size(0);
-    const Routed routed{at::empty(x.sizes(), x.options()),
-                        at::empty({x.size(0), experts}, x.options().dtype(at::kFloat)),
-                        at::empty({x.size(0), 1}, x.options().dtype(at::kFloat))};
+    Routed routed{at::empty(x.sizes(), x.options()),
+                  at::empty({x.size(0), experts}, x.options().dtype(at::kFloat)),
+                  at::empty({x.size(0), 1}, x.options().dtype(at::kFloat))};
     run_on_current_gpu(kernels::moe::RouterParams{
         .dtype = dtype_of(x),
         .x = data_of(x),

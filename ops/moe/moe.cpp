@@ -42,8 +42,8 @@ WeightPart check_weight(Operator op, Named dense, const Tensor& data, int64_t ty
   return part;
 }
 
-at::SymDimVector pairs_of(const Tensor& ids, c10::SymInt width) {
-  return {ids.sym_size(0), ids.sym_size(1), std::move(width)};
+at::SymDimVector pairs_of(const Tensor& ids, const c10::SymInt& width) {
+  return {ids.sym_size(0), ids.sym_size(1), width};
 }
 
 void check_routing(const Tensor& x, const Tensor& ids, const Tensor& weights) {

@@ -118,9 +118,12 @@ def test_gate_and_up_in_one_tensor():
         assert_same(opkiln.gguf_experts(**arguments), apart)
 
 
+# On the portable path, 150 rows take the shared expert to cuBLAS, which racecheck and initcheck
+# cannot follow.
 @pytest.mark.sanitize
-@pytest.mark.racecheck
-@pytest.mark.parametrize("tokens", [1, 3, 13, 27, 150])
+@pytest.mark.parametrize(
+    "tokens", [*(pytest.param(n, marks=pytest.mark.racecheck) for n in (1, 3, 13, 27, 120)), 150]
+)
 def test_a_whole_layer_with_a_shared_expert(tokens):
     make = Make("cpu", torch.bfloat16)
     for hidden, type in ((256, Type.IQ3_XXS), (32, Type.Q8_0)):

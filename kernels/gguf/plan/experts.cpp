@@ -16,7 +16,7 @@ constexpr int kMaxNarrowRows = 6;
 // Tiles of 16 x 256 for each SM in one token's gated product. With more, the grouped GEMV's many
 // warps make up for its three further launches.
 constexpr int kMaxOneTokenTiles = 96;
-constexpr int kMinTmaBytes = 256;  // of a run
+constexpr int kMinTmaRunBytes = 256;
 
 // Of `gpu`'s shared memory, for each of so many blocks on an SM.
 int room_for(int blocks, const Gpu& gpu) {
@@ -63,7 +63,7 @@ ExpertGemvPlan plan_steps(const ExpertParams& p, const Gpu& gpu, int teams, int 
     if (format.codebook_bytes > 0) layout.codebook_offset = plan.stages_offset;
     plan.stages_offset += format.codebook_bytes;
     plan.stage_bytes = max(plan.stage_bytes, layout.runs * layout.pitch);
-    if (i == 0) plan.uses_tma = gpu.tma && run_bytes >= kMinTmaBytes;
+    if (i == 0) plan.uses_tma = gpu.tma && run_bytes >= kMinTmaRunBytes;
   }
   return plan;
 }
