@@ -171,10 +171,12 @@ def write_experts(path: Path, device: str, config: SimpleNamespace) -> None:
     """One tensor at a time, drawn on `device`."""
     is_gemma = config.model_type == "gemma4"
     ends = _BRANCH_ENDS if is_gemma else _BRANCH_ENDS[:3]
-    # Random blocks have large means, which these norms keep from adding up.
+    # Random blocks have large means, which these norms keep from adding up. Otherwise one choice of
+    # expert that rounding turns moves the logits by more than the benchmark's check allows.
     constants = {"ssm_a": -0.125} | {
+        "qwen3moe": {"attn_norm": 2**-1, "ffn_norm": 2**-2},
         "qwen35moe": {"ssm_norm": 2**-5, "post_attention_norm": 2**-3},
-        "gemma4": {"attn_q_norm": 2**-4, "output_norm": 2**-4},
+        "gemma4": {"attn_q_norm": 2**-4, "post_ffw_norm_2": 2**-2, "output_norm": 2**-4},
     }.get(config.model_type, {})
 
     def values(name: str, type: Type, shape: Shape) -> Tensor:
