@@ -1,4 +1,4 @@
-"""A layer of experts, from the router's logits to the weighted sum, beside torch's grouped product."""
+"""A layer of experts, from router logits to the weighted sum, beside torch's grouped product."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
