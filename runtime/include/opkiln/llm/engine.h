@@ -79,8 +79,7 @@ struct EngineOptions {
   bool graphs = true;
   std::function<void(const std::function<void()>&)> around_capture;
 
-  // at::kFloat8_e4m3fn keeps keys and values in 8 bits. By default they have the
-  // model's dtype.
+  // at::kFloat8_e4m3fn keeps keys and values in 8 bits. By default they have the model's dtype.
   std::optional<at::ScalarType> cache_dtype;
 };
 
