@@ -144,7 +144,8 @@ def _gpu_cases() -> Iterator[Case]:
 
     weights = Weights(Type.Q4_K, UP, "cuda")
     yield from (
-        weights.backward(f"gguf_linear_backward, {weights.name}, bfloat16", n) for n in (256, 2048)
+        weights.backward(f"gguf_linear_backward, {weights.name}, bfloat16", n)
+        for n in (16, 256, 512, 2048)
     )
 
 

@@ -11,6 +11,7 @@ set(cpu_sources
   gguf/plan/gemm.cpp
   gguf/plan/gemv.cpp
   gguf/plan/route.cpp
+  gguf/plan/transposed.cpp
   kv_cache/cpu.cpp
   linear_attention/cpu/run.cpp
   matmul/plan.cpp
@@ -48,8 +49,8 @@ set(cuda_sources
   gguf/cuda/dequantize.cu
   gguf/cuda/dequantize_split.cu
   gguf/cuda/experts/plain.cu
-  gguf/cuda/experts/transposed_mma.cu
   gguf/cuda/gemm/split_k_reduce.cu
+  gguf/cuda/transposed/mma.cu
   kv_cache/write.cu
   linear_attention/cuda/run.cpp
   linear_attention/cuda/chunked.cu
@@ -81,7 +82,7 @@ set(cluster_sources
 # Compiled for sm_90a alone.
 set(wgmma_sources
   attention/cuda/prefill/wgmma_sm90.cu
-  gguf/cuda/experts/transposed_sm90.cu
+  gguf/cuda/transposed/wgmma_sm90.cu
   matmul/packing_sm90.cu
   matmul/panels_sm90.cu)
 

@@ -20,6 +20,7 @@ using at::Tensor;
 constexpr Operator kCrossEntropy{"gguf_cross_entropy"};
 // More logits at a time would read the weight less often.
 constexpr int64_t kLogitBytes = int64_t{1} << 28;
+constexpr int64_t kTileRows = 128;  // of a GEMM, which takes as long for part of a tile
 constexpr int64_t kMaxClasses = kLogitBytes / sizeof(double);
 
 GgufWeight check_loss(const Tensor& x, const Tensor& data, int64_t type, const Tensor& labels,
@@ -59,7 +60,9 @@ std::tuple<Tensor, Tensor> losses_and_gradient(const Tensor& x, const Tensor& da
   const int64_t tokens = labels.numel();
   const int64_t columns = x.size(-1);
   const int64_t classes = data.size(0);
-  const int64_t step = std::min(tokens, kLogitBytes / losses.element_size() / classes);
+  const int64_t most = kLogitBytes / losses.element_size() / classes;
+  const int64_t step =
+      tokens <= most || most < kTileRows ? std::min(tokens, most) : most / kTileRows * kTileRows;
   const Tensor rows = x.reshape({tokens, columns});
   const Tensor all_labels = labels.reshape({tokens});
   const Tensor buffer = at::empty({step, classes}, wide);

@@ -6,6 +6,7 @@
 
 #include "kernels/gguf/cpu/grouped.h"
 #include "kernels/gguf/plan/route.h"
+#include "kernels/gguf/plan/transposed.h"
 #include "ops/backend.h"
 #include "ops/elementwise.h"
 #include "ops/gguf/dense.h"
@@ -141,6 +142,29 @@ bool try_fused_norm([[maybe_unused]] const Tensor& out, [[maybe_unused]] const T
 #endif
 }
 
+// Returns false, with nothing done, unless the packed kernel is the quicker.
+bool try_transposed([[maybe_unused]] const Tensor& out, [[maybe_unused]] const Tensor& grad,
+                    [[maybe_unused]] const GgufWeight& weight) {
+#if OPKILN_WITH_CUDA
+  if (!grad.is_cuda() || out.scalar_type() != grad.scalar_type()) return false;
+  const c10::cuda::CUDAGuard guard(grad.device());
+  const GemmParams outline{
+      .weight = weight.for_kernels(), .dtype = dtype_of(grad), .rows = grad.size(0)};
+  if (!suits_transposed(outline, kernels::current_gpu())) return false;
+  const GgufWeight readable = weight.readable();
+  const Tensor rows = aligned_dense(grad);
+  run_on_current_gpu(kernels::gguf::TransposedParams{.weight = readable.for_kernels(),
+                                                     .dtype = outline.dtype,
+                                                     .grad = rows.const_data_ptr(),
+                                                     .rows = static_cast<int>(outline.rows),
+                                                     .out = out.mutable_data_ptr(),
+                                                     .scale = scale_of(readable)});
+  return true;
+#else
+  return false;
+#endif
+}
+
 }  // namespace
 
 void multiply(const Tensor& out, const Tensor& x, const GgufWeight& weight, const Tensor& bias) {
@@ -202,7 +226,7 @@ Tensor multiply_normed(const Tensor& x, const Tensor& norm_weight, double epsilo
 }
 
 void multiply_backward(const Tensor& out, const Tensor& grad, const GgufWeight& weight) {
-  multiply_dense_backward(out, as_computed(grad), weight);
+  if (!try_transposed(out, grad, weight)) multiply_dense_backward(out, as_computed(grad), weight);
 }
 
 }  // namespace opkiln::ops

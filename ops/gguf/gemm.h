@@ -39,7 +39,7 @@ at::Tensor multiply_gated(const at::Tensor& x, const WeightPart& part,
 at::Tensor multiply_normed(const at::Tensor& x, const at::Tensor& norm_weight, double epsilon,
                            const std::vector<WeightPart>& parts, MaybeGate gate);
 
-// out = grad * weight.
+// out = grad * weight, where `out` is dense.
 void multiply_backward(const at::Tensor& out, const at::Tensor& grad, const GgufWeight& weight);
 
 }  // namespace opkiln::ops

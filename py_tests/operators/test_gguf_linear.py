@@ -86,6 +86,42 @@ def test_each_height_of_tile(type, dtype):
         check(type, data, rows, dtype)
 
 
+def check_backward(type, data, rows, dtype):
+    grad = torch.randn(rows, len(data), device=data.device).to(dtype)
+    result = opkiln.gguf_linear_backward(grad, data, type)
+    assert_product(result, grad, values_of(data, type).T)
+    assert_same(opkiln.gguf_linear_backward(grad, data, type), result)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@each_type
+def test_backward_on_each_side_of_each_switch(type, dtype):
+    data = inside_poison(random_weight(type, 1096, 768, "cuda"), 0, 16)
+    for rows in (1, 64, 65, 96, 97, 128, 129, 288, 289, 512, 513):
+        check_backward(type, data, rows, dtype)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("type", "outputs", "columns", "offset"),
+    [
+        pytest.param(Type.Q4_K, 14336, 1024, 0, id="many-splits"),
+        pytest.param(Type.Q6_K, 136, 40960, 0, id="several-waves"),
+        pytest.param(Type.MXFP4, 2880, 2848, 3, id="short-last-tile"),
+        pytest.param(Type.Q8_0, 8, 32, 1, id="odd-address"),
+    ],
+)
+def test_backward_makes_no_dense_weight(type, outputs, columns, offset):
+    data = inside_poison(random_weight(type, outputs, columns, "cuda"), offset, 0)
+    for rows in (3, 200):
+        check_backward(type, data, rows, torch.bfloat16)
+    grad = torch.randn(200, outputs, device="cuda").bfloat16()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        opkiln.gguf_linear_backward(grad, data, type)
+    assert not {"aten::mm", "aten::addmm"} & {event.name for event in profile.events()}
+
+
 @given(st.data())
 def test_any_shape(device, choices):
     type = choices.draw(st.sampled_from(TYPES))

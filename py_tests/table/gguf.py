@@ -255,6 +255,12 @@ def _backward_variants(make):
     yield {"grad_output": make.normal(3, 11), **_weight(make, 11, 64), **_scale(make, 11)}
     yield {"grad_output": make.normal(3, 0), **_weight(make, 0, 64)}
     yield {"grad_output": make.normal(2, 5, 130), **_weight(make, 130, 512, Type.Q4_K)}
+    for rows in (8, 328):  # which CUDA reads packed, the second with K split
+        yield {
+            "grad_output": make.normal(3, rows),
+            **_weight(make, rows, 288),
+            **_scale(make, rows),
+        }
 
 
 def _split(make, *blocks):

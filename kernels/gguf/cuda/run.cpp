@@ -1,9 +1,11 @@
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "kernels/gguf/cuda/built_formats.h"
 #include "kernels/gguf/cuda/experts/launchers.h"
 #include "kernels/gguf/cuda/launchers.h"
+#include "kernels/gguf/cuda/transposed/launchers.h"
 
 namespace opkiln::kernels::gguf {
 namespace {
@@ -67,7 +69,35 @@ void run_grouped_gemm(const ExpertParams& p, const Gpu& gpu, Stream stream) {
   }
 }
 
-ExpertLauncher* launcher_for(const ExpertParams& params, [[maybe_unused]] const Gpu& gpu) {
+void run_grouped_transposed(const ExpertParams& p, const Gpu& /*gpu*/, Stream stream) {
+  const ExpertWeight& weight = p.routed;
+  run_cuda(TransposedParams{.weight = {weight.type, weight.first.data, p.rows, p.columns,
+                                       weight.row_stride},
+                            .dtype = p.dtype,
+                            .grad = p.x,
+                            .rows = p.pairs,
+                            .out = p.out,
+                            .scale = weight.first.scale,
+                            .groups = p.groups,
+                            .experts = p.experts,
+                            .expert_stride = weight.expert_stride},
+           stream);
+}
+
+// A transposed product as the split-K reduction sees it.
+std::pair<GemmParams, GemmPlan> reduction_of(const TransposedParams& p,
+                                             const TransposedPlan& plan) {
+  return {{.weight = {.rows = p.weight.columns},
+           .dtype = p.dtype,
+           .rows = p.rows,
+           .out = p.out,
+           .out_stride = p.weight.columns,
+           .workspace = p.workspace},
+          {.weight_tiles = plan.column_tiles * (kTileK / GemmPlan::kWeightRows),
+           .splits = plan.splits}};
+}
+
+ExpertLauncher* launcher_for(const ExpertParams& params) {
   using enum DType;
   const bool is_half = params.dtype == kFloat16;
   switch (params.route) {
@@ -80,10 +110,7 @@ ExpertLauncher* launcher_for(const ExpertParams& params, [[maybe_unused]] const 
     case ExpertRoute::kGemm:
       return run_grouped_gemm;
     case ExpertRoute::kTransposed:
-#if OPKILN_WITH_WGMMA
-      if (gpu.wgmma) return launch_wgmma_transposed;
-#endif
-      return launch_mma_transposed;
+      return run_grouped_transposed;
     default:
       return launch_plain_experts;
   }
@@ -117,8 +144,25 @@ void run_cuda(const GemmParams& params, Stream stream) {
 void run_cuda(const ExpertParams& params, Stream stream) {
   check_is_built(params.routed.type);
   if (params.shared.is_given()) check_is_built(params.shared.type);
+  launcher_for(params)(params, current_gpu(), stream);
+}
+
+int64_t cuda_workspace_bytes(const TransposedParams& params) {
+  const auto [sums, plan] = reduction_of(params, plan_transposed(params, current_gpu()));
+  return split_k_bytes(sums, plan);
+}
+
+void run_cuda(const TransposedParams& params, Stream stream) {
+  check_is_built(params.weight.type);
   const Gpu gpu = current_gpu();
-  launcher_for(params, gpu)(params, gpu, stream);
+  const TransposedPlan plan = plan_transposed(params, gpu);
+  TransposedLauncher* launch = launch_mma_transposed;
+#if OPKILN_WITH_WGMMA
+  if (gpu.wgmma) launch = launch_wgmma_transposed;
+#endif
+  launch(params, plan, gpu, stream);
+  if (const auto [sums, reduction] = reduction_of(params, plan); plan.splits > 1)
+    launch_split_k_reduce(sums, reduction, gpu, stream);
 }
 
 void run_cuda(const MultiGemvParams& params, Stream stream) {

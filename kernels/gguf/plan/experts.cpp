@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/gguf/plan/route.h"
+#include "kernels/gguf/plan/transposed.h"
 
 namespace opkiln::kernels::gguf {
 namespace {
@@ -152,9 +153,8 @@ ExpertRoute expert_route(std::span<const ExpertParams> products, const Gpu& gpu)
   if (size_of(first.dtype) != 2 || first.pairs == 0 || first.rows == 0 || first.columns == 0)
     return ExpertRoute::kPlain;
   if (first.is_transposed) {
-    const int step = layout_of(first.routed.type).is_quantized() ? 8 : kTileK;
-    return first.rows % 8 == 0 && first.columns % step == 0 ? ExpertRoute::kTransposed
-                                                            : ExpertRoute::kPlain;
+    return can_transpose(first.routed.type, first.rows, first.columns) ? ExpertRoute::kTransposed
+                                                                       : ExpertRoute::kPlain;
   }
   if (!all([](const ExpertParams& p) { return p.columns % 8 == 0; })) return ExpertRoute::kPlain;
   if (!all(allows_gemv) || first.pairs > int64_t{kMaxGemvRows} * first.experts)

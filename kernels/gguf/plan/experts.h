@@ -87,12 +87,6 @@ struct GroupedGemvPlan : ExpertGemvPlan {
   OPKILN_HOST_DEVICE int storing_threads() const { return 32 * (kOtherWarps - producers); }
 };
 
-// For experts/transposed.cuh.
-struct TransposedPlan {
-  static constexpr int kStepRows = 64;  // of the weight
-  static constexpr int x_rows(bool has_wgmma) { return has_wgmma ? 128 : 96; }
-};
-
 // For experts/plain.cu.
 inline constexpr int kPlainGroupRows = 16;
 

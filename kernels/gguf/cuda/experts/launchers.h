@@ -11,8 +11,6 @@ template <DType kDType>
 ExpertLauncher launch_one_token;
 template <DType kDType, int kWide>
 ExpertLauncher launch_grouped_gemv;
-ExpertLauncher launch_mma_transposed;
-ExpertLauncher launch_wgmma_transposed;
 ExpertLauncher launch_plain_experts;
 
 }  // namespace opkiln::kernels::gguf

@@ -1,6 +1,6 @@
-// experts/transposed.cuh on mma.sync. The warps are two by four, with 48 rows and 64 columns each.
+// transposed/mainloop.cuh on mma.sync. The warps are two by four, with 48 rows and 64 columns each.
 
-#include "kernels/gguf/cuda/experts/transposed.cuh"
+#include "kernels/gguf/cuda/transposed/mainloop.cuh"
 
 namespace opkiln::kernels::gguf {
 namespace {
@@ -58,8 +58,9 @@ class TransposedMma {
 
 }  // namespace
 
-void launch_mma_transposed(const ExpertParams& params, const Gpu& gpu, Stream stream) {
-  launch_transposed<TransposedMma>(params, gpu, stream);
+void launch_mma_transposed(const TransposedParams& params, const TransposedPlan& plan,
+                           const Gpu& gpu, Stream stream) {
+  launch_transposed<TransposedMma>(params, plan, gpu, stream);
 }
 
 }  // namespace opkiln::kernels::gguf

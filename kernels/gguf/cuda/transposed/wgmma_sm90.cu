@@ -1,9 +1,9 @@
-// experts/transposed.cuh on wgmma. Each warpgroup has 64 rows, and one step's products run while
+// transposed/mainloop.cuh on wgmma. Each warpgroup has 64 rows, and one step's products run while
 // the warps dequantize the next.
 
 #include "kernels/cuda/ptx/warp.cuh"
 #include "kernels/cuda/ptx/wgmma.cuh"
-#include "kernels/gguf/cuda/experts/transposed.cuh"
+#include "kernels/gguf/cuda/transposed/mainloop.cuh"
 
 namespace opkiln::kernels::gguf {
 namespace {
@@ -51,8 +51,9 @@ class TransposedWgmma {
 
 }  // namespace
 
-void launch_wgmma_transposed(const ExpertParams& params, const Gpu& gpu, Stream stream) {
-  launch_transposed<TransposedWgmma>(params, gpu, stream);
+void launch_wgmma_transposed(const TransposedParams& params, const TransposedPlan& plan,
+                             const Gpu& gpu, Stream stream) {
+  launch_transposed<TransposedWgmma>(params, plan, gpu, stream);
 }
 
 }  // namespace opkiln::kernels::gguf

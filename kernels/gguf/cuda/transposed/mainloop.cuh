@@ -1,9 +1,10 @@
-// The grouped GEMM of the backward pass: rows of a gradient times a packed weight, not transposed.
+// The GEMM of the backward pass, dense or grouped: rows of a gradient times a packed weight.
 //
 // K runs down the weight's rows here, across the direction of its blocks, so the forward GEMM's way
-// through registers does not serve. A block has one group and one K tile of the weight's columns.
-// In each step its warps dequantize 64 rows, eight each, into shared-memory tiles of
-// cuda/swizzle.cuh, which the tensor cores read transposed as the B operand:
+// through registers does not serve. A block has one tile of the gradient's rows, one K tile of the
+// weight's columns and one split of its rows. In each step its warps dequantize 64 rows, eight
+// each, into shared-memory tiles of cuda/swizzle.cuh, which the tensor cores read transposed as the
+// B operand:
 //
 //   | weight: kBuffers x 4 tiles | gradient: kStages tiles | packed rows: kStages | codebook |
 //
@@ -14,9 +15,9 @@
 #include "kernels/cuda/ptx/mbarrier.cuh"
 #include "kernels/cuda/ptx/mma.cuh"
 #include "kernels/cuda/swizzle.cuh"
-#include "kernels/gguf/cuda/experts/launchers.h"
 #include "kernels/gguf/cuda/gemm/a_operand.cuh"
 #include "kernels/gguf/cuda/row_copy.cuh"
+#include "kernels/gguf/cuda/transposed/launchers.h"
 #include "kernels/gguf/cuda/with_format.cuh"
 
 namespace opkiln::kernels::gguf {
@@ -25,14 +26,6 @@ inline constexpr int kStepRows = TransposedPlan::kStepRows;
 inline constexpr int kTransposedThreads = 4 * kStepRows;
 inline constexpr int kWeightTileBytes = kStepRows * cuda::kSmemTileRowBytes;
 inline constexpr int kWeightBufferBytes = kTileK / cuda::kSmemTileColumns * kWeightTileBytes;
-
-// What the kernel needs of a format outside its dequantization.
-struct PackedRows {
-  int k_tile_bytes;
-  int row_bytes;
-  int pitch;  // 0 for an unquantized format, which is read where it is
-  int column_tiles;
-};
 
 // A quad's row of the weight buffer, from its K tile at `packed`.
 template <class Format, class T>
@@ -77,50 +70,61 @@ __device__ __forceinline__ void load_gradient(uint32_t (&a)[4], const uint8_t* t
 
 template <class T, class Mma>
 __global__ void __launch_bounds__(kTransposedThreads, 1)
-    transposed_gemm(const __grid_constant__ ExpertParams p, const PackedRows packed) {
+    transposed_gemm(const __grid_constant__ TransposedParams p, const TransposedPlan plan) {
   constexpr int kGradientBytes = Mma::kXRows * cuda::kSmemTileRowBytes;
   constexpr int kOwnRows =
       Mma::kXRows * 8 / kTransposedThreads;  // of which a thread copies a piece
   extern __shared__ __align__(cuda::kSmemTileAlignment) uint8_t buffers[];
   uint8_t* const gradients = buffers + Mma::kBuffers * kWeightBufferBytes;
   uint8_t* const stages = gradients + Mma::kStages * kGradientBytes;
-  uint8_t* const codebook = stages + Mma::kStages * kStepRows * packed.pitch;
-  with_format(p.routed.type,
+  uint8_t* const codebook = stages + Mma::kStages * kStepRows * plan.pitch;
+  with_format(p.weight.type,
               [&]<class Format>() { copy_codebook<Format>(codebook, kTransposedThreads); });
   cuda::pdl_wait();
   cuda::pdl_trigger();
-  if (blockIdx.x / packed.column_tiles >= p.groups.counts[0]) return;
-  const moe::Group group = p.groups.lists[blockIdx.x / packed.column_tiles];
-  const int k_tile = blockIdx.x % packed.column_tiles;
-  const auto pair_of = [&](int row) -> int64_t {
-    return p.groups.pairs[group.first + min(row, group.rows - 1)];
+  const int k_tile = blockIdx.x % plan.column_tiles;
+  const int x_tile = blockIdx.x / plan.column_tiles % plan.x_tiles;
+  const int split = blockIdx.x / plan.column_tiles / plan.x_tiles;
+  const bool is_grouped = p.groups.lists != nullptr;
+  if (is_grouped && x_tile >= p.groups.counts[0]) return;
+  const moe::Group group =
+      is_grouped ? p.groups.lists[x_tile]
+                 : moe::Group{.first = x_tile * Mma::kXRows,
+                              .rows = min(Mma::kXRows, p.rows - x_tile * Mma::kXRows)};
+  const auto x_row_of = [&](int row) -> int64_t {
+    const int place = group.first + min(row, group.rows - 1);
+    return is_grouped ? p.groups.pairs[place] : place;
   };
+  const Weight& weight = p.weight;
+  const int first_row = split * plan.steps_per_split * kStepRows;
+  const int rows = min<int>(weight.rows - first_row, plan.steps_per_split * kStepRows);
   const T* sources[kOwnRows];
 #pragma unroll
   for (int i = 0; i < kOwnRows; ++i)
-    sources[i] = static_cast<const T*>(p.x) + pair_of(threadIdx.x / 8 + 32 * i) * p.rows;
+    sources[i] = static_cast<const T*>(p.grad) + x_row_of(threadIdx.x / 8 + 32 * i) * weight.rows +
+                 first_row;
 
-  const ExpertWeight& weight = p.routed;
-  const uint8_t* const end = weight.first.data + (p.experts - 1) * weight.expert_stride +
-                             (p.rows - 1) * weight.row_stride + packed.row_bytes;
-  const int bytes = min(packed.k_tile_bytes, packed.row_bytes - k_tile * packed.k_tile_bytes);
+  const uint8_t* const end = weight.data + (p.experts - 1) * p.expert_stride +
+                             (weight.rows - 1) * weight.row_stride + plan.row_bytes;
+  const uint8_t* const corner = weight.data + group.expert * p.expert_stride +
+                                first_row * weight.row_stride + k_tile * plan.k_tile_bytes;
+  const int bytes = min(plan.k_tile_bytes, plan.row_bytes - k_tile * plan.k_tile_bytes);
   const auto row_in = [&](int step) { return step * kStepRows + int(threadIdx.x / 4); };
   const auto source_in = [&](int step) {
-    return weight.first.data + group.expert * weight.expert_stride +
-           min(row_in(step), p.rows - 1) * weight.row_stride + k_tile * packed.k_tile_bytes;
+    return corner + min(row_in(step), rows - 1) * weight.row_stride;
   };
   const auto staged_in = [&](int step) {
-    return stages + (step % Mma::kStages * kStepRows + threadIdx.x / 4) * packed.pitch;
+    return stages + (step % Mma::kStages * kStepRows + threadIdx.x / 4) * plan.pitch;
   };
-  const int steps = ceil_div(p.rows, kStepRows);
+  const int steps = ceil_div(rows, kStepRows);
   const auto load = [&](int step) {
     if (step < steps) {
       const uint8_t* first = source_in(step);
       const int shift = shift_of<1>(first);
-      const int wanted = row_in(step) < p.rows ? bytes : -shift;
-      const int whole = wanted == packed.k_tile_bytes && first + wanted + 16 <= end;
+      const int wanted = row_in(step) < rows ? bytes : -shift;
+      const int whole = wanted == plan.k_tile_bytes && first + wanted + 16 <= end;
 #pragma unroll 1
-      for (int at = threadIdx.x % 4 * 16; at < min(packed.pitch, shift + packed.k_tile_bytes);
+      for (int at = threadIdx.x % 4 * 16; at < min(plan.pitch, shift + plan.k_tile_bytes);
            at += 64) {
         whole ? ptx::cp_async(staged_in(step) + at, first - shift + at, 16)
               : copy_piece<1>(staged_in(step), at, first, wanted, end);
@@ -131,7 +135,7 @@ __global__ void __launch_bounds__(kTransposedThreads, 1)
       for (int i = 0; i < kOwnRows; ++i) {
         const int row = threadIdx.x / 8 + 32 * i;
         ptx::cp_async_zfill(tile + cuda::swizzled(row, threadIdx.x % 8), sources[i] + column,
-                            row >= group.rows || column >= p.rows);
+                            row >= group.rows || column >= rows);
       }
     }
     ptx::cp_async_commit_group();
@@ -144,9 +148,9 @@ __global__ void __launch_bounds__(kTransposedThreads, 1)
   for (int step = 0; step < steps; ++step) {
     uint8_t* buffer = buffers + step % Mma::kBuffers * kWeightBufferBytes;
     const float scale =
-        weight.first.scale == nullptr
+        p.scale == nullptr
             ? 1
-            : weight.first.scale[int64_t{group.expert} * p.rows + min(row_in(step), p.rows - 1)];
+            : p.scale[group.expert * weight.rows + first_row + min(row_in(step), rows - 1)];
     ptx::cp_async_wait_group<Mma::kStages - 2>();
     __syncwarp();
     const uint8_t* source = source_in(step);
@@ -154,7 +158,7 @@ __global__ void __launch_bounds__(kTransposedThreads, 1)
       dequantize_row<Format, T>(
           kIsQuantized<Format> ? staged_in(step) + shift_of<1>(source) : source, codebook, buffer);
     });
-    if (weight.first.scale != nullptr) scale_row<T>(buffer, scale);
+    if (p.scale != nullptr) scale_row<T>(buffer, scale);
     mma.finish();
     __syncthreads();
     if (Mma::kBuffers == 1) load(step + Mma::kStages - 1);
@@ -163,6 +167,16 @@ __global__ void __launch_bounds__(kTransposedThreads, 1)
   }
   mma.finish();
 
+  if (plan.splits > 1) {
+    const int stride = plan.column_tiles * kTileK;
+    float* partial = static_cast<float*>(p.workspace) +
+                     (split * p.rows + group.first) * int64_t{stride} + k_tile * kTileK +
+                     threadIdx.x % 4 * 2;
+    return mma.for_each_pair([&](int row, int piece, float first, float second) {
+      if (row < group.rows)
+        *reinterpret_cast<float2*>(partial + row * stride + 8 * piece) = {first, second};
+    });
+  }
   // The results pass through shared memory, so that a warp stores whole rows.
   __syncthreads();
   constexpr int kOutTileBytes = kGradientBytes;
@@ -172,40 +186,33 @@ __global__ void __launch_bounds__(kTransposedThreads, 1)
   });
   const int warp = threadIdx.x / cuda::kWarpSize;
   const int piece = threadIdx.x % cuda::kWarpSize;
-  const int own_pair = pair_of(warp + 8 * piece);
+  const int own_x_row = x_row_of(warp + 8 * piece);
   __syncthreads();
 #pragma unroll 4
   for (int row = warp; row < group.rows; row += 8) {
-    const int64_t pair = __shfl_sync(cuda::kAllLanes, own_pair, row / 8);
+    const int64_t x_row = __shfl_sync(cuda::kAllLanes, own_x_row, row / 8);
     const int column = k_tile * kTileK + 8 * piece;
-    if (column >= p.columns) continue;
-    *reinterpret_cast<uint4*>(static_cast<T*>(p.out) + pair * p.columns + column) =
+    if (column >= weight.columns) continue;
+    *reinterpret_cast<uint4*>(static_cast<T*>(p.out) + x_row * weight.columns + column) =
         *reinterpret_cast<uint4*>(buffers + piece / 8 * kOutTileBytes + cuda::swizzled(row, piece));
   }
 }
 
 template <template <class> class MmaFor>
-void launch_transposed(const ExpertParams& p, const Gpu& gpu, Stream stream) {
-  const Layout& layout = layout_of(p.routed.type);
-  const int k_tile_bytes = k_tile_bytes_of(layout);
-  const PackedRows packed{
-      .k_tile_bytes = k_tile_bytes,
-      .row_bytes = p.columns / layout.block_values * layout.block_bytes,
-      .pitch = layout.is_quantized() ? pitch_for(k_tile_bytes, layout.alignment) : 0,
-      .column_tiles = ceil_div(p.columns, kTileK)};
+void launch_transposed(const TransposedParams& p, const TransposedPlan& plan, const Gpu& gpu,
+                       Stream stream) {
   cuda::Floats::dispatch_16_bit(p.dtype, [&]<class T>() {
     using Mma = MmaFor<T>;
-    const int stage_bytes = Mma::kXRows * cuda::kSmemTileRowBytes + kStepRows * packed.pitch;
-    cuda::launch(
-        transposed_gemm<T, Mma>,
-        {.action = "gguf_expert_linear_backward",
-         .stream = stream,
-         .blocks = int64_t{packed.column_tiles} * max_groups(p.pairs, p.experts, Mma::kXRows),
-         .threads = kTransposedThreads,
-         .shared_bytes = Mma::kBuffers * kWeightBufferBytes + Mma::kStages * stage_bytes +
-                         layout.codebook_bytes,
-         .pdl = gpu.pdl},
-        p, packed);
+    const int stage_bytes = Mma::kXRows * cuda::kSmemTileRowBytes + kStepRows * plan.pitch;
+    cuda::launch(transposed_gemm<T, Mma>,
+                 {.action = "the backward pass of a packed weight",
+                  .stream = stream,
+                  .blocks = int64_t{plan.column_tiles} * plan.x_tiles * plan.splits,
+                  .threads = kTransposedThreads,
+                  .shared_bytes = Mma::kBuffers * kWeightBufferBytes + Mma::kStages * stage_bytes +
+                                  layout_of(p.weight.type).codebook_bytes,
+                  .pdl = gpu.pdl},
+                 p, plan);
   });
 }
 
