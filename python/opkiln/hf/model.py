@@ -10,7 +10,11 @@ from tqdm import tqdm
 from opkiln.gguf_file import Device, GgufFile
 from opkiln.hf import experts
 from opkiln.hf.config import config_of
-from opkiln.hf.norms import fuse_norms
+from opkiln.hf.delta_net import segment_delta_rule
+from opkiln.hf.layers import fuse_layers
+from opkiln.hf.lora import fuse_future_adapters
+from opkiln.hf.loss import fuse_loss
+from opkiln.hf.rope import fuse_rope
 from opkiln.hf.saving import DenseSaver
 from opkiln.hf.weights import Weights
 from opkiln.llm import Architecture, Decoder
@@ -53,7 +57,11 @@ def from_gguf(
     if model.config.tie_word_embeddings:
         model.lm_head.weight = model.get_input_embeddings().weight
     _make_buffers(model.model, like.device)
-    fuse_norms(model, shape)
+    fuse_layers(model, shape)
+    fuse_rope(model.model)
+    segment_delta_rule(model.model)
+    fuse_future_adapters(model.model)
+    fuse_loss(model)
     model.generation_config = _generation_config(config, file, shape)
     if shape.experts:
         model.config._experts_implementation = experts.IMPLEMENTATION

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Parameter, functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opkiln.gguf import gguf_dequantize, gguf_embedding
+from opkiln.gguf import gguf_dequantize, gguf_embedding, gguf_linear_backward
 
 aten = torch.ops.aten
 _gguf_linear = torch.ops.opkiln.gguf_linear.default  # Generation is bound by the host.
@@ -111,6 +111,29 @@ class GgufTensor(Tensor):
             else [first, (self.up_blocks, self.form.types[1], self.up_scale)]
         )
 
+    def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """x @ self.T + bias, for one matrix."""
+        if self.column_order is not None:
+            x = x.index_select(-1, self.column_order)
+        bias = None if bias is None else bias.to(x.dtype)
+        if self.row_order is None:
+            return _gguf_linear(x, self.blocks, self.form.types[0], bias, self.scale)
+        output = _gguf_linear(x, self.blocks, self.form.types[0], None, self.scale)
+        output = output.index_select(-1, self.row_order)
+        return output if bias is None else output + bias.to(output.dtype)
+
+    def multiply_backward(self, grad: Tensor) -> Tensor:
+        """grad @ self."""
+        if self.row_order is not None:
+            grad = grad.index_select(-1, self.row_order.argsort())
+        result = gguf_linear_backward(grad, self.blocks, self.form.types[0], self.scale)
+        order = self.column_order
+        return result if order is None else result.index_select(-1, order.argsort())
+
+    def lasting_blocks(self) -> Tensor:
+        """A copy, if FSDP has gathered them only for the call."""
+        return self.blocks.clone() if hasattr(self.blocks, "is_gathered") else self.blocks
+
     def dequantize(self) -> Tensor:
         """A dense copy."""
         direct = self.dtype if self.dtype in _FLOATS else torch.float32
@@ -189,6 +212,7 @@ class GgufTensor(Tensor):
     ) -> tuple["GgufTensor", tuple[Tensor, ...]] | None:
         if out is not None:  # It has the same buffers still.
             return None
+        gathered[0].is_gathered = True  # type: ignore[attr-defined]
         return GgufTensor(
             self.form, dtype, self.inner_tensors() | dict(zip(names, gathered, strict=True))
         ), gathered
@@ -316,14 +340,7 @@ def is_frozen_and_packed(weight: Tensor) -> bool:
 def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
     if type(weight) is not GgufTensor or weight.requires_grad or type(input) is GgufTensor:
         return functional.linear(input, weight, bias)
-    if weight.column_order is not None:
-        input = input.index_select(-1, weight.column_order)
-    bias = None if bias is None else bias.to(input.dtype)
-    if weight.row_order is None:
-        return _gguf_linear(input, weight.blocks, weight.form.types[0], bias, weight.scale)
-    output = _gguf_linear(input, weight.blocks, weight.form.types[0], None, weight.scale)
-    output = output.index_select(-1, weight.row_order)
-    return output if bias is None else output + bias.to(output.dtype)
+    return weight.multiply(input, bias)
 
 
 def _embedding(

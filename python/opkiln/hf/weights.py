@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module, Parameter
 
 from opkiln.gguf_file import GgufError, GgufFile
-from opkiln.hf.norms import adds_one_to_norms
+from opkiln.hf.layers import adds_one_to_norms
 from opkiln.hf.saving import keep_bytes_in_state_dict
 from opkiln.hf.tensor import Form, GgufTensor
 from opkiln.llm import Architecture, Decoder
