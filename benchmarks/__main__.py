@@ -20,11 +20,14 @@ from benchmarks import (
     matmul,
     moe,
     moe_models,
+    other_libraries,
     qwen35,
     report,
     sampling,
+    speculation,
     timing,
     training,
+    tuning,
 )
 from benchmarks.provenance import RESULTS, has_gpu, provenance
 from opkiln._info import cuda_path
@@ -44,6 +47,9 @@ OTHERS = {
     "qwen35": qwen35,
     "moe_models": moe_models,
     "moe": moe,
+    "speculation": speculation,
+    "tuning": tuning,
+    "other_libraries": other_libraries,
     "host": host,
     "cliffs": cliffs,
     "growth": growth,

@@ -149,6 +149,29 @@ def write_model(
     write_entries(writer, list(_tensors(config, mix)), partial(_values, norm=norm, device=device))
 
 
+def write_mtp_head(path: Path, device: str, config: SimpleNamespace = QWEN_35_27B) -> None:
+    """A file that has nothing else. Its output matrix has a bias that puts tokens 0 and 1 first."""
+    last, width = config.num_hidden_layers, config.hidden_size
+    longer = {"num_hidden_layers": last + 1, "layer_types": [*config.layer_types, "full_attention"]}
+    config = SimpleNamespace(**vars(config) | longer)
+    writer = start_qwen35(path, config)
+    writer.add_nextn_predict_layers(1)
+    entries = [entry for entry in _tensors(config, q4_k_m) if entry[0].startswith(f"blk.{last}.")]
+    entries.append((f"blk.{last}.nextn.eh_proj.weight", Type.Q8_0, (width, 2 * width)))
+    for name in ("enorm", "hnorm", "shared_head_norm"):
+        entries.append((f"blk.{last}.nextn.{name}.weight", Type.F32, (width,)))
+    output = f"blk.{last}.nextn.shared_head_head"
+    entries.append((f"{output}.weight", Type.Q6_K, (config.vocab_size, width)))
+    entries.append((f"{output}.bias", Type.F32, (config.vocab_size,)))
+
+    def values(name: str, type: Type, shape: Shape) -> Tensor:
+        if name.endswith(".bias"):
+            return (2 - torch.arange(*shape)).clamp(min=0) * 1e3
+        return _values(name, type, shape, 0.12, device)
+
+    write_entries(writer, entries, values)
+
+
 @contextmanager
 def generated(name: str, write: Callable[..., None], *arguments: object) -> Iterator[Path]:
     """A file for a while. In the folder OPKILN_BENCH_FILES, if that is set, it stays for reuse."""

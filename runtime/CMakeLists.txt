@@ -14,8 +14,10 @@ add_runtime_part(opkiln_runtime
   engine/cache.cpp
   engine/channels.cpp
   engine/device.cpp
+  engine/drafter.cpp
   engine/engine.cpp
   engine/inputs.cpp
+  engine/ngrams.cpp
   engine/pages.cpp
   engine/pool.cpp
   engine/recurrence.cpp
@@ -23,6 +25,7 @@ add_runtime_part(opkiln_runtime
   engine/sampler.cpp
   engine/scheduler.cpp
   engine/sequence.cpp
+  engine/speculation.cpp
   engine/states.cpp
   engine/text.cpp
   engine/windows.cpp
@@ -37,8 +40,10 @@ add_runtime_part(opkiln_runtime
   layers/linear.cpp
   layers/mlp.cpp
   layers/moe.cpp
+  layers/mtp.cpp
   layers/rope.cpp
   layers/transformer.cpp
+  models/drafters.cpp
   models/gemma3.cpp
   models/gemma4.cpp
   models/gpt_oss.cpp

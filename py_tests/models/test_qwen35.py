@@ -55,7 +55,7 @@ def test_an_adapter_of_peft_has_its_heads_reordered(model, decoder):
     assert result.prompt_logprobs == pytest.approx(scores.tolist(), abs=1e-3)
 
 
-def test_an_mtp_block_is_left_unread(model, path):
+def test_a_file_runs_with_part_of_an_mtp_block(model, path):
     file = GgufFile(path)
     block = {
         name.replace("blk.1.", "blk.4."): file.packed(name) for name in file if "blk.1." in name

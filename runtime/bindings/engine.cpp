@@ -60,6 +60,23 @@ int64_t add_request(const Handle<PythonEngine>& self, Integers prompt, const Int
   return self->value.engine.add(std::move(request));
 }
 
+// `source` is a llm::DraftSource, unless there is a `drafter`.
+Handle<PythonEngine> make_engine(const Handle<llm::Model>& model, std::optional<int64_t> memory,
+                                 int64_t chunk, int64_t max_batch,
+                                 const std::optional<at::Tensor>& like_cache, int64_t source,
+                                 const std::optional<Handle<llm::Model>>& drafter,
+                                 std::optional<int64_t> draft_tokens) {
+  llm::EngineOptions options{.memory = memory,
+                             .chunk = chunk,
+                             .max_batch = max_batch,
+                             .around_capture = with_interpreter_lock,
+                             .draft = static_cast<llm::DraftSource>(source),
+                             .draft_tokens = draft_tokens};
+  if (like_cache) options.cache_dtype = like_cache->scalar_type();
+  if (drafter) options.draft = (*drafter)->value;
+  return reading([&] { return bound(PythonEngine{llm::Engine(model->value, options)}); });
+}
+
 // As the fields of Python's Output.
 IValue tuple_of(const llm::Output& output) {
   constexpr std::array kFinishes{"", "stop", "length", "error"};
@@ -93,14 +110,20 @@ IValue run_step(const Handle<PythonEngine>& self, int64_t arrived) {
 }
 
 void bind_model(torch::Library& library) {
-  library.class_<Bound<llm::Model>>("Model").def_static(
-      "of", [](const Handle<SharedNetwork>& network, std::vector<at::Tensor> weights,
-               const at::Tensor& like, const Handle<SharedVocabulary>& vocabulary) {
-        TORCH_CHECK(weights.size() == network->value->recipes.size(), "weights are missing");
-        // Graphs hold addresses, which an assignment to a module's `weight.data` must not change.
-        for (at::Tensor& weight : weights) weight = weight.detach();
-        return bound(llm::Model(
-            {network->value, std::move(weights), like.scalar_type(), vocabulary->value}));
+  library.class_<Bound<llm::Model>>("Model")
+      .def_static(
+          "of",
+          [](const Handle<SharedNetwork>& network, std::vector<at::Tensor> weights,
+             const at::Tensor& like, const Handle<SharedVocabulary>& vocabulary, std::string path) {
+            TORCH_CHECK(weights.size() == network->value->recipes.size(), "weights are missing");
+            // Graphs hold addresses, which an assignment to a module's `weight.data` must not
+            // change.
+            for (at::Tensor& weight : weights) weight = weight.detach();
+            return bound(llm::Model({network->value, std::move(weights), like.scalar_type(),
+                                     vocabulary->value, std::move(path)}));
+          })
+      .def("load_draft", [](const Handle<llm::Model>& model, const std::string& path) {
+        return reading([&] { return bound(model->value.load_draft(path)); });
       });
   library.class_<Bound<llm::Adapter>>("Adapter")
       .def_static("load",
@@ -122,18 +145,7 @@ void bind_engine(torch::Library& library) {
   bind_model(library);
   using Self = const Handle<PythonEngine>&;
   library.class_<Bound<PythonEngine>>("Engine")
-      .def_static(
-          "of",
-          [](const Handle<llm::Model>& model, std::optional<int64_t> memory, int64_t chunk,
-             int64_t max_batch, const std::optional<at::Tensor>& like_cache) {
-            return bound(PythonEngine{llm::Engine(
-                model->value, {.memory = memory,
-                               .chunk = chunk,
-                               .max_batch = max_batch,
-                               .around_capture = with_interpreter_lock,
-                               .cache_dtype = like_cache ? std::optional(like_cache->scalar_type())
-                                                         : std::nullopt})});
-          })
+      .def_static("of", &make_engine)
       .def("add", &add_request)
       .def("step", &run_step)
       .def("cancel", [](Self self, int64_t request) { return self->value.engine.cancel(request); })
@@ -145,9 +157,10 @@ void bind_engine(torch::Library& library) {
       .def("release_memory", [](Self self) { self->value.engine.release_memory(); })
       .def("stats", [](Self self) {
         const llm::EngineStats stats = self->value.engine.stats();
-        return std::vector{stats.running,         stats.waiting,       stats.pages,
-                           stats.used_pages,      stats.cache_bytes,   stats.graphs,
-                           stats.computed_tokens, stats.reused_tokens, stats.preemptions};
+        return std::vector{stats.running,         stats.waiting,        stats.pages,
+                           stats.used_pages,      stats.cache_bytes,    stats.graphs,
+                           stats.computed_tokens, stats.reused_tokens,  stats.preemptions,
+                           stats.drafted_tokens,  stats.accepted_tokens};
       });
 }
 

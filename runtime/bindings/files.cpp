@@ -204,9 +204,10 @@ void bind_network(torch::Library& library) {
       .def("cache_bytes",
            [](Self self, int64_t tokens, const at::Tensor& like, const at::Tensor& like_cache) {
              const llm::EngineOptions options{.cache_dtype = like_cache.scalar_type()};
-             const Cache cache(*self->value, like.options(), options);
+             const Cache cache(*self->value, self->value->mtp_head.get(), like.options(), options);
              return cache.bytes_of(cache.size_for(tokens));
            })
+      .def("has_mtp_head", [](Self self) { return self->value->mtp_head != nullptr; })
       .def("state_shapes", [](Self self) { return self->value->state_shapes; })
       .def("names_and_types",
            [](Self self) {

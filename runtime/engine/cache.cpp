@@ -4,6 +4,7 @@
 
 #include "runtime/engine/device.h"
 #include "runtime/engine/windows.h"
+#include "runtime/layers/mtp.h"
 
 namespace opkiln::runtime {
 namespace {
@@ -12,8 +13,8 @@ constexpr int64_t kLeastPages = 64;
 // The default budget leaves this for a step's activations, its logits and the graphs.
 constexpr int64_t kSpareBytes = int64_t{1} << 30;
 
-Pool pool_of_pages(const Network& network, bool is_windowed, at::TensorOptions like,
-                   const llm::EngineOptions& options) {
+Pool pool_of_pages(const Network& network, const Network* drafter, bool is_windowed,
+                   at::TensorOptions like, const llm::EngineOptions& options) {
   const at::ScalarType own = like.dtype().toScalarType();
   const at::ScalarType dtype = options.cache_dtype.value_or(own);
   TORCH_CHECK_VALUE(dtype == own || dtype == at::kFloat8_e4m3fn,
@@ -24,7 +25,17 @@ Pool pool_of_pages(const Network& network, bool is_windowed, at::TensorOptions l
     if (cache.is_windowed == is_windowed)
       shapes.push_back({llm::kPageSize, cache.kv_heads, cache.head_dim});
   }
+  if (drafter != nullptr && !is_windowed) {
+    for (const CacheShape& cache : drafter->caches)
+      shapes.push_back({llm::kPageSize, cache.kv_heads, cache.head_dim});
+  }
   return {shapes, 2, like.dtype(dtype)};
+}
+
+std::vector<Shape> shapes_of_states(const Network& network, const Network* drafter) {
+  std::vector<Shape> shapes = network.state_shapes;
+  if (dynamic_cast<const MtpHead*>(drafter) != nullptr) shapes.push_back(drafter->state_shapes[0]);
+  return shapes;
 }
 
 // torch keeps the memory of each smaller size, so the steps are few and large.
@@ -34,13 +45,14 @@ int64_t ample_size(int64_t now, int64_t wanted, int64_t least) {
 
 }  // namespace
 
-Cache::Cache(const Network& network, at::TensorOptions like, const llm::EngineOptions& options)
+Cache::Cache(const Network& network, const Network* drafter, at::TensorOptions like,
+             const llm::EngineOptions& options)
     : network_(network),
       options_(options),
       device_(like.device()),
-      pages_(pool_of_pages(network, /*is_windowed=*/false, like, options)),
-      states_(network.state_shapes, 1, like.dtype(at::kFloat)),
-      windows_(pool_of_pages(network, /*is_windowed=*/true, like, options)) {}
+      pages_(pool_of_pages(network, drafter, /*is_windowed=*/false, like, options)),
+      states_(shapes_of_states(network, drafter), 1, like.dtype(at::kFloat)),
+      windows_(pool_of_pages(network, drafter, /*is_windowed=*/true, like, options)) {}
 
 CacheSize Cache::size_for(int64_t tokens) const {
   const int64_t pages = pages_for(tokens);
@@ -155,6 +167,7 @@ void Cache::list_tensors() {
     keys_and_values_.insert(keys_and_values_.end(), pair, pair + 2);
     pair += 2;
   }
+  draft_keys_and_values_ = {next[0], pages_.tensors().end()};
 }
 
 void Cache::release() {

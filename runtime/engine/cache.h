@@ -26,8 +26,10 @@ struct CacheDemand {
 
 class Cache {
  public:
-  // For activations `like` those. The network and the options must outlive it.
-  Cache(const Network& network, at::TensorOptions like, const llm::EngineOptions& options);
+  // For activations `like` those. The networks and the options must outlive it. A `drafter` has its
+  // keys in the global pages, and if it is an MTP head its state in the model's slots.
+  Cache(const Network& network, const Network* drafter, at::TensorOptions like,
+        const llm::EngineOptions& options);
 
   CacheSize size() const { return {pages_.size(), states_.size(), windows_.size()}; }
   int64_t bytes_of(CacheSize size) const {
@@ -45,6 +47,9 @@ class Cache {
   int64_t window() const { return network_.config.window.value_or(0); }
   at::TensorList keys_and_values() const { return keys_and_values_; }
   at::TensorList states() const { return states_.tensors(); }
+  // The drafter's.
+  at::TensorList draft_keys_and_values() const { return draft_keys_and_values_; }
+  at::TensorList head_states() const { return states().slice(network_.state_shapes.size()); }
 
   // The size to grow to. It is the present one if the budget allows no gain that is worth a copy.
   CacheSize next_size(const CacheDemand& demand) const;
@@ -67,6 +72,7 @@ class Cache {
   Pool states_;
   Pool windows_;
   std::vector<at::Tensor> keys_and_values_;  // of both pools of pages, in the network's order
+  at::TensorList draft_keys_and_values_;
 };
 
 }  // namespace opkiln::runtime

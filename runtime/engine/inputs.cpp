@@ -22,13 +22,15 @@ int64_t width_class(int64_t pages) { return std::bit_ceil<uint64_t>(std::max<int
 
 }  // namespace
 
-StepInputs::StepInputs(const std::vector<Work>& works, bool pads_decode) {
+StepInputs::StepInputs(const std::vector<Work>& works, bool pads_decode, bool is_of_drafter)
+    : shape{.is_of_drafter = is_of_drafter} {
   measure(works, pads_decode);
   if (works[0].slot != kNoSlot) write_states(works);
   write_pages(works, /*of_windows=*/false, slots_, table_);
-  if (!works[0].sequence->window.pages.empty())
+  if (!is_of_drafter && !works[0].sequence->window.pages.empty())
     write_pages(works, /*of_windows=*/true, window_slots_, window_table_);
   write_network(works);
+  write_drawn(works);
   write_sampler(works);
 }
 
@@ -39,15 +41,23 @@ void StepInputs::measure(const std::vector<Work>& works, bool pads_decode) {
     shape.tokens += work.count;
     shape.max_queries = std::max(shape.max_queries, work.count);
     shape.table_width = std::max(shape.table_width, pages_for(work.start + work.count));
+    is_decode &= work.is_decode || work.count == 1;
+    if (shape.is_of_drafter) continue;
     const std::optional<llm::Adapter>& adapter = work.sequence->request->adapter;
     if (adapter) by_serial.try_emplace(adapter->parts()->serial, adapter->parts());
     has_plain |= !adapter;
     shape.has_long_rope |= work.sequence->needs_long_rope();
   }
   shape.sequences = std::ssize(works);
-  if (pads_decode && shape.max_queries == 1) {
-    shape.tokens = shape.sequences = batch_class(shape.sequences);
+  if (pads_decode && is_decode) {
     shape.table_width = width_class(shape.table_width);
+    if (shape.max_queries == 1 && !shape.is_of_drafter) {
+      shape.tokens = shape.sequences = batch_class(shape.sequences);
+    } else if (shape.is_ragged()) {
+      shape.tokens = batch_class(shape.tokens);
+      shape.max_queries = kMaxDecodeTokens;
+      if (!shape.is_ragged()) ++shape.tokens;
+    }
   }
   for (const auto& [serial, adapter] : by_serial) {
     shape.adapters.push_back(serial);
@@ -98,31 +108,51 @@ void StepInputs::write_network(const std::vector<Work>& works) {
   adapter_ids_ = reserve(shape.has_adapter_ids ? shape.tokens : 0, -1);
   lengths_ = reserve(shape.sequences);
   cu_seqlens_ = reserve(shape.is_ragged() ? shape.sequences + 1 : 0);
-  drawn_rows_ = reserve(
-      std::ranges::count_if(works, [](const Work& work) { return work.sequence->drawn_row >= 0; }));
 
   int64_t token = 0;
   for (int64_t row = 0; row < std::ssize(works); ++row) {
     const Work& work = works[row];
     const Sequence& sequence = *work.sequence;
     const int64_t end = work.start + work.count;
-    if (sequence.drawn_row >= 0) words_[drawn_rows_.start + row] = sequence.drawn_row;
     if (shape.has_adapter_ids && sequence.adapter() != nullptr) {
       const auto place = std::ranges::find(shape.adapters, sequence.adapter()->serial);
       std::fill_n(&words_[adapter_ids_.start + token], work.count, place - shape.adapters.begin());
     }
     for (int64_t position = work.start; position < end; ++position, ++token) {
-      if (sequence.drawn_row < 0) words_[tokens_.start + token] = sequence.tokens[position];
+      if (const int64_t draft = position - std::ssize(sequence.tokens);
+          draft < std::ssize(work.draft_tokens))
+        words_[tokens_.start + token] =
+            draft < 0 ? sequence.tokens[position] : work.draft_tokens[draft];
       words_[positions_.start + token] = position;
-      if (sequence.needs_long_rope()) words_[long_positions_.start + token] = position;
+      if (shape.has_long_rope && sequence.needs_long_rope())
+        words_[long_positions_.start + token] = position;
     }
     words_[lengths_.start + row] = end;
     if (shape.is_ragged()) words_[cu_seqlens_.start + row + 1] = token;
   }
 }
 
+// After the network's inputs, whose places must follow from the shape alone.
+void StepInputs::write_drawn(const std::vector<Work>& works) {
+  drawn_rows_.start = words();
+  for (const Work& work : works) {
+    if (work.drawn_row >= 0) words_.push_back(work.drawn_row);
+  }
+  drawn_rows_.size = words() - drawn_rows_.start;
+  draft_places_.start = words();
+  for (int64_t draft = std::ssize(works[0].draft_tokens); draft < works[0].drafts; ++draft) {
+    int64_t end = 0;
+    for (const Work& work : works) {
+      end += work.count;
+      if (draft < work.drafts) words_.push_back(end - work.drafts + draft);
+    }
+  }
+  draft_places_.size = words() - draft_places_.start;
+}
+
 void StepInputs::write_sampler(const std::vector<Work>& works) {
-  const int64_t count = std::ranges::count_if(works, &Work::draws);
+  int64_t count = 0;
+  for (const Work& work : works) count += work.draws ? 1 + work.drafts : 0;
   for (Span* span : {&last_tokens_, &seeds_, &offsets_, &top_k_, &temperature_, &top_p_, &min_p_})
     *span = reserve(count);
   int64_t row = 0;
@@ -135,21 +165,23 @@ void StepInputs::write_sampler(const std::vector<Work>& works) {
     end += work.count;
     if (!work.draws) continue;
     const llm::Request& request = *work.sequence->request;
-    words_[last_tokens_.start + row] = end - 1;
-    // A draw depends on the seed and the position alone, so a recomputed request repeats it.
-    words_[seeds_.start + row] = work.sequence->seed;
-    words_[offsets_.start + row] = work.start + work.count - 1;
-    words_[top_k_.start + row] = request.top_k;
-    write_float(temperature_, request.temperature);
-    write_float(top_p_, request.top_p);
-    write_float(min_p_, request.min_p);
-    ++row;
+    for (int64_t back = 1 + work.drafts; back > 0; --back, ++row) {
+      words_[last_tokens_.start + row] = end - back;
+      // A draw depends on the seed and the position alone, so a recomputed request repeats it.
+      words_[seeds_.start + row] = work.sequence->seed;
+      words_[offsets_.start + row] = work.start + work.count - back;
+      words_[top_k_.start + row] = request.top_k;
+      write_float(temperature_, request.temperature);
+      write_float(top_p_, request.top_p);
+      write_float(min_p_, request.min_p);
+    }
   }
 }
 
 void StepInputs::send(const at::Tensor& buffer, const at::Tensor& drawn) {
   buffer_ = buffer.narrow(0, 0, words());
   upload(buffer_, words_.data());
+  if (draft_places_.size > 0) tokens().index_copy_(0, view(draft_places_), drawn);
   if (drawn_rows_.size == 0) return;
   at::Tensor first = view({tokens_.start, drawn_rows_.size});
   at::index_select_out(first, drawn, 0, view(drawn_rows_));

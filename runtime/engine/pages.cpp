@@ -27,6 +27,7 @@ PageList PageManager::match(std::span<const int64_t> tokens, uint64_t variant) {
     if (found == index_.end()) break;
     Page& page = pages_[found->second];
     if (page.users++ == 0) idle_.erase(page.place);
+    if (page.is_drafted && list.drafted == list.published()) ++list.drafted;
     list.pages.push_back(found->second);
     list.serials.push_back(page.serial);
   }
@@ -41,7 +42,7 @@ void PageManager::extend(PageList& list, int64_t count) {
       index_.erase(oldest.key);
       oldest.serial = 0;
     }
-    pages_[list.pages.emplace_back(empty_.back())].users = 1;
+    pages_[list.pages.emplace_back(empty_.back())] = {.users = 1};
     empty_.pop_back();
   }
 }
@@ -61,6 +62,11 @@ void PageManager::publish(PageList& list, std::span<const int64_t> tokens) {
   }
 }
 
+void PageManager::mark_drafted(PageList& list, int64_t tokens) {
+  for (; list.drafted < std::min(tokens / kPageSize, list.published()); ++list.drafted)
+    pages_[list.pages[list.drafted]].is_drafted = true;
+}
+
 void PageManager::shorten(PageList& list, int64_t count) {
   // From the end, since a page is of no use without those before it.
   for (; std::ssize(list.pages) > count; list.pages.pop_back()) {
@@ -74,6 +80,7 @@ void PageManager::shorten(PageList& list, int64_t count) {
     }
   }
   list.serials.resize(std::min(count, list.published()));
+  list.drafted = std::min(count, list.drafted);
 }
 
 void PageManager::forget() {

@@ -22,6 +22,7 @@ inline int64_t pages_for(int64_t tokens) { return (tokens + kPageSize - 1) / kPa
 struct PageList {
   std::vector<int> pages;
   std::vector<uint64_t> serials;  // of those that are in the index
+  int64_t drafted = 0;            // how many have a draft model's keys too
   uint64_t root = 0;
   uint64_t variant = 0;  // whatever else the keys depend on
 
@@ -41,6 +42,8 @@ class PageManager {
   void extend(PageList& list, int64_t count);
   // `tokens` are those that the pages hold, or will hold before any later launch reads them.
   void publish(PageList& list, std::span<const int64_t> tokens);
+  // A draft model has read so many tokens.
+  void mark_drafted(PageList& list, int64_t tokens);
   void shorten(PageList& list, int64_t count);
   void release(PageList& list) { shorten(list, 0); }
   // Nothing that pages hold now is found again.
@@ -59,6 +62,7 @@ class PageManager {
   };
   struct Page {
     int users = 0;
+    bool is_drafted = false;
     uint64_t serial = 0;  // 0 if it is not in the index
     Key key{};
     std::list<int>::iterator place;  // among the idle ones

@@ -8,6 +8,8 @@ namespace {
 constexpr int64_t kUnsettledTokens = 8;
 // A snapshot where two prompts part costs one step, and has to save more than that.
 constexpr int64_t kLeastSavedTokens = 2 * kPageSize;
+// Steps with drafts seldom start at the end of a page. So far past a snapshot, they stop at one.
+constexpr int64_t kMaxSnapshotLag = 4 * kPageSize;
 
 int64_t whole_pages(int64_t tokens) { return std::max<int64_t>(tokens, 0) / kPageSize * kPageSize; }
 
@@ -28,6 +30,7 @@ bool Recurrence::find_start(Sequence& sequence, int64_t common, PageManager& pag
   const int64_t end = whole_pages(sequence.length() - kUnsettledTokens);
   const int64_t fork = std::min(whole_pages(std::max(known, common)), end);
   sequence.state = {.initial_slot = slot,
+                    .snapshot = end,
                     .fork = fork - kept * kPageSize >= kLeastSavedTokens ? fork : 0,
                     .prompt_end = end,
                     .admitted = states_.step()};
@@ -39,7 +42,40 @@ bool Recurrence::take_slot(Sequence& sequence) {
   return sequence.state.slot != kNoSlot;
 }
 
-void Recurrence::assign(Work& work, bool is_decode) {
+int64_t Recurrence::take_spare(Sequence& sequence, int64_t wanted) {
+  RecurrentState& state = sequence.state;
+  if (state.spare != kNoSlot) states_.release(std::exchange(state.spare, kNoSlot));
+  if (sequence.computed - state.snapshot >= kMaxSnapshotLag)
+    wanted = std::min(wanted, whole_pages(sequence.computed) + kPageSize - sequence.length());
+  if (wanted > 0) state.spare = states_.take(states_.step());
+  return state.spare == kNoSlot ? 0 : wanted;
+}
+
+// A reply moves its snapshot along. It displaces none that may be of a sequence beside it.
+int Recurrence::take_for_reply(const RecurrentState& state) {
+  const int slot = states_.take_snapshot(state.reply_serial);
+  return slot == kNoSlot ? states_.take(state.admitted) : slot;
+}
+
+void Recurrence::assign_with_drafts(Work& work) {
+  RecurrentState& state = work.sequence->state;
+  work.initial_slot = state.initial_slot;
+  // At the end of a page, the slot that it starts from stays behind as a snapshot.
+  if (work.start % kPageSize == 0 && work.start > state.snapshot) {
+    state.snapshot = work.start;
+    if (const int slot = take_for_reply(state); slot != kNoSlot) {
+      state.unpublished = {std::exchange(state.slot, slot), work.start / kPageSize, true};
+      states_.mark_read(state.unpublished.slot);
+    }
+  }
+  work.slot = state.spare;
+  work.checkpoint_slot = state.initial_slot = state.slot;
+  work.checkpoint = work.count - work.drafts;
+}
+
+void Recurrence::assign(Work& work) {
+  if (work.drafts > 0) return assign_with_drafts(work);
+  const bool is_decode = work.is_decode;
   RecurrentState& state = work.sequence->state;
   work.slot = state.slot;
   work.initial_slot = std::exchange(state.initial_slot, state.slot);
@@ -49,9 +85,8 @@ void Recurrence::assign(Work& work, bool is_decode) {
                                                   : state.prompt_end;
   if (place <= work.start || place > end) return;
 
-  // A reply moves its snapshot along. It displaces none that may be of a sequence beside it.
-  int slot = is_decode ? states_.take_snapshot(state.reply_serial) : kNoSlot;
-  if (slot == kNoSlot) slot = states_.take(is_decode ? state.admitted : states_.step());
+  if (is_decode) state.snapshot = place;
+  const int slot = is_decode ? take_for_reply(state) : states_.take(states_.step());
   if (slot == kNoSlot) return;
   work.checkpoint_slot = slot;
   work.checkpoint = place - work.start;
@@ -70,7 +105,8 @@ void Recurrence::publish(Sequence& sequence) {
 }
 
 void Recurrence::release(Sequence& sequence) {
-  for (const int slot : {sequence.state.slot, sequence.state.unpublished.slot}) {
+  for (const int slot :
+       {sequence.state.slot, sequence.state.spare, sequence.state.unpublished.slot}) {
     if (slot != kNoSlot) states_.release(slot);
   }
   sequence.state = {};

@@ -4,6 +4,9 @@
 
 #include <bit>
 
+#include "runtime/engine/speculation.h"
+#include "runtime/models/drafters.h"
+
 namespace opkiln::runtime {
 namespace {
 
@@ -15,10 +18,15 @@ constexpr int kStepsBeforeRetry = 64;
 
 }  // namespace
 
-Runner::Runner(const llm::Model& model, const llm::EngineOptions& options)
+Runner::Runner(const llm::Model& model, const std::optional<llm::Model>& drafter,
+               const llm::EngineOptions& options)
     : model_(model),
+      drafter_(drafter),
       options_(options),
-      cache_(*model.parts().network, at::dtype(model.dtype()).device(model.device()), options),
+      cache_(*model.parts().network, drafter ? drafter->parts().network.get() : nullptr,
+             at::dtype(model.dtype()).device(model.device()), options),
+      draft_states_(drafter ? drafter->parts().network->state_shapes : std::vector<Shape>(), 1,
+                    at::dtype(at::kFloat).device(model.device())),
       last_event_(model.device().type()) {}
 
 Runner::~Runner() {
@@ -44,9 +52,23 @@ at::Tensor Runner::new_buffer(int64_t words) const {
 }
 
 Step Runner::launch(std::vector<Work> works, const at::Tensor& drawn) {
+  return launch(std::move(works), drawn, /*is_of_drafter=*/false);
+}
+
+Step Runner::launch_drafter(std::vector<Work> works, const at::Tensor& drawn,
+                            const at::Tensor& states) {
+  if (states.defined()) {
+    if (!previous_states_.defined())
+      previous_states_ = states.new_empty({kMaxDraftingSequences, states.size(1)});
+    previous_states_.narrow(0, 0, states.size(0)).copy_(states);
+  }
+  return launch(std::move(works), drawn, /*is_of_drafter=*/true);
+}
+
+Step Runner::launch(std::vector<Work> works, const at::Tensor& drawn, bool is_of_drafter) {
   const bool has_graphs = options_.graphs && model_.device().is_cuda();
-  StepInputs inputs(works, /*pads_decode=*/has_graphs);
-  if (!has_graphs || inputs.shape.max_queries > 1) {
+  StepInputs inputs(works, /*pads_decode=*/has_graphs, is_of_drafter);
+  if (!has_graphs || !inputs.is_decode) {
     inputs.send(new_buffer(inputs.words()), drawn);
     at::Tensor states = run(inputs);
     return {std::move(works), std::move(inputs), std::move(states)};
@@ -63,9 +85,21 @@ Step Runner::launch(std::vector<Work> works, const at::Tensor& drawn) {
 }
 
 at::Tensor Runner::run(const StepInputs& inputs) const {
+  const MtpHead* head = drafter_ ? as_mtp_head(*drafter_) : nullptr;
+  const auto draft_pass = [&] {
+    return Pass{drafter_->parts().weights, model_.dtype(), cache_.draft_keys_and_values(),
+                head != nullptr ? cache_.head_states() : draft_states_.tensors(), inputs.batch()};
+  };
+  if (inputs.shape.is_of_drafter) {
+    Pass pass = draft_pass();
+    if (head != nullptr) pass.previous_states = previous_states_.narrow(0, 0, inputs.shape.tokens);
+    return drafter_->parts().network->states(pass, inputs.tokens());
+  }
   const Pass pass{model_.parts().weights, model_.dtype(), cache_.keys_and_values(),
                   cache_.states(),        inputs.batch(), inputs.lora(std::identity())};
-  return model_.parts().network->states(pass, inputs.tokens());
+  at::Tensor states = model_.parts().network->states(pass, inputs.tokens());
+  if (head != nullptr) head->follow(draft_pass(), inputs.tokens(), states);
+  return states;
 }
 
 // The first step of a shape is not captured, which would delay a request's first token. The second
@@ -114,8 +148,18 @@ void Runner::grow_cache(const CacheDemand& demand) {
   cache_.grow(size);
 }
 
+void Runner::grow_draft_states(int64_t slots) {
+  if (slots <= draft_states_.size()) return;
+  mark_stream();
+  drop_graphs();
+  draft_states_.grow(std::bit_ceil<uint64_t>(slots));
+  TORCH_CHECK_WITH(OutOfMemoryError, slots <= draft_states_.size(),
+                   "no memory is left for the draft model's states");
+}
+
 void Runner::release_cache() {
   drop_graphs();
+  draft_states_.release();
   cache_.release();
 }
 

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include "runtime/engine/speculation.h"
+
 namespace opkiln::runtime {
 namespace {
 
@@ -23,13 +25,10 @@ int64_t common_start(const Sequence& first, const Sequence& second) {
   return std::ranges::mismatch(first.tokens, second.tokens).in1 - first.tokens.begin();
 }
 
-bool is_decoding(const Sequence& sequence) {
-  return sequence.length() - sequence.computed == 1 && sequence.generated() > 0;
-}
-
 // Of its next work, if prompts may take `budget` more in this step.
 int64_t next_count(const Sequence& sequence, int64_t budget) {
-  return is_decoding(sequence) ? 1 : std::min(sequence.length() - sequence.computed, budget);
+  const int64_t left = sequence.length() - sequence.computed;
+  return sequence.is_decoding() ? left : std::min(left, budget);
 }
 
 bool has_ended(const std::shared_ptr<Sequence>& sequence) { return sequence->has_ended; }
@@ -52,8 +51,8 @@ Schedule Scheduler::next() {
   bool has_preempted = false;
   go_on(schedule, budget, has_preempted);
   if (!has_preempted) admit(schedule, budget);
-  std::stable_partition(schedule.works.begin(), schedule.works.end(),
-                        [](const Work& work) { return work.sequence->drawn_row >= 0; });
+  std::ranges::stable_sort(schedule.works, std::greater(),
+                           [](const Work& work) { return work.drawn_row >= 0 ? 1 : work.drafts; });
   return schedule;
 }
 
@@ -104,6 +103,7 @@ void Scheduler::admit(Schedule& schedule, int64_t& budget) {
     if (cache_.has_states() && !take_slot(*sequence, pages + spare, schedule))
       return release_pages(*sequence);
     sequence->computed = sequence->pages.published() * kPageSize;
+    sequence->drafting.computed = sequence->pages.drafted * kPageSize;
     totals_.reused_tokens += sequence->computed;
     assign(schedule, running_.emplace_back(sequence), budget);
   }
@@ -135,26 +135,58 @@ void Scheduler::refuse(Schedule& schedule, const std::shared_ptr<Sequence>& sequ
 void Scheduler::assign(Schedule& schedule, const std::shared_ptr<Sequence>& sequence,
                        int64_t& budget) {
   const int64_t left = sequence->length() - sequence->computed;
-  const bool is_decode = is_decoding(*sequence);
   const int64_t count = next_count(*sequence, budget);
-  const CacheSize more = missing(*sequence, budget);
+  const int64_t drafts = room_for_drafts(*sequence);
+  const CacheSize more = missing(*sequence, budget, drafts);
   pages_.extend(sequence->pages, more.pages);
   windows_.extend(sequence->window, more.windows);
   if (count == 0) return;
-  Work& work = schedule.works.emplace_back(Work{sequence, sequence->computed, count});
-  if (cache_.has_states()) recurrence_.assign(work, is_decode);
-  work.draws = work.count == left;
-  if (!is_decode) budget -= work.count;
-  sequence->computed += work.count;
+  Work& work = schedule.works.emplace_back(Work{.sequence = sequence,
+                                                .start = sequence->computed,
+                                                .count = count + drafts,
+                                                .is_decode = sequence->is_decoding(),
+                                                .drawn_row = sequence->drawn_row,
+                                                .drafts = drafts});
+  if (cache_.has_states()) recurrence_.assign(work);
+  work.draws = work.count - drafts == left;
+  if (!work.is_decode) budget -= work.count;
+  sequence->computed += work.count - drafts;
+  sequence->unsettled = 0;
   totals_.computed_tokens += work.count;
+  totals_.drafted_tokens += drafts;
   // Each layer writes all of a step's keys before it reads any, so this step may share them
   // already.
   publish(*sequence);
 }
 
+// Drafts take no page that another sequence may need in this step.
+int64_t Scheduler::room_for_drafts(Sequence& sequence) {
+  int64_t drafts = std::exchange(sequence.drafting.wanted, 0);
+  if (drafts > 0) {
+    CacheSize more = missing(sequence, 0, drafts);
+    for (int64_t* count : {&more.pages, &more.windows})
+      *count += *count > 0 ? std::ssize(running_) - 1 : 0;
+    if (!can_take(more)) drafts = 0;
+  }
+  return cache_.has_states() ? recurrence_.take_spare(sequence, drafts) : drafts;
+}
+
+void Scheduler::accept_draft(Sequence& sequence, bool is_last) {
+  ++totals_.accepted_tokens;
+  ++sequence.unsettled;
+  if (cache_.has_states()) {
+    if (!is_last) return;
+    RecurrentState& state = sequence.state;
+    state.initial_slot = state.spare;
+    std::swap(state.slot, state.spare);
+  }
+  sequence.computed += std::exchange(sequence.unsettled, 0);
+}
+
 void Scheduler::publish(Sequence& sequence) {
   const int64_t known = std::min(sequence.computed, std::ssize(sequence.tokens));
   pages_.publish(sequence.pages, std::span(sequence.tokens).first(known));
+  pages_.mark_drafted(sequence.pages, sequence.drafting.computed);
   if (cache_.has_windows()) windows_.publish(sequence.window, sequence.pages);
   recurrence_.publish(sequence);
 }
@@ -174,15 +206,20 @@ void Scheduler::preempt(int64_t place) {
   Sequence& sequence = *waiting_.emplace_front(std::move(running_[place]));
   running_.erase(running_.begin() + place);
   release(sequence);
-  sequence.computed = 0;
+  sequence.computed = sequence.unsettled = sequence.drafting.wanted = 0;
+  sequence.drawn.clear();
   ++totals_.preemptions;
 }
 
 // Global pages are taken for all of its tokens at once, and windowed ones for its next work.
-CacheSize Scheduler::missing(const Sequence& sequence, int64_t budget) const {
+CacheSize Scheduler::missing(const Sequence& sequence, int64_t budget, int64_t drafts) const {
+  // It keeps those that it took for drafts that were wrong.
+  const auto beyond = [&](const std::vector<int>& pages, int64_t end) {
+    return std::max<int64_t>(pages_for(end + drafts) - std::ssize(pages), 0);
+  };
   const int64_t end = sequence.computed + next_count(sequence, budget);
-  return {.pages = pages_for(sequence.length()) - std::ssize(sequence.pages.pages),
-          .windows = cache_.has_windows() ? pages_for(end) - std::ssize(sequence.window.pages) : 0};
+  return {.pages = beyond(sequence.pages.pages, sequence.length()),
+          .windows = cache_.has_windows() ? beyond(sequence.window.pages, end) : 0};
 }
 
 bool Scheduler::can_take(CacheSize count) {
@@ -239,8 +276,9 @@ bool Scheduler::are_windows_lopsided() const {
 }
 
 int64_t Scheduler::snapshots_for(int64_t sequences) const {
-  return options_.memory ? std::max(2 * sequences, kLeastBudgetedSnapshots)
-                         : std::clamp(2 * sequences, kLeastSnapshots, kMostSnapshots);
+  const int64_t spares = has_drafts_ ? std::min(sequences, kMaxDraftingSequences) : 0;
+  return spares + (options_.memory ? std::max(2 * sequences, kLeastBudgetedSnapshots)
+                                   : std::clamp(2 * sequences, kLeastSnapshots, kMostSnapshots));
 }
 
 // For want of `more`, and to at least the pages of `least` if there is room.
@@ -283,7 +321,7 @@ CacheSize Scheduler::wanted() const {
     const int64_t windows = std::clamp<int64_t>(
         pages_for_window(cache_.window()) - sequence.window.held(), 0, pages - read);
     size.windows += windows;
-    if (!is_decoding(sequence)) beyond_windows += pages - read - windows;
+    if (!sequence.is_decoding()) beyond_windows += pages - read - windows;
     --left;
   };
   for (const auto& sequence : running_) add(*sequence, std::ssize(sequence->pages.pages));

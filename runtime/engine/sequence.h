@@ -5,6 +5,7 @@
 
 #include "runtime/adapter/adapter.h"
 #include "runtime/engine/channels.h"
+#include "runtime/engine/drafting.h"
 #include "runtime/engine/pages.h"
 #include "runtime/engine/states.h"
 #include "runtime/engine/text.h"
@@ -16,6 +17,8 @@ namespace opkiln::runtime {
 struct RecurrentState {
   int slot = kNoSlot;
   int initial_slot = kNoSlot;  // of its next work
+  int spare = kNoSlot;         // for the state after a step's drafts
+  int64_t snapshot = 0;        // the place of its reply's last one
   int64_t fork = 0;            // where its prompt leaves snapshots
   int64_t prompt_end = 0;
   int64_t admitted = 0;  // the step
@@ -28,6 +31,18 @@ struct RecurrentState {
   } unpublished;
 };
 
+// A token that has reached the host, and not yet the caller.
+struct Drawn {
+  std::optional<int64_t> token;  // none if the logits allowed none
+  std::optional<float> logprob;
+  std::vector<std::pair<int64_t, float>> top_logprobs;
+  bool follows_draft = false;
+  bool follows_last_draft = false;
+  // Whether the lack of a token may be a wrong draft's doing, whose NaN reached the rows before it.
+  bool is_in_doubt = false;
+  StateRow state;
+};
+
 struct Sequence {
   // For a request that `checked` has passed.
   Sequence(const llm::Model& model, std::shared_ptr<const llm::Request> given, int64_t id,
@@ -37,6 +52,7 @@ struct Sequence {
   // These count a token that is drawn, but has not reached the host.
   int64_t length() const { return std::ssize(tokens) + (drawn_row >= 0); }
   int64_t generated() const { return length() - prompt_length(); }
+  bool is_decoding() const { return length() - computed - unsettled == 1 && generated() > 0; }
   bool needs_scores() const { return scored < std::ssize(prompt_logprobs); }
   bool needs_long_rope() const { return length() > short_context; }
   bool has_penalties() const {
@@ -63,6 +79,10 @@ struct Sequence {
   std::vector<int64_t> tokens;  // the prompt and the reply
   int64_t drawn_row = -1;       // where its next token is among those being drawn
   int64_t computed = 0;         // tokens whose keys are in its pages, or have been launched
+  // Accepted drafts after those. A recurrent state cannot go back to them, so they are read again.
+  int64_t unsettled = 0;
+  std::vector<Drawn> drawn;  // the next one last
+  Drafting drafting;
   PageList pages;
   WindowList window;
   RecurrentState state;

@@ -10,6 +10,11 @@ struct Work {
   int64_t start;
   int64_t count;
   bool draws = false;  // whether they are its last, so that a token follows
+  bool is_decode = false;
+  int64_t drawn_row = -1;  // where its one token is on the device, if the host does not know it
+  // The last so many of its tokens are drafts, and a token is drawn after each of them too.
+  int64_t drafts = 0;
+  std::vector<int64_t> draft_tokens;  // once the host knows them
 
   // With recurrent layers, as opkiln::StateSlots has them.
   int slot = kNoSlot;

@@ -159,6 +159,10 @@ Tensor Attention::rotate_and_store(const Pass& pass, const Heads& heads,
   return q;
 }
 
+void Attention::store(const Pass& pass, const Tensor& stream) const {
+  rotate_and_store(pass, project(pass, stream), pass.batch.slots);
+}
+
 Tensor Attention::operator()(const Pass& pass, const Tensor& stream) const {
   const Batch& batch = pass.batch;
   const bool has_own_pages = is_windowed_ && batch.window_table.defined();

@@ -27,6 +27,8 @@ class Attention {
             const AttentionOptions& options);
 
   at::Tensor operator()(const Pass& pass, const at::Tensor& stream) const;
+  // Its keys and values alone, for a layer with no window.
+  void store(const Pass& pass, const at::Tensor& stream) const;
   CachePlace cache() const { return cache_; }
 
  private:

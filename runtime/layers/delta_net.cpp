@@ -65,14 +65,10 @@ DeltaNet::DeltaNet(Loader& loader, const llm::Config& config, int layer)
 }
 
 Tensor DeltaNet::operator()(const Pass& pass, const Tensor& stream) const {
-  const Batch& batch = pass.batch;
-  Tensor all = input_(pass, stream);
-  if (!batch.cu_seqlens_q.defined())
-    all = all.view_symint({batch.lengths.sym_size(0), -1, all.sym_size(1)});
+  const Tensor all = pass.batch.by_sequence(input_(pass, stream));
   const std::vector<Tensor> parts = all.split_with_sizes(
       {shape_.channels(), shape_.values(), shape_.value_heads, shape_.value_heads}, -1);
-  const StateSlots slots{batch.state_slots, if_defined(batch.cu_seqlens_q), batch.initial_slots,
-                         if_defined(batch.checkpoints)};
+  const StateSlots slots = pass.batch.slots_of_states();
 
   const std::vector<Tensor> qkv =
       causal_conv1d(pass[conv_state_], parts[0], pass[conv_], slots)

@@ -1,12 +1,26 @@
 // What a call of the network gives each of its layers.
 #pragma once
 
+#include <opkiln/linear_attention.h>
+
 #include "runtime/gguf/loader.h"
 
 namespace opkiln::runtime {
 
+inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
+  return tensor.defined() ? std::optional(tensor) : std::nullopt;
+}
+
 // Where the tokens stand. They are laid end to end, sequence after sequence.
 struct Batch {
+  // As recurrent layers take [tokens, width] and their slots.
+  at::Tensor by_sequence(const at::Tensor& x) const {
+    return cu_seqlens_q.defined() ? x : x.view_symint({lengths.sym_size(0), -1, x.sym_size(1)});
+  }
+  StateSlots slots_of_states() const {
+    return {state_slots, if_defined(cu_seqlens_q), initial_slots, if_defined(checkpoints)};
+  }
+
   at::Tensor positions;   // [tokens]
   at::Tensor slots;       // [tokens]
   at::Tensor page_table;  // [sequences, pages]
@@ -43,10 +57,6 @@ struct LoraBatch {
   at::Tensor ids;  // each token's place in `adapters`, or -1. Without it, all have the first.
 };
 
-inline std::optional<at::Tensor> if_defined(const at::Tensor& tensor) {
-  return tensor.defined() ? std::optional(tensor) : std::nullopt;
-}
-
 struct Pass {
   const at::Tensor& operator[](Weight weight) const { return weights[weight.index]; }
   const at::Tensor& operator[](StatePlace place) const { return states[place.index]; }
@@ -59,6 +69,7 @@ struct Pass {
   at::TensorList states;
   Batch batch;
   LoraBatch lora;
+  at::Tensor previous_states;  // for an MTP head: [tokens, width], each of the token before
 };
 
 }  // namespace opkiln::runtime

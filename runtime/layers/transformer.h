@@ -26,7 +26,15 @@ struct TransformerOptions {
   std::optional<ExpertOptions> experts;
   bool scales_embedding = false;  // by sqrt(width)
   double logit_softcap = 0;
-  int64_t mtp_blocks = 0;  // the file's last blocks, which predict further tokens and are not read
+  bool takes_mtp_head = false;
+  int64_t mtp_blocks = 0;  // the file's last blocks, of which the first is its MTP head
+};
+
+struct Block {
+  at::Tensor operator()(const Pass& pass, at::Tensor stream) const;
+
+  std::variant<Attention, DeltaNet> mixer;
+  std::variant<Mlp, Moe> mlp;
 };
 
 class Transformer : public Network {
@@ -35,15 +43,13 @@ class Transformer : public Network {
 
   at::Tensor states(const Pass& given, const at::Tensor& tokens) const override;
   at::Tensor logits(const Pass& pass, const at::Tensor& states) const override;
+  std::unique_ptr<Network> make_mtp_head(Loader& loader) const override;
 
  private:
-  struct Block {
-    std::variant<Attention, DeltaNet> mixer;
-    std::variant<Mlp, Moe> mlp;
-  };
+  Block load_block(Loader& loader, int layer, decltype(Block::mixer) mixer) const;
 
-  double temperature_;
-  int64_t temperature_length_;
+  TransformerOptions options_;  // whose functions are for the constructor alone
+  Rope rope_;
   std::optional<Embedding> embedding_;
   std::vector<Block> blocks_;
   std::optional<Head> head_;

@@ -2,7 +2,28 @@
 
 #include <opkiln/build.h>
 
+#include <filesystem>
+
 namespace opkiln {
+namespace {
+
+void take_declarations(runtime::Network& network, runtime::Loader& loader) {
+  network.recipes = std::move(loader.recipes);
+  network.caches = std::move(loader.caches);
+  network.state_shapes = std::move(loader.states);
+  network.lora_targets = std::move(loader.lora_targets);
+}
+
+}  // namespace
+
+std::shared_ptr<const runtime::Network> runtime::mtp_head_of(const Network& network,
+                                                             Settings settings) {
+  Loader loader(std::move(settings));
+  loader.recipes = network.recipes;
+  std::shared_ptr<Network> head = network.make_mtp_head(loader);
+  take_declarations(*head, loader);
+  return head;
+}
 
 std::shared_ptr<const runtime::Network> runtime::network_of(Settings settings) {
   static const std::map<std::string, std::unique_ptr<Network> (*)(Loader&)> makers{
@@ -22,10 +43,14 @@ std::shared_ptr<const runtime::Network> runtime::network_of(Settings settings) {
   std::shared_ptr<Network> network = maker->second(loader);
   loader.settings.check_all_used();
   network->description = loader.settings.to_text();
-  network->recipes = std::move(loader.recipes);
-  network->caches = std::move(loader.caches);
-  network->state_shapes = std::move(loader.states);
-  network->lora_targets = std::move(loader.lora_targets);
+  take_declarations(*network, loader);
+  if (loader.settings.count("nextn_predict_layers", 0) > 0) {
+    try {
+      network->mtp_head = mtp_head_of(*network, std::move(loader.settings));
+    } catch (const gguf::Error&) {  // NOLINT(bugprone-empty-catch)
+      // Some files have the key and not all of the block. A head changes no token, so they run.
+    }
+  }
   return network;
 }
 
@@ -44,7 +69,8 @@ Model Model::load(const std::string& path, at::Device device, std::optional<at::
   const gguf::File file(path);
   Parts parts{.network = runtime::network_of(file),
               .dtype = dtype.value_or(device.is_cpu() ? at::kFloat : at::kBFloat16),
-              .vocabulary = std::make_shared<Vocabulary>(file.header())};
+              .vocabulary = std::make_shared<Vocabulary>(file.header()),
+              .path = std::filesystem::absolute(path)};
   for (const runtime::Recipe& recipe : parts.network->recipes)
     parts.weights.push_back(recipe.make(file, at::dtype(parts.dtype).device(device)));
   return Model(std::move(parts));

@@ -14,8 +14,13 @@ class Network {
   // Adds the tokens to the caches, and returns [tokens, width], from which `logits` goes on.
   virtual at::Tensor states(const Pass& pass, const at::Tensor& tokens) const = 0;
   virtual at::Tensor logits(const Pass& pass, const at::Tensor& states) const = 0;
+  // For a family that has MTP heads, from the block after its last.
+  virtual std::unique_ptr<Network> make_mtp_head(Loader& loader) const {
+    loader.settings.refuse(" is an MTP head, which ", config.architecture, " does not take");
+  }
 
   llm::Config config;
+  std::shared_ptr<const Network> mtp_head;  // if its own file has one
 
   // What it declared to its loader.
   std::string description;
@@ -38,6 +43,8 @@ std::unique_ptr<Network> make_qwen35(Loader& loader);
 // Both read no weight, and throw a gguf::Error for a model that cannot run.
 std::shared_ptr<const Network> network_of(const gguf::File& file);
 std::shared_ptr<const Network> network_of(Settings settings);
+// From the settings of the file that has the head.
+std::shared_ptr<const Network> mtp_head_of(const Network& network, Settings settings);
 
 }  // namespace opkiln::runtime
 
@@ -46,4 +53,5 @@ struct opkiln::llm::Model::Parts {
   std::vector<at::Tensor> weights;  // one for each of the network's recipes
   at::ScalarType dtype;
   std::shared_ptr<const Vocabulary> vocabulary;
+  std::string path;  // where an engine finds the MTP head
 };

@@ -25,6 +25,7 @@ std::unique_ptr<Network> make_qwen35(Loader& loader) {
                                      },
                                  .mlp_norm = "post_attention_norm",
                                  .experts = experts,
+                                 .takes_mtp_head = true,
                                  .mtp_blocks = settings.count("nextn_predict_layers", 0)});
 }
 

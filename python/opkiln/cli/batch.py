@@ -19,7 +19,7 @@ from typing import IO, Any
 from opkiln import llm
 from opkiln._hub import local_path
 from opkiln.cli import settings
-from opkiln.cli.model import Model, as_text, report
+from opkiln.cli.model import Model, acceptance, as_text, report
 
 _SETTINGS = {field.name for field in dataclasses.fields(llm.Request)} - {
     "prompt",
@@ -174,7 +174,7 @@ def run(options: argparse.Namespace) -> None:
             raise OSError(f"another run is writing {target}") from None
         done = _done(output, target, digests)
         left = [number for number in records if number not in done]
-        start, count = time.perf_counter(), 0
+        start, count, stats = time.perf_counter(), 0, engine.stats
         for samples in engine.as_completed([requests[number] for number in left]):
             number = left[samples[0].request]
             result = {"line": number, **{k: v for k, v in records[number].items() if k == "id"}}
@@ -189,7 +189,8 @@ def run(options: argparse.Namespace) -> None:
 
     before = f", after {len(records) - len(left)} from before" if len(left) < len(records) else ""
     rate = count / (time.perf_counter() - start)
-    report(f"{len(left)} results written to {target}{before}; {count} tokens, {rate:.1f} tokens/s")
+    speed = f"{count} tokens, {rate:.1f} tokens/s{acceptance(engine, stats)}"
+    report(f"{len(left)} results written to {target}{before}; {speed}")
     if failed := sorted(number for number, has_failed in done.items() if has_failed):
         raise ValueError(
             f"{len(failed)} requests have an error in their result, from line {failed[0]}"

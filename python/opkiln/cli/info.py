@@ -56,7 +56,7 @@ def _model_lines(options: argparse.Namespace) -> Iterator[str]:
     window = f", a window of {shape.window:,}" if shape.window else ""
     context = f", a context of {shape.context:,}"
     yield f"shape: {shape.layers} layers of {shape.width:,}{experts}{context}{window}"
-    yield "runs: yes"
+    yield "runs: yes" + ", and drafts with its MTP head" * shape.has_mtp_head
     try:
         has_template = llm.load_tokenizer(file).chat_template
         yield f"text: yes, with {'a' if has_template else 'no'} chat template"

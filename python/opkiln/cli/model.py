@@ -22,6 +22,15 @@ def report_error(error: BaseException) -> None:
     report(f"opkiln: {str(error).splitlines()[0].removeprefix('opkiln ')}")
 
 
+def acceptance(engine: llm.Engine, before: Any) -> str:
+    """A clause on the drafts since the engine had those stats, if there were any."""
+    drafted = engine.stats.drafted_tokens - before.drafted_tokens
+    accepted = engine.stats.accepted_tokens - before.accepted_tokens
+    return (
+        f"; {accepted} of {drafted} drafts accepted ({accepted / drafted:.0%})" if drafted else ""
+    )
+
+
 def as_text(data: bytes, name: str) -> str:
     """With or without a byte-order mark, and with any line ends."""
     encoding = json.detect_encoding(data)
@@ -67,6 +76,15 @@ def add_engine_options(command: argparse.ArgumentParser) -> None:
     command.add_argument("--system", help="a system prompt")
     command.add_argument("--adapter", help="a LoRA: a folder that PEFT saved, or a GGUF adapter")
     command.add_argument("--tokenizer", help="a hub name or a folder, in place of the file's own")
+    command.add_argument(
+        "--draft",
+        default="auto",
+        help="for speculative decoding: ngram, none, or the file of a smaller model or an MTP head"
+        " (default: the model's own head, if it has one)",
+    )
+    command.add_argument(
+        "--draft-tokens", type=int, metavar="N", help="drafts in a step (default: as many as pay)"
+    )
     command.add_argument(
         "--memory",
         type=float,
@@ -154,13 +172,18 @@ class Model:
         memory = options.memory and int(options.memory * 1e9)
         adapter = llm.Adapter(decoder, options.adapter) if options.adapter else None
         engine = llm.Engine(
-            decoder, tokenizer=self.tokenizer, memory=memory, cache_dtype=cache_dtype(options)
+            decoder,
+            tokenizer=self.tokenizer,
+            memory=memory,
+            cache_dtype=cache_dtype(options),
+            draft=None if options.draft == "none" else options.draft,
+            draft_tokens=options.draft_tokens,
         )
         return engine, adapter
 
     def reply(self, engine: llm.Engine, request: llm.Request, lead: str = "") -> llm.Result:
         """Streams `lead` and the request's text, and reports the speed."""
-        result, reused = llm.Result(0, 0, engine.encode(request)), engine.stats.reused_tokens
+        result, before = llm.Result(0, 0, engine.encode(request)), engine.stats
         times, number = [time.perf_counter()], engine.add(request)
         try:
             print(lead, end="", flush=True)
@@ -186,11 +209,11 @@ class Model:
         if getattr(self._options, "ids", False):
             report("prompt:", *result.prompt)
             report("tokens:", *result.tokens)
-        count, reused = len(result.tokens), engine.stats.reused_tokens - reused
+        count, reused = len(result.tokens), engine.stats.reused_tokens - before.reused_tokens
         kept = f", after {reused} kept" if reused else ""
         rate = f", {(count - 1) / (times[-1] - times[1]):.1f} tokens/s" if count > 1 else ""
         report(
             f"{len(result.prompt) - reused} tokens read in {times[1] - times[0]:.2f} s{kept};"
-            f" {count} generated on {self.device}{rate}"
+            f" {count} generated on {self.device}{rate}{acceptance(engine, before)}"
         )
         return result

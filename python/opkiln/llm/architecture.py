@@ -53,6 +53,11 @@ class Architecture:
         self.suppressed_tokens = set(tokens["suppressed_tokens"])
         self.has_text: bool = tokens["has_text"]
 
+    @property
+    def has_mtp_head(self) -> bool:
+        """Whether the file has a head for multi-token prediction, which an engine drafts with."""
+        return self._network.has_mtp_head()
+
     def __deepcopy__(self, _memo: Any) -> "Architecture":
         return self
 
@@ -79,4 +84,6 @@ class Architecture:
 
     def model_of(self, weights: list[Tensor], like: Tensor) -> Any:
         """The runtime's model, which shares the weights."""
-        return native("Model").of(self._network, weights, like, self._vocabulary)
+        return native("Model").of(
+            self._network, weights, like, self._vocabulary, os.fsencode(self.path)
+        )

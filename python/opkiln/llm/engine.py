@@ -1,6 +1,7 @@
 """The C++ engine, with a tokenizer and chat template before it."""
 
 import math
+import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +12,8 @@ from tokenizers.decoders import DecodeStream
 from torch import Tensor
 from tqdm import tqdm
 
-from opkiln._native import native
+from opkiln._hub import local_path
+from opkiln._native import native, reading
 from opkiln.llm.chat import encode_chat, encode_prompt
 from opkiln.llm.decoder import Decoder
 from opkiln.llm.request import Output, Request, Result, settings_of, stops_of, tokens_of
@@ -19,6 +21,8 @@ from opkiln.llm.tokenizer import load_tokenizer, stop_tokens
 
 # `as_completed` keeps this many batches of requests in the engine, and takes the rest as they end.
 _BATCHES_AHEAD = 2
+# In the order of llm::DraftSource.
+_DRAFT_SOURCES = ("auto", None, "ngram")
 
 
 def progress_bar(total: int | None, is_shown: bool) -> Any:
@@ -37,6 +41,8 @@ class Stats(NamedTuple):
     computed_tokens: int
     reused_tokens: int
     preemptions: int
+    drafted_tokens: int
+    accepted_tokens: int
 
 
 @dataclass
@@ -52,12 +58,29 @@ class _Live:
     texts: dict[int, Any] = field(default_factory=dict)
 
 
+def _draft_source(model: Any, draft: Any) -> tuple[int, Any]:
+    if draft in _DRAFT_SOURCES:
+        return _DRAFT_SOURCES.index(draft), None
+    if isinstance(draft, Decoder):
+        return 0, draft._model()
+    if not isinstance(draft, str | os.PathLike):
+        raise TypeError(
+            f'draft must be "auto", "ngram", None, an llm.Decoder or a file, but is {draft!r}'
+        )
+    with reading():
+        return 0, model.load_draft(os.fsencode(local_path(draft)))
+
+
 class Engine:
     """Serves many requests on one model, by continuous batching.
 
     `memory` is the cache's budget in bytes, `chunk` the most tokens of prompts in a step, and
     `max_batch` the most samples that run at once. `tokenizer` replaces the file's own. With
     `cache_dtype=torch.float8_e4m3fn`, keys and values are kept in 8 bits.
+
+    `draft` is for speculative decoding: "auto" for any MTP head in the file, None, "ngram", a
+    smaller decoder, or the file of a smaller model or of a head. `draft_tokens` fixes how many a
+    step drafts; by default it is as many as pay.
     """
 
     def __init__(
@@ -69,6 +92,8 @@ class Engine:
         chunk: int = 2048,
         max_batch: int = 512,
         cache_dtype: torch.dtype | None = None,
+        draft: str | os.PathLike[str] | Decoder | None = "auto",
+        draft_tokens: int | None = None,
     ) -> None:
         if not isinstance(decoder, Decoder):
             raise TypeError(f"an Engine takes an llm.Decoder, but got {type(decoder).__name__}")
@@ -78,7 +103,11 @@ class Engine:
             self._ends = sorted(self._shape.end_tokens | stop_tokens(tokenizer))
         budget = None if memory is None else int(memory)
         like = None if cache_dtype is None else torch.empty(0, dtype=cache_dtype)
-        self._native = native("Engine").of(decoder._model(), budget, chunk, max_batch, like)
+        model = decoder._model()
+        source = _draft_source(model, draft)
+        self._native = native("Engine").of(
+            model, budget, chunk, max_batch, like, *source, draft_tokens
+        )
         self._live: dict[int, _Live] = {}
         self._stale_masks: set[tuple[int, int]] = set()
         self._steps = 0
@@ -147,7 +176,7 @@ class Engine:
         self._native.set_mask(request, sample, mask)
 
     def step(self) -> list[Output]:
-        """Runs the model once. There are no outputs while only prompts are read."""
+        """At most one token for each sample. There are none while only prompts are read."""
         outputs: list[Output] = []
         try:
             with self._lock:

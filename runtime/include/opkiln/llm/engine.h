@@ -4,6 +4,7 @@
 #include <opkiln/llm/adapter.h>
 
 #include <functional>
+#include <variant>
 
 namespace opkiln::llm {
 
@@ -66,6 +67,12 @@ struct Output {
   std::string reasoning;
 };
 
+enum class DraftSource : uint8_t {
+  kAuto,  // the MTP head in the model's file, if it has one
+  kNone,
+  kNgram,  // repeats of a request's own text
+};
+
 struct EngineOptions {
   // The cache's budget in bytes. With one, the cache grows to keep the prefixes of ended requests.
   // Without, it grows only for requests that run, and as far as free memory allows.
@@ -81,6 +88,12 @@ struct EngineOptions {
 
   // at::kFloat8_e4m3fn keeps keys and values in 8 bits. By default they have the model's dtype.
   std::optional<at::ScalarType> cache_dtype;
+
+  // For speculative decoding, which leaves the tokens as they are. A model is from
+  // Model::load_draft.
+  std::variant<DraftSource, Model> draft = DraftSource::kAuto;
+  // How many tokens a step drafts, from 1 to 7. By default as many as pay, which may be none.
+  std::optional<int64_t> draft_tokens;
 };
 
 struct EngineStats {
@@ -94,6 +107,8 @@ struct EngineStats {
   int64_t computed_tokens = 0;
   int64_t reused_tokens = 0;  // found in a shared prefix
   int64_t preemptions = 0;
+  int64_t drafted_tokens = 0;
+  int64_t accepted_tokens = 0;  // of those
 };
 
 // Any thread may call any function, on any current stream. They take turns.
@@ -112,8 +127,9 @@ class OPKILN_API Engine {
   void set_mask(int64_t request, int64_t sample, const at::Tensor& mask);
 
   bool busy() const;
-  // Runs the model once. It has no outputs while only prompts are read. If it throws, as for want
-  // of memory, no request is lost, and a later step goes on.
+  // Runs the model once, unless accepted drafts have tokens ready. A sample gets at most one token,
+  // and none while its prompt is read. If it throws, as for want of memory, no request is lost, and
+  // a later step goes on.
   std::vector<Output> step();
 
   // Later requests share no prefix with earlier ones.

@@ -42,6 +42,10 @@ class OPKILN_API Model {
   static Model load(const std::string& path, at::Device device = at::kCPU,
                     std::optional<at::ScalarType> dtype = std::nullopt);
 
+  // For EngineOptions::draft, with this model's device and dtype: a file that has an MTP head for
+  // it and nothing else, or a smaller model. It throws as `load` does.
+  Model load_draft(const std::string& path) const;
+
   const Config& config() const;
   const Vocabulary& vocabulary() const;
   at::Device device() const;
