@@ -87,6 +87,7 @@ add_library(opkiln SHARED
   registration/gguf.cpp
   registration/linear_attention.cpp
   registration/lora.cpp
+  registration/lora_training.cpp
   registration/matmul.cpp
   registration/moe.cpp
   registration/norm.cpp

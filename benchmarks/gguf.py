@@ -145,7 +145,7 @@ def _gpu_cases() -> Iterator[Case]:
     weights = Weights(Type.Q4_K, UP, "cuda")
     yield from (
         weights.backward(f"gguf_linear_backward, {weights.name}, bfloat16", n)
-        for n in (16, 256, 512, 2048)
+        for n in (16, 128, 256, 2048)
     )
 
 

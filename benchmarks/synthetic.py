@@ -166,7 +166,7 @@ def write_mtp_head(path: Path, device: str, config: SimpleNamespace = QWEN_35_27
 
     def values(name: str, type: Type, shape: Shape) -> Tensor:
         if name.endswith(".bias"):
-            return (2 - torch.arange(*shape)).clamp(min=0) * 1e3
+            return (2 - torch.arange(*shape)).clamp(min=0) * 5.0
         return _values(name, type, shape, 0.12, device)
 
     write_entries(writer, entries, values)

@@ -167,17 +167,27 @@ def _entries(config: SimpleNamespace) -> Iterator[Entry]:
         yield "output.weight", head, table
 
 
+def _centered(data: Tensor) -> Tensor:
+    """Q4_K blocks whose mins cancel the mean of their quants, as in a real file.
+
+    Otherwise most of a matrix lies in a few directions, along which the layers amplify any choice
+    of expert that rounding turns, until no check can tell it from a fault.
+    """
+    blocks = data.view(-1, 144)
+    scales = blocks[:, :2].contiguous().view(torch.half) * 1.5
+    blocks[:, :4] = torch.cat([scales, 7.5 * scales], 1).view(torch.uint8)
+    blocks[:, 8:12] = blocks[:, 4:8]
+    blocks[:, 12:16] = (blocks[:, 12:16] & 15) * 17
+    return data
+
+
 def write_experts(path: Path, device: str, config: SimpleNamespace) -> None:
     """One tensor at a time, drawn on `device`."""
     is_gemma = config.model_type == "gemma4"
     ends = _BRANCH_ENDS if is_gemma else _BRANCH_ENDS[:3]
-    # Random blocks have large means, which these norms keep from adding up. Otherwise one choice of
-    # expert that rounding turns moves the logits by more than the benchmark's check allows.
-    constants = {"ssm_a": -0.125} | {
-        "qwen3moe": {"attn_norm": 2**-1, "ffn_norm": 2**-2},
-        "qwen35moe": {"ssm_norm": 2**-5, "post_attention_norm": 2**-3},
-        "gemma4": {"attn_q_norm": 2**-4, "post_ffw_norm_2": 2**-2, "output_norm": 2**-4},
-    }.get(config.model_type, {})
+    constants = {"ssm_a": -0.125, "ssm_norm": 2**-2}
+    if is_gemma:  # It does not scale its scores, and its head is the embedding.
+        constants |= {"attn_q_norm": 2**-4, "post_ffw_norm_2": 2**-2, "output_norm": 2**-4}
 
     def values(name: str, type: Type, shape: Shape) -> Tensor:
         part = name.split(".")[2 if name.startswith("blk") else 0]
@@ -189,6 +199,7 @@ def write_experts(path: Path, device: str, config: SimpleNamespace) -> None:
         # Gemma scales its embedding up.
         size = 1 if part == "token_embd" and not is_gemma else gain / shape[-1] ** 0.5
         rows = torch.Size(shape[:-1]).numel()
-        return random_weight(type, rows, shape[-1], device, factor=12 * size).cpu()
+        data = random_weight(type, rows, shape[-1], device, factor=12 * size)
+        return (_centered(data) if type == Type.Q4_K else data).cpu()
 
     write_entries(_start(path, config), list(_entries(config)), values)

@@ -192,10 +192,12 @@ struct SiluMul : Derivative<SiluMul, silu_mul> {
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const variable_list saved = context->get_saved_variables();
-    return {context->needs_input_grad(0)
-                ? opkiln::silu_backward(opkiln::vector_mul(grads[0], saved[1]), saved[0])
-                : Tensor(),
-            context->needs_input_grad(1) ? opkiln::silu_mul(saved[0], grads[0]) : Tensor()};
+    // In two statements, so that the product is freed before the second gradient is made.
+    variable_list gradients(2);
+    if (context->needs_input_grad(0))
+      gradients[0] = opkiln::silu_backward(opkiln::vector_mul(grads[0], saved[1]), saved[0]);
+    if (context->needs_input_grad(1)) gradients[1] = opkiln::silu_mul(saved[0], grads[0]);
+    return gradients;
   }
 };
 

@@ -51,6 +51,7 @@ TORCH_LIBRARY(opkiln, library) {
   register_gguf(library);
   register_linear_attention(library);
   register_lora(library);
+  register_lora_training(library);
   register_matmul(library);
   register_moe(library);
   register_norm(library);

@@ -15,6 +15,7 @@ void register_elementwise(torch::Library& library);
 void register_gguf(torch::Library& library);
 void register_linear_attention(torch::Library& library);
 void register_lora(torch::Library& library);
+void register_lora_training(torch::Library& library);
 void register_matmul(torch::Library& library);
 void register_moe(torch::Library& library);
 void register_norm(torch::Library& library);

@@ -19,9 +19,9 @@ using at::Tensor;
 
 constexpr Operator kCrossEntropy{"gguf_cross_entropy"};
 // More logits at a time would read the weight less often.
-constexpr int64_t kLogitBytes = int64_t{1} << 28;
+constexpr int64_t kLogitBytes = int64_t{192} << 20;
 constexpr int64_t kTileRows = 128;  // of a GEMM, which takes as long for part of a tile
-constexpr int64_t kMaxClasses = kLogitBytes / sizeof(double);
+constexpr int64_t kMaxClasses = int64_t{1} << 25;
 
 GgufWeight check_loss(const Tensor& x, const Tensor& data, int64_t type, const Tensor& labels,
                       double softcap) {
@@ -60,7 +60,7 @@ std::tuple<Tensor, Tensor> losses_and_gradient(const Tensor& x, const Tensor& da
   const int64_t tokens = labels.numel();
   const int64_t columns = x.size(-1);
   const int64_t classes = data.size(0);
-  const int64_t most = kLogitBytes / losses.element_size() / classes;
+  const int64_t most = std::max<int64_t>(kLogitBytes / losses.element_size() / classes, 1);
   const int64_t step =
       tokens <= most || most < kTileRows ? std::min(tokens, most) : most / kTileRows * kTileRows;
   const Tensor rows = x.reshape({tokens, columns});

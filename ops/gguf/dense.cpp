@@ -95,6 +95,19 @@ void multiply_dense_to_float32(const Tensor& out, const Tensor& x, const GgufWei
 }
 
 void multiply_dense_backward(Tensor results, const Tensor& grad, const GgufWeight& weight) {
+  // Where they are wide enough for a GEMM, parts of the columns need no sum.
+  constexpr int64_t kColumnStep = 256;
+  const int64_t columns = results.size(1);
+  const int64_t most = rows_per_part(grad, grad.size(1)) / kColumnStep * kColumnStep;
+  if (grad.is_cuda() && grad.element_size() == 2 && weight.layout().is_quantized() &&
+      most >= 4 * kColumnStep && most < columns && weight.is_readable()) {
+    const int64_t step = kernels::round_up(
+        kernels::ceil_div(columns, kernels::ceil_div(columns, most)), kColumnStep);
+    for (int64_t first = 0; first < columns; first += step)
+      multiply_dense_backward(results.slice(1, first, first + step), grad,
+                              weight.column_range(first, step));
+    return;
+  }
   // Parts add up in float32, so that their number adds no error.
   Tensor acc;
   for_each_dense_part(weight, grad, [&](int64_t first, const Tensor& dense) {

@@ -75,6 +75,13 @@ GgufWeight GgufWeight::rows(int64_t first, int64_t count) const {
           scale_.defined() ? scale_.slice(0, first, first + count) : scale_};
 }
 
+GgufWeight GgufWeight::column_range(int64_t first, int64_t count) const {
+  const auto place = [&](int64_t column) {
+    return column / layout_->block_values * layout_->block_bytes / data_.element_size();
+  };
+  return {data_.slice(1, place(first), place(first + count)), layout_, scale_};
+}
+
 bool GgufWeight::is_readable() const {
   auto bits = reinterpret_cast<uintptr_t>(data_.const_data_ptr());
   for (int64_t dim = 0; dim + 1 < data_.dim(); ++dim)

@@ -26,6 +26,8 @@ class GgufWeight {
   // Or this one, of [experts, rows, bytes_per_row].
   GgufWeight expert(int64_t index) const;
   GgufWeight rows(int64_t first, int64_t count) const;
+  // Both count values, in whole blocks.
+  GgufWeight column_range(int64_t first, int64_t count) const;
 
   // Whether kernels can read it where it is. In a file that always holds.
   bool is_readable() const;

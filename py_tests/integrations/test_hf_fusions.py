@@ -1,9 +1,11 @@
 """What `hf.from_gguf` fuses: the loss, LoRA, RoPE and the delta rule's segments."""
 
 import copy
+import gc
 import inspect
 import io
 import pickle
+import weakref
 
 import peft
 import pytest
@@ -70,7 +72,7 @@ def test_a_step_runs_our_operators_and_makes_no_logits(models, tokens):
 
     operators = operators_of(step)
     assert count(operators, "opkiln::gguf_cross_entropy") == 2
-    assert count(operators, "_Lora") == 3 * 7 * layers
+    assert count(operators, "opkiln::_gguf_lora_linear") == 3 * 7 * layers
     assert count(operators, "aten::neg") == 2 * layers  # RoPE's backward, and no rotate_half
     assert count(operators, "aten::silu") == 0
     # A checkpoint does not compute its last product again, and nothing computes the head's.
@@ -162,6 +164,16 @@ def test_the_model_keeps_its_signature_and_can_be_pickled(models, tokens):
     assert again(tokens, labels=tokens).loss == expected
 
 
+def test_a_tuned_model_is_freed(models, tokens):
+    model = trainable(models[0])
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model(input_ids=tokens, labels=tokens).loss.backward()
+    weights = [weakref.ref(weight) for weight in model.parameters()]
+    del model
+    gc.collect()
+    assert not any(weight() is not None for weight in weights)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize(
     "options",
@@ -229,7 +241,7 @@ def test_a_step_under_autocast_is_as_near_float32_as_the_dense_models(models, to
 def test_the_delta_rule_in_segments(tmp_path, device):
     dense = tiny_qwen35(tmp_path / "model.gguf").to(device)
     models = hf.from_gguf(tmp_path / "model.gguf", device, torch.float32), dense
-    tokens = torch.randint(300, (1, delta_net.SEGMENT_TOKENS + 70), device=device)
+    tokens = torch.randint(300, (2, delta_net.SEGMENT_TOKENS + 70), device=device)
     assert_alike(models, lambda model: model(input_ids=tokens, labels=tokens).loss, lora_alpha=1)
 
     def saved_bytes(base):

@@ -247,6 +247,16 @@ def test_a_draft_model_finds_its_keys_in_a_shared_prefix(path, device):
     assert engine.stats.accepted_tokens == engine.stats.drafted_tokens > 40
 
 
+def test_drafts_in_a_long_context(path, device):
+    """A GPU attends in another way past 4,096 tokens."""
+    tiny_model("llama", path, max_position_embeddings=5000)
+    decoder = llm.Decoder(path, device, torch.float32)
+    ours, plain = Setup(None, decoder, decoder).engines(draft_tokens=6)
+    requests = [llm.Request(each, 60, seed=0, stop=(), logprobs=0) for each in prompts(4060, 9)]
+    assert_same(ours.run(requests), plain.run(requests))
+    assert ours.stats.accepted_tokens > 90
+
+
 @pytest.mark.xdist_group("stand_ins")
 def test_drafts_stop_where_long_rope_begins(device):
     decoder = llm.Decoder(stand_ins.stand_in("phi3-long")[1], device, torch.float32)

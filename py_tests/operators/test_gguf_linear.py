@@ -98,7 +98,7 @@ def check_backward(type, data, rows, dtype):
 @each_type
 def test_backward_on_each_side_of_each_switch(type, dtype):
     data = inside_poison(random_weight(type, 1096, 768, "cuda"), 0, 16)
-    for rows in (1, 64, 65, 96, 97, 128, 129, 288, 289, 512, 513):
+    for rows in (1, 16, 17, 32, 33):
         check_backward(type, data, rows, dtype)
 
 
@@ -106,7 +106,8 @@ def test_backward_on_each_side_of_each_switch(type, dtype):
 @pytest.mark.parametrize(
     ("type", "outputs", "columns", "offset"),
     [
-        pytest.param(Type.Q4_K, 14336, 1024, 0, id="many-splits"),
+        pytest.param(Type.Q4_K, 14336, 3584, 0, id="large"),
+        pytest.param(Type.Q6_K, 5120, 17408, 0, id="parts-of-columns"),
         pytest.param(Type.Q6_K, 136, 40960, 0, id="several-waves"),
         pytest.param(Type.MXFP4, 2880, 2848, 3, id="short-last-tile"),
         pytest.param(Type.Q8_0, 8, 32, 1, id="odd-address"),
@@ -114,9 +115,9 @@ def test_backward_on_each_side_of_each_switch(type, dtype):
 )
 def test_backward_makes_no_dense_weight(type, outputs, columns, offset):
     data = inside_poison(random_weight(type, outputs, columns, "cuda"), offset, 0)
-    for rows in (3, 200):
+    for rows in (3, 32, 65, 128, 129, 300):
         check_backward(type, data, rows, torch.bfloat16)
-    grad = torch.randn(200, outputs, device="cuda").bfloat16()
+    grad = torch.randn(32, outputs, device="cuda").bfloat16()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         opkiln.gguf_linear_backward(grad, data, type)
     assert not {"aten::mm", "aten::addmm"} & {event.name for event in profile.events()}

@@ -21,6 +21,7 @@ def test_every_operator_has_a_row_and_a_python_function():
     names = {".".join(filter(None, key)).removeprefix("opkiln::") for key in registered()}
     names.remove("_gguf_expand")  # what gguf_dequantize and gguf_embedding are made of
     names.remove("_gguf_cross_entropy_with_gradient")  # what autograd calls
+    names.remove("_gguf_lora_linear")  # what opkiln.hf gives PEFT's layers
     names.remove("_decoder")  # what llm.Decoder calls
     for name in (name for name, row in OPERATORS.items() if row.written):
         names.remove(f"_{name}")  # the form that tracers record

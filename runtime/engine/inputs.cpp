@@ -11,6 +11,10 @@
 namespace opkiln::runtime {
 namespace {
 
+// Up to here a token with drafts is quicker as that many sequences of the decode kernel, which read
+// the same keys through L2, than as one of the prefill kernel.
+constexpr int64_t kMaxPagesByToken = 256;
+
 // Finer classes waste less of each step, and take more captures.
 int64_t batch_class(int64_t batch) {
   const int64_t step = batch <= 8 ? 1 : batch <= 16 ? 2 : batch <= 64 ? 8 : batch <= 256 ? 16 : 32;
@@ -51,6 +55,7 @@ void StepInputs::measure(const std::vector<Work>& works, bool pads_decode) {
   shape.sequences = std::ssize(works);
   if (pads_decode && is_decode) {
     shape.table_width = width_class(shape.table_width);
+    attends_by_token_ = shape.max_queries > 1 && shape.table_width <= kMaxPagesByToken;
     if (shape.max_queries == 1 && !shape.is_of_drafter) {
       shape.tokens = shape.sequences = batch_class(shape.sequences);
     } else if (shape.is_ragged()) {
@@ -87,7 +92,7 @@ void StepInputs::write_states(const std::vector<Work>& works) {
 void StepInputs::write_pages(const std::vector<Work>& works, bool of_windows, Span& slots,
                              Span& table) {
   slots = reserve(shape.tokens, -1);  // Padding stores no keys.
-  table = reserve(shape.sequences * shape.table_width);
+  table = reserve(table_rows() * shape.table_width);
   int64_t token = 0;
   for (int64_t row = 0; row < std::ssize(works); ++row) {
     const Work& work = works[row];
@@ -95,9 +100,14 @@ void StepInputs::write_pages(const std::vector<Work>& works, bool of_windows, Sp
     const std::vector<int>& pages =
         of_windows ? work.sequence->window.pages : work.sequence->pages.pages;
     const int64_t end = work.start + work.count;
-    for (int64_t position = work.start; position < end; ++position, ++token)
+    const auto write_row = [&](int64_t place) {
+      std::copy_n(pages.begin(), pages_for(end), &words_[table.start + place * shape.table_width]);
+    };
+    for (int64_t position = work.start; position < end; ++position, ++token) {
       words_[slots.start + token] = pages[position / kPageSize] * kPageSize + position % kPageSize;
-    std::copy_n(pages.begin(), pages_for(end), &words_[table.start + row * shape.table_width]);
+      if (attends_by_token_) write_row(token);
+    }
+    if (!attends_by_token_) write_row(row);
   }
 }
 
@@ -107,6 +117,7 @@ void StepInputs::write_network(const std::vector<Work>& works) {
   long_positions_ = reserve(shape.has_long_rope ? shape.tokens : 0);
   adapter_ids_ = reserve(shape.has_adapter_ids ? shape.tokens : 0, -1);
   lengths_ = reserve(shape.sequences);
+  token_lengths_ = reserve(attends_by_token_ ? shape.tokens : 0);
   cu_seqlens_ = reserve(shape.is_ragged() ? shape.sequences + 1 : 0);
 
   int64_t token = 0;
@@ -124,6 +135,7 @@ void StepInputs::write_network(const std::vector<Work>& works) {
         words_[tokens_.start + token] =
             draft < 0 ? sequence.tokens[position] : work.draft_tokens[draft];
       words_[positions_.start + token] = position;
+      if (attends_by_token_) words_[token_lengths_.start + token] = position + 1;
       if (shape.has_long_rope && sequence.needs_long_rope())
         words_[long_positions_.start + token] = position;
     }
@@ -190,15 +202,16 @@ void StepInputs::send(const at::Tensor& buffer, const at::Tensor& drawn) {
 Batch StepInputs::batch() const {
   Batch batch{.positions = view(positions_),
               .slots = view(slots_),
-              .page_table = view(table_).view({shape.sequences, shape.table_width}),
+              .page_table = view(table_).view({table_rows(), shape.table_width}),
               .lengths = view(lengths_)};
   if (shape.is_ragged()) {
     batch.cu_seqlens_q = view(cu_seqlens_);
     batch.max_queries = shape.max_queries;
   }
+  if (attends_by_token_) batch.token_lengths = view(token_lengths_);
   if (window_slots_.size > 0) {
     batch.window_slots = view(window_slots_);
-    batch.window_table = view(window_table_).view({shape.sequences, shape.table_width});
+    batch.window_table = view(window_table_).view({table_rows(), shape.table_width});
   }
   if (shape.has_long_rope) batch.long_positions = view(long_positions_);
   if (state_slots_.size > 0) {

@@ -65,6 +65,7 @@ class StepInputs {
 
   void measure(const std::vector<Work>& works, bool pads_decode);
   void write_network(const std::vector<Work>& works);
+  int64_t table_rows() const { return attends_by_token_ ? shape.tokens : shape.sequences; }
   void write_drawn(const std::vector<Work>& works);
   void write_states(const std::vector<Work>& works);
   void write_pages(const std::vector<Work>& works, bool of_windows, Span& slots, Span& table);
@@ -76,7 +77,8 @@ class StepInputs {
   std::vector<int64_t> words_;
   at::Tensor buffer_;
   Span tokens_, positions_, slots_, adapter_ids_, lengths_, cu_seqlens_, table_;
-  Span drawn_rows_, draft_places_;
+  bool attends_by_token_ = false;
+  Span token_lengths_, drawn_rows_, draft_places_;
   Span window_slots_, window_table_, long_positions_;
   Span state_slots_, initial_slots_, checkpoints_;
   Span last_tokens_, seeds_, offsets_, top_k_, temperature_, top_p_, min_p_;

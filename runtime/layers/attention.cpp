@@ -170,19 +170,23 @@ Tensor Attention::operator()(const Pass& pass, const Tensor& stream) const {
   Tensor q = rotate_and_store(pass, heads, has_own_pages ? batch.window_slots : batch.slots);
   Tensor gate = heads.gate;
   if (gate.defined() && padding_ > 0) gate = at::constant_pad_nd(gate, {0, padding_});
-  if (!batch.cu_seqlens_q.defined()) {
-    q = q.view_symint({batch.lengths.sym_size(0), -1, heads_, head_dim_ + padding_});
+  const bool is_by_token = batch.token_lengths.defined();
+  const Tensor& lengths = is_by_token ? batch.token_lengths : batch.lengths;
+  const std::optional<Tensor> cu_seqlens_q =
+      is_by_token ? std::nullopt : if_defined(batch.cu_seqlens_q);
+  if (!cu_seqlens_q) {
+    q = q.view_symint({lengths.sym_size(0), -1, heads_, head_dim_ + padding_});
     if (gate.defined()) gate = gate.view_symint(q.sym_sizes());
   }
   const double scale = options_.scale ? rope_.score_scale * *options_.scale
                                       : rope_.score_scale / std::sqrt(head_dim_);
   Tensor x = std::get<0>(flash_attention_paged(
       q, pass.keys(cache_), pass.values(cache_),
-      has_own_pages ? batch.window_table : batch.page_table, batch.lengths,
-      if_defined(batch.cu_seqlens_q), scale, /*causal=*/true, options_.window, /*softcap=*/0,
-      /*batch_invariant=*/false, batch.max_queries, /*lookahead=*/0, if_defined(gate),
-      if_defined(sinks_ ? pass[sinks_] : Tensor()), scale_of(pass, cache_.k_scale),
-      scale_of(pass, cache_.v_scale)));
+      has_own_pages ? batch.window_table : batch.page_table, lengths, cu_seqlens_q, scale,
+      /*causal=*/true, options_.window, /*softcap=*/0,
+      /*batch_invariant=*/false, cu_seqlens_q ? batch.max_queries : std::nullopt, /*lookahead=*/0,
+      if_defined(gate), if_defined(sinks_ ? pass[sinks_] : Tensor()),
+      scale_of(pass, cache_.k_scale), scale_of(pass, cache_.v_scale)));
   if (padding_ > 0) x = x.narrow(-1, 0, head_dim_);
   return output_(pass, x.reshape_symint({stream.sym_size(0), heads_ * head_dim_}), post_norm_,
                  stream);

@@ -29,6 +29,10 @@ struct Batch {
   at::Tensor cu_seqlens_q;
   std::optional<int64_t> max_queries;
 
+  // [tokens]. With these, attention takes each token as a sequence, and the tables have a row for
+  // each.
+  at::Tensor token_lengths;
+
   // For windowed layers, if they have pages of their own.
   at::Tensor window_slots;
   at::Tensor window_table;

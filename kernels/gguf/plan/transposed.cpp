@@ -34,9 +34,13 @@ bool can_transpose(int type, int64_t rows, int64_t columns) {
 
 bool suits_transposed(const GemmParams& p, const Gpu& gpu) {
   const Weight& weight = p.weight;
+  // Dequantizing sets its pace, and each tile of rows does that anew. It is the quicker while there
+  // is one, and its partial sums are few beside the weight.
+  const bool is_large = gpu.wgmma && weight.rows * weight.columns >= 3 << 24;
   return size_of(p.dtype) == 2 && layout_of(weight.type).is_quantized() &&
          can_transpose(weight.type, weight.rows, weight.columns) &&
-         max(weight.rows, weight.columns) <= kMaxSize && p.rows <= (gpu.wgmma ? 512 : 288);
+         max(weight.rows, weight.columns) <= kMaxSize &&
+         p.rows <= (is_large ? TransposedPlan::x_rows(true) : 32);
 }
 
 TransposedPlan plan_transposed(const TransposedParams& p, const Gpu& gpu) {

@@ -1,7 +1,7 @@
-"""Keeps the backward pass of transformers' own delta rule within a fixed size.
+"""The delta rule of a model that is being tuned, where flash-linear-attention is not installed.
 
-Its float32 intermediates take about a megabyte for each token of Qwen 3.5 27B. So it runs in
-segments, each of which is computed again for its gradient. flash-linear-attention needs none.
+Its result is opkiln's, and its gradient that of transformers' own function. That one's float32
+intermediates take over half a megabyte for each token of Qwen 3.5 27B, so it runs in segments.
 """
 
 from collections.abc import Callable
@@ -11,12 +11,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
+from transformers import Cache
 
 from opkiln.hf.overrides import with_helper
+from opkiln.linear_attention import gated_delta_rule
 
-# Shorter ones would save little, and each costs the host about a hundred launches.
+# Longer segments take more memory, and fewer launches. So do longer chunks within them.
 SEGMENT_TOKENS = 256
+_CHUNK_TOKENS = 128
 
 
 def segment_delta_rule(body: Any) -> None:
@@ -25,34 +29,64 @@ def segment_delta_rule(body: Any) -> None:
             layer.linear_attn.forward = partial(_mix, layer.linear_attn)
 
 
-def _mix(mixer: Any, *args: Any, **kwargs: Any) -> Any:
+def _mix(mixer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
     forward = type(mixer).forward
-    if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-        forward = with_helper(forward, "torch_chunk_gated_delta_rule", _in_segments)
-    return forward(mixer, *args, **kwargs)
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return forward(mixer, hidden_states, *args, **kwargs)
+    forward = with_helper(forward, "torch_chunk_gated_delta_rule", _delta_rule)
+    if not mixer.training or any(isinstance(each, Cache) for each in (*args, *kwargs.values())):
+        return forward(mixer, hidden_states, *args, **kwargs)
+    # So its activations and the MLP's do not exist together.
+    return checkpoint(forward, mixer, hidden_states, *args, use_reentrant=False, **kwargs)
 
 
-def _in_segments(
-    original: Callable[..., Any],
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    g: Tensor,
-    beta: Tensor,
-    initial_state: Tensor | None = None,
-    output_final_state: bool = False,
-    **options: Any,
-) -> tuple[Tensor, Tensor | None]:
-    def run(state: Tensor | None, *inputs: Tensor) -> Any:
-        return original(*inputs, initial_state=state, output_final_state=True, **options)
+def _delta_rule(
+    original: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor, **options: Any
+) -> Any:
+    g, beta, first = options["g"].float(), options["beta"].float(), options.get("initial_state")
+    is_usual = options.get("use_qk_l2norm_in_kernel") and options.get("cu_seqlens") is None
+    if not (v.requires_grad and is_usual) or first is not None or v.itemsize > 4:
+        return original(q, k, v, **options)
+    result, state = _DeltaRule.apply(original, q, k, v, g, beta)
+    return result, state if options.get("output_final_state") else None
 
-    # A cache writes its next state over the one that it gave.
-    state, results = None if initial_state is None else initial_state.clone(), []
-    for segment in zip(
-        *(each.split(SEGMENT_TOKENS, 1) for each in (q, k, v, g, beta)), strict=True
-    ):
-        result, state = checkpoint(
-            run, state, *segment, use_reentrant=False, preserve_rng_state=False
-        )
-        results.append(result)
-    return torch.cat(results, 1), state if output_final_state else None
+
+def _segments(inputs: Any) -> list[Any]:
+    return list(zip(*(each.split(SEGMENT_TOKENS, 1) for each in inputs), strict=True))
+
+
+class _DeltaRule(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, original: Callable[..., Any], *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        (batch, _, heads, size), segments = inputs[2].shape, _segments(inputs)
+        # Each segment goes from one row of states to the next.
+        shape = (len(segments) + 1, batch, heads, size, inputs[1].shape[-1])
+        states = inputs[2].new_zeros(shape, dtype=torch.float32)
+        slots = torch.arange(len(states) * batch, device=states.device).view(-1, batch)
+        results = [
+            gated_delta_rule(
+                states.flatten(0, 1), *segment, slots[place + 1], None, slots[place], l2_norm=True
+            )
+            for place, segment in enumerate(segments)
+        ]
+        ctx.original = original
+        ctx.save_for_backward(states.mT, *inputs)
+        return torch.cat(results, 1), states[-1].mT.clone(memory_format=torch.contiguous_format)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor, grad_state: Tensor) -> tuple[Tensor | None, ...]:
+        states, *inputs = ctx.saved_tensors
+        options = {
+            "chunk_size": _CHUNK_TOKENS,
+            "output_final_state": True,
+            "use_qk_l2norm_in_kernel": True,
+        }
+        pieces = []
+        for place, (own, *segment) in reversed(list(enumerate(_segments([grad, *inputs])))):
+            state, *leaves = (each.detach().requires_grad_() for each in (states[place], *segment))
+            with torch.enable_grad(), torch.autocast(grad.device.type, enabled=False):
+                results = ctx.original(*leaves, initial_state=state, **options)
+            grad_state, *piece = torch.autograd.grad(results, [state, *leaves], [own, grad_state])
+            pieces.append(piece)
+        return None, *(torch.cat(each[::-1], 1) for each in zip(*pieces, strict=True))

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Parameter, functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from opkiln.gguf import gguf_dequantize, gguf_embedding, gguf_linear_backward
+from opkiln.gguf import gguf_dequantize, gguf_embedding
 
 aten = torch.ops.aten
 _gguf_linear = torch.ops.opkiln.gguf_linear.default  # Generation is bound by the host.
@@ -110,25 +110,6 @@ class GgufTensor(Tensor):
             if self.up_blocks is None
             else [first, (self.up_blocks, self.form.types[1], self.up_scale)]
         )
-
-    def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """x @ self.T + bias, for one matrix."""
-        if self.column_order is not None:
-            x = x.index_select(-1, self.column_order)
-        bias = None if bias is None else bias.to(x.dtype)
-        if self.row_order is None:
-            return _gguf_linear(x, self.blocks, self.form.types[0], bias, self.scale)
-        output = _gguf_linear(x, self.blocks, self.form.types[0], None, self.scale)
-        output = output.index_select(-1, self.row_order)
-        return output if bias is None else output + bias.to(output.dtype)
-
-    def multiply_backward(self, grad: Tensor) -> Tensor:
-        """grad @ self."""
-        if self.row_order is not None:
-            grad = grad.index_select(-1, self.row_order.argsort())
-        result = gguf_linear_backward(grad, self.blocks, self.form.types[0], self.scale)
-        order = self.column_order
-        return result if order is None else result.index_select(-1, order.argsort())
 
     def lasting_blocks(self) -> Tensor:
         """A copy, if FSDP has gathered them only for the call."""
@@ -340,7 +321,14 @@ def is_frozen_and_packed(weight: Tensor) -> bool:
 def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
     if type(weight) is not GgufTensor or weight.requires_grad or type(input) is GgufTensor:
         return functional.linear(input, weight, bias)
-    return weight.multiply(input, bias)
+    if weight.column_order is not None:
+        input = input.index_select(-1, weight.column_order)
+    bias = None if bias is None else bias.to(input.dtype)
+    if weight.row_order is None:
+        return _gguf_linear(input, weight.blocks, weight.form.types[0], bias, weight.scale)
+    output = _gguf_linear(input, weight.blocks, weight.form.types[0], None, weight.scale)
+    output = output.index_select(-1, weight.row_order)
+    return output if bias is None else output + bias.to(output.dtype)
 
 
 def _embedding(
@@ -367,13 +355,18 @@ def _set_requires_grad(tensor: GgufTensor, requires_grad: bool = True) -> Tensor
     return tensor.requires_grad_(requires_grad)
 
 
+def _assign_requires_grad(tensor: GgufTensor, requires_grad: bool) -> None:
+    """torch never releases what a setter returns."""
+    _set_requires_grad(tensor, requires_grad)
+
+
 def _set_data(tensor: GgufTensor, values: Tensor) -> None:
     tensor._become(values.dequantize() if isinstance(values, _View) else values)
 
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     Tensor.requires_grad_: _set_requires_grad,
-    Tensor.requires_grad.__set__: _set_requires_grad,  # type: ignore[attr-defined]
+    Tensor.requires_grad.__set__: _assign_requires_grad,  # type: ignore[attr-defined]
     Tensor.data.__set__: _set_data,  # type: ignore[attr-defined]
     Tensor.numpy: lambda tensor, **options: tensor.dequantize().numpy(**options),
     Tensor.tolist: lambda tensor: tensor.dequantize().tolist(),
