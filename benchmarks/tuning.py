@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -161,8 +162,11 @@ def rows(device: str) -> Iterator[Row]:
         return
     loaders = {"opkiln": _packed, "dense bfloat16": _dense}
     if find_spec("bitsandbytes") and find_spec("liger_kernel"):
-        loaders["bitsandbytes NF4 with Liger"] = _nf4_with_liger  # Last, since Liger patches Llama.
-    with generated("Llama 3 8B", write_model, device) as path:
+        loaders["bitsandbytes NF4 with Liger"] = _nf4_with_liger
+    from transformers.models.llama import modeling_llama
+
+    # Liger, which comes last, patches that module.
+    with generated("Llama 3 8B", write_model, device) as path, patch.dict(vars(modeling_llama)):
         results = list(_compare("Llama 3 8B", path, device, loaders, [2048, 8192]))
     for name, (file, write, config) in LARGER.items():
         with generated(file, write, device, config) as path:
