@@ -101,8 +101,10 @@ void multiply_dense_backward(Tensor results, const Tensor& grad, const GgufWeigh
   const int64_t most = rows_per_part(grad, grad.size(1)) / kColumnStep * kColumnStep;
   if (grad.is_cuda() && grad.element_size() == 2 && weight.layout().is_quantized() &&
       most >= 4 * kColumnStep && most < columns && weight.is_readable()) {
-    const int64_t step = kernels::round_up(
-        kernels::ceil_div(columns, kernels::ceil_div(columns, most)), kColumnStep);
+    // Of equal widths and one more than must be, since a step of tuning has its peak of memory
+    // here.
+    const int64_t parts = kernels::ceil_div(columns, most) + 1;
+    const int64_t step = kernels::round_up(kernels::ceil_div(columns, parts), kColumnStep);
     for (int64_t first = 0; first < columns; first += step)
       multiply_dense_backward(results.slice(1, first, first + step), grad,
                               weight.column_range(first, step));

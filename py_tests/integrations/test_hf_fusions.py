@@ -10,6 +10,7 @@ import weakref
 import peft
 import pytest
 import torch
+import transformers
 
 from opkiln import hf
 from opkiln.hf import delta_net
@@ -254,3 +255,25 @@ def test_the_delta_rule_in_segments(tmp_path, device):
         return sum(sizes)
 
     assert saved_bytes(models[0]) < saved_bytes(dense) / 2
+
+
+def test_generate_compiles_a_step_with_plain_weights(models, tokens):
+    inputs = []
+
+    def backend(graph, examples):
+        inputs.append([type(each) for each in examples])
+        return graph
+
+    config = transformers.CompileConfig(backend=backend, mode=None)
+    config._compile_all_devices, config.to_dict = True, lambda: {"backend": backend}
+    (packed, dense), options = models, {"max_new_tokens": 5, "eos_token_id": None}
+    for _ in range(2):
+        ours = packed.generate(
+            tokens, cache_implementation="static", compile_config=config, **options
+        )
+        assert torch.equal(ours, dense.generate(tokens, **options))
+        for model in models:
+            model.model.layers[0].mlp.down_proj.weight.mul_(-5)
+    # The embedding, and then a step for the layer that has become dense.
+    assert [kinds.count(hf.GgufTensor) for kinds in inputs] == [1, 1]
+    assert type(packed.lm_head) is torch.nn.Linear

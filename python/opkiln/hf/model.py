@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from opkiln.gguf_file import Device, GgufFile
 from opkiln.hf import experts
+from opkiln.hf.compiled import unwrap_for_generate
 from opkiln.hf.config import config_of
 from opkiln.hf.delta_net import segment_delta_rule
 from opkiln.hf.layers import fuse_layers
@@ -62,6 +63,7 @@ def from_gguf(
     segment_delta_rule(model.model)
     fuse_future_adapters(model.model)
     fuse_loss(model)
+    unwrap_for_generate(model)
     model.generation_config = _generation_config(config, file, shape)
     if shape.experts:
         model.config._experts_implementation = experts.IMPLEMENTATION
