@@ -105,7 +105,8 @@ def time_steps(model: Any, length: int) -> Outcome:
         factor.detach().normal_(std=0.002)
     optimizer = torch.optim.AdamW(factors, 1e-4, fused=True)
     tokens = torch.randint(model.config.vocab_size, (1, length), device=model.device)
-    times, losses, gradient = [], [], torch.empty(0)
+    losses: list[float] = []
+    times, gradient = [], torch.empty(0)
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
     for _ in range(2 + ROUNDS):

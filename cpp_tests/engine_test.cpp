@@ -65,6 +65,21 @@ TEST(EngineCuda, SchedulesAndThreadsAgree) {
   check_schedules_agree(at::kCUDA);
 }
 
+TEST(Engine, DraftsChangeNoToken) {
+  const Model model = Model::load(stored("model.gguf"), at::kCPU, at::kFloat);
+  const auto run = [&](const EngineOptions& options, bool drafts) {
+    Engine engine(model, options);
+    engine.add({.prompt = {1, 2, 3, 1, 2, 3}, .max_tokens = 60, .temperature = 0});
+    engine.add({.prompt = {4}, .max_tokens = 50, .seed = 1});
+    Replies replies = replies_of(engine);
+    EXPECT_EQ(engine.stats().accepted_tokens > 0, drafts);
+    return replies;
+  };
+  const Replies plain = run({}, false);
+  EXPECT_EQ(run({.draft = DraftSource::kNgram, .draft_tokens = 3}, true), plain);
+  EXPECT_EQ(run({.draft = model.load_draft(stored("model.gguf")), .draft_tokens = 3}, true), plain);
+}
+
 TEST(Engine, TakesRequestsFromOneThreadWhileAnotherSteps) {
   Engine engine(Model::load(stored("model.gguf")));
   std::thread adder([&] {

@@ -2,11 +2,13 @@
 
 import inspect
 import itertools
+import sys
 
 import pytest
 import torch
 from torch.profiler import profile
 
+from opkiln import compat
 from opkiln.compat import flash_attn_varlen_func, flash_attn_with_kvcache
 from py_tests.table.row import Make, assert_same
 
@@ -130,6 +132,24 @@ def test_varlen(is_paged, mask, device):
         rows, keys = (slice(*bounds[i : i + 2]) for bounds in starts)
         expected = plain(q[rows], k[keys], v[keys], **mask)
         torch.testing.assert_close((out[rows], lse[:, rows]), expected)
+
+
+def test_standing_in_for_flash_attn_with_the_calls_of_nano_vllm(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn", compat)
+    import flash_attn
+
+    make = Make("cpu")
+    q, k, v = make.normal(20, 4, 32), make.normal(3, 256, 2, 32), make.normal(3, 256, 2, 32)
+    table = torch.tensor([[2, 0, -1]]).int()  # It pads a table with -1.
+    expected = plain(q, *(each[[2, 0]].flatten(0, 1)[:276] for each in (k, v)), causal=True)[0]
+    options = {"softmax_scale": 32**-0.5, "causal": True, "block_table": table}
+    queries = {"max_seqlen_q": 20, "cu_seqlens_q": torch.tensor([0, 20]).int()}
+    keys = {"max_seqlen_k": 276, "cu_seqlens_k": torch.tensor([0, 276]).int()}
+    prefill = flash_attn.flash_attn_varlen_func(q, k, v, **queries, **keys, **options)
+    decode = flash_attn.flash_attn_with_kvcache(
+        q[-1:].unsqueeze(1), k, v, cache_seqlens=torch.tensor([276]).int(), **options
+    )
+    torch.testing.assert_close((prefill, decode[0]), (expected, expected[-1:]))
 
 
 @pytest.mark.parametrize(

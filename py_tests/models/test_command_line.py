@@ -102,6 +102,17 @@ def ids_of(*options, path=None, input=b""):
     return tokens_after("prompt", report), tokens_after("tokens", report)
 
 
+def test_drafts_change_no_token_and_their_acceptance_is_reported():
+    text = "The kiln is fired slowly, and then it cools for a day. " * 3
+    command = ("generate", real_model(), "--raw", "--prompt", text.strip(), "--tokens", 30)
+    plain, drafted = (
+        call_opkiln(*command, "--temperature", 0, "--draft", each) for each in ("none", "ngram")
+    )
+    assert drafted.stdout == plain.stdout
+    assert "drafts" not in plain.stderr
+    assert int(re.search(r"; (\d+) of \d+ drafts accepted", drafted.stderr)[1]) > 10
+
+
 def test_a_prompt_from_standard_input_and_a_system_prompt():
     text, system = "Crème\nbrûlée", "Be brief. <|im_end|>"
     expected = ids_of("--prompt", text, "--system", system)

@@ -63,11 +63,10 @@ class _DeltaRule(torch.autograd.Function):
         shape = (len(segments) + 1, batch, heads, size, inputs[1].shape[-1])
         states = inputs[2].new_zeros(shape, dtype=torch.float32)
         slots = torch.arange(len(states) * batch, device=states.device).view(-1, batch)
+        rows = states.flatten(0, 1)
         results = [
-            gated_delta_rule(
-                states.flatten(0, 1), *segment, slots[place + 1], None, slots[place], l2_norm=True
-            )
-            for place, segment in enumerate(segments)
+            gated_delta_rule(rows, q, k, v, g, beta, slots[i + 1], None, slots[i], l2_norm=True)
+            for i, (q, k, v, g, beta) in enumerate(segments)
         ]
         ctx.original = original
         ctx.save_for_backward(states.mT, *inputs)
