@@ -128,7 +128,7 @@ Tensor lora_linear(const Tensor& x, const Tensor& data, int64_t type,
   // The node saves its tensors before the layer's product. A checkpoint stops at the last that it
   // needs, and so skips its last product.
   const bool records = involves_autograd(x) || involves_autograd(a) || involves_autograd(b);
-  const Tensor node =
+  Tensor node =
       records ? LoraLinear::apply(x, a, b, dropped, factors, Frozen{data, type, scale, scaling})
               : Tensor();
 

@@ -37,6 +37,7 @@ add_runtime_part(opkiln_runtime
   layers/config.cpp
   layers/delta_net.cpp
   layers/embedding.cpp
+  layers/expert_lora.cpp
   layers/linear.cpp
   layers/mlp.cpp
   layers/moe.cpp

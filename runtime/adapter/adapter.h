@@ -12,7 +12,8 @@ struct opkiln::llm::Adapter::Parts {
 
 namespace opkiln::runtime {
 
-// One matrix's update, scale * b * a, as an adapter's file has it.
+// One matrix's update, scale * b * a, as an adapter's file has it. Factors of experts have a
+// leading dimension.
 struct LoraUpdate {
   std::string label;  // its name there
   at::Tensor a;
@@ -24,7 +25,7 @@ struct LoraUpdate {
 using LoraUpdates = std::map<std::string, LoraUpdate>;
 
 LoraUpdates read_peft(std::string_view config, const std::map<std::string, at::Tensor>& tensors,
-                      const std::string& source);
+                      const llm::Config& model, const std::string& source);
 std::map<std::string, at::Tensor> read_safetensors(const std::string& path);
 
 // A folder of PEFT's as the tensors of llama.cpp's adapter for `file`, with the scale in each B.

@@ -29,7 +29,7 @@ void check_options(const Json& config, const std::string& source) {
       "alpha_pattern",   "auto_mapping",        "ensure_weight_tying", "eva_config",
       "exclude_modules", "fan_in_fan_out",      "inference_mode",      "init_lora_weights",
       "layers_pattern",  "layers_to_transform", "modules_to_save",     "rank_pattern",
-      "runtime_config",  "target_modules",      "use_rslora"};
+      "runtime_config",  "target_modules",      "target_parameters",   "use_rslora"};
   for (const Json& option : config.items) {
     const bool is_on =
         option.kind == Json::Kind::kBool ? option.number != 0 : !option.items.empty();
@@ -71,7 +71,15 @@ std::string gguf_name_of(std::string_view module) {
       {"linear_attn.out_proj", "ssm_out"},
       {"mlp.shared_expert.gate_proj", "ffn_gate_shexp"},
       {"mlp.shared_expert.up_proj", "ffn_up_shexp"},
-      {"mlp.shared_expert.down_proj", "ffn_down_shexp"}};
+      {"mlp.shared_expert.down_proj", "ffn_down_shexp"},
+      {"mlp.shared_expert_gate", "ffn_gate_inp_shexp"},
+      {"mlp.gate", "ffn_gate_inp"},
+      {"mlp.router", "ffn_gate_inp"},
+      {"router.proj", "ffn_gate_inp"},
+      {"mlp.experts.gate_up_proj", "ffn_gate_up_exps"},
+      {"mlp.experts.down_proj", "ffn_down_exps"},
+      {"experts.gate_up_proj", "ffn_gate_up_exps"},
+      {"experts.down_proj", "ffn_down_exps"}};
   if (module == "lm_head") return "output.weight";
   for (const std::string_view wrapper : {"model.", "language_model.", "model."}) {
     if (module.starts_with(wrapper)) module.remove_prefix(wrapper.size());
@@ -85,13 +93,54 @@ std::string gguf_name_of(std::string_view module) {
                               : join("blk.", module.substr(0, dot), '.', found->second, ".weight");
 }
 
+bool is_of_experts(const std::string& module) {
+  return module.ends_with(".experts") || module.ends_with(".experts.base_layer");
+}
+
+// PEFT wraps the experts once for each parameter, and its keys do not say for which. A has the
+// ranks of each expert in turn, and B the experts of each rank.
+void unfold_experts(LoraUpdate& update, const Json& config, const llm::Config& model,
+                    const std::string& source) {
+  auto& [label, a, b, scale] = update;
+  if (const std::string& version = config["peft_version"].text;
+      version.starts_with("0.18.") || version.starts_with("0.19.0")) {
+    throw gguf::Error(
+        join(source, " is from PEFT ", version,
+             ", whose factors of experts may be transposed; tune with 0.19.1 or later"));
+  }
+  const bool is_down = a.size(1) == model.expert_hidden && b.size(0) == model.width;
+  const bool is_gate_up = a.size(1) == model.width && b.size(0) == 2 * model.expert_hidden;
+  if (model.experts == 0 || !(is_down || is_gate_up) || a.size(0) != b.size(1) ||
+      a.size(0) % model.experts != 0) {
+    throw gguf::Error(join(source, ": ", in_quotes(label), " has the factors ", b.sizes(), " and ",
+                           a.sizes(), ", which fit no experts of this model"));
+  }
+  label = label.substr(0, label.rfind(".experts")) +
+          (is_down ? ".experts.down_proj" : ".experts.gate_up_proj");
+  const int64_t rank = a.size(0) / model.experts;
+  a = a.unflatten(0, {model.experts, rank});
+  b = b.unflatten(1, {rank, model.experts}).permute({2, 0, 1});
+  if (is_gate_up && model.architecture == "gpt-oss")  // whose gate and up are in turn
+    b = b.unflatten(1, {model.expert_hidden, 2}).transpose(1, 2).flatten(1, 2);
+}
+
+// As PEFT's patterns see it: a module, or its weight if that was the target.
+std::string target_name(const Json& config, const std::string& module) {
+  const std::string weight = module + ".weight";
+  for (const Json& target : config["target_parameters"].items) {
+    if (('.' + weight).ends_with('.' + target.text)) return weight;
+  }
+  return module;
+}
+
 }  // namespace
 
 LoraUpdates read_peft(std::string_view config_text,
-                      const std::map<std::string, at::Tensor>& tensors, const std::string& source) {
+                      const std::map<std::string, at::Tensor>& tensors, const llm::Config& model,
+                      const std::string& source) {
   const Json config = Json::parse(config_text, source + ": adapter_config.json");
   check_options(config, source);
-  LoraUpdates updates;
+  LoraUpdates of_modules;
   for (const auto& [key, tensor] : tensors) {
     // PEFT saves the frozen head beside an adapter for it.
     if (key.find("lm_head.base_layer.") != std::string::npos) continue;
@@ -99,18 +148,25 @@ LoraUpdates read_peft(std::string_view config_text,
     const size_t start = key.starts_with(kWrapper) ? kWrapper.size() : 0;
     const std::string module =
         key.substr(start, std::min<size_t>(key.rfind(".lora_") - start, 200));
-    const std::string name = gguf_name_of(module);
     const bool is_a = key.ends_with(".lora_A.weight");
-    if (name.empty() || tensor.dim() != 2 || (!is_a && !key.ends_with(".lora_B.weight"))) {
-      throw gguf::Error(join(source, " has the tensor ", in_quotes(key),
-                             "; opkiln runs only LoRA factors of linear layers"));
+    if ((gguf_name_of(module).empty() && !is_of_experts(module)) || tensor.dim() != 2 ||
+        (!is_a && !key.ends_with(".lora_B.weight"))) {
+      throw gguf::Error(
+          join(source, " has the tensor ", in_quotes(key),
+               "; opkiln runs only LoRA factors of linear layers and of fused experts"));
     }
-    LoraUpdate& update = updates[name];
+    (is_a ? of_modules[module].a : of_modules[module].b) = tensor;
+  }
+  LoraUpdates updates;
+  for (auto& [module, update] : of_modules) {
     update.label = module;
-    (is_a ? update.a : update.b) = tensor;
-    const double rank = tensor.size(is_a ? 0 : 1);
-    update.scale = alpha_of(config, module, source) /
+    if (!update.a.defined() || !update.b.defined())
+      throw gguf::Error(join(source, ": ", in_quotes(module), " has only one of its two factors"));
+    if (is_of_experts(module)) unfold_experts(update, config, model, source);
+    const auto rank = double(update.a.size(-2));
+    update.scale = alpha_of(config, target_name(config, update.label), source) /
                    (config["use_rslora"].number != 0 ? std::sqrt(rank) : rank);
+    updates[gguf_name_of(update.label)] = update;
   }
   return updates;
 }

@@ -55,13 +55,13 @@ Work Drafter::catch_up(const std::shared_ptr<Sequence>& sequence) {
   while (true) {
     const int64_t left = length - computed;
     const bool is_last = left <= kMaxDecodeTokens;
-    const Work work{.sequence = sequence,
-                    .start = computed,
-                    .count = is_last ? left : std::min(left - 1, options_.chunk),
-                    .draws = is_last,
-                    .is_decode = is_last,
-                    .slot = slot,
-                    .initial_slot = computed == 0 ? kNoSlot : slot};
+    Work work{.sequence = sequence,
+              .start = computed,
+              .count = is_last ? left : std::min(left - 1, options_.chunk),
+              .draws = is_last,
+              .is_decode = is_last,
+              .slot = slot,
+              .initial_slot = computed == 0 ? kNoSlot : slot};
     computed += work.count;
     if (is_last) return work;
     runner_.launch_drafter({work}, {}, {});

@@ -68,7 +68,11 @@ struct LoraTarget {
   int64_t columns;
   HeadOrder row_order;
   HeadOrder column_order;
-  HeadOrder loaded_order;  // how the loader then reorders the file's rows
+  HeadOrder loaded_order;   // how the loader then reorders the file's rows
+  bool is_float32 = false;  // whatever the model's dtype
+  int64_t experts = 0;      // that each have factors; 0 for a plain matrix
+  // [experts, rows], if transformers applies it to an update too. llama.cpp does not.
+  Weight pefts_scale;
 };
 
 class Loader {

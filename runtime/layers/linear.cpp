@@ -24,7 +24,11 @@ Tensor RmsNorm::add(const Pass& pass, const Tensor& x, const Tensor& residual, W
 }
 
 Tensor apply_gate(const Tensor& gate, const Tensor& up, std::string_view activation) {
-  return activation == "silu" ? silu_mul(gate, up) : vector_mul(gelu_forward(gate, "tanh"), up);
+  if (activation == "silu") return silu_mul(gate, up);
+  if (activation == "gelu_tanh") return vector_mul(gelu_forward(gate, "tanh"), up);
+  const Tensor clamped = gate.to(at::kFloat).clamp_max(7);
+  const Tensor linear = up.to(at::kFloat).clamp(-7, 7).add(1);
+  return clamped.mul(sigmoid_forward(clamped.mul(1.702))).mul(linear).to(gate.dtype());
 }
 
 Matrix::Matrix(Loader& loader, const std::string& name, int64_t rows, int64_t columns)
@@ -98,6 +102,16 @@ LoraSite::LoraSite(Loader& loader, const std::vector<Matrix>& matrices, Rows ord
         .loaded_order = has_halves ? HeadOrder{.outer = 2, .inner = rows / 2} : HeadOrder()};
     first += order == Rows::kStacked ? shape[0] : 1;
   }
+}
+
+LoraSite::LoraSite(Loader& loader, const std::string& name, int64_t rows, int64_t columns)
+    : site_(loader.lora_sites++) {
+  loader.lora_targets[name] = {.site = site_,
+                               .site_rows = rows,
+                               .row_step = 1,
+                               .rows = rows,
+                               .columns = columns,
+                               .is_float32 = true};
 }
 
 bool LoraSite::is_used(const Pass& pass) const {

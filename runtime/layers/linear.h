@@ -17,7 +17,7 @@ struct RmsNorm {
   double epsilon = 0;
 };
 
-// activation(gate) * up, for "silu" and "gelu_tanh".
+// activation(gate) * up, for the activations of gguf_gated_linear.
 at::Tensor apply_gate(const at::Tensor& gate, const at::Tensor& up, std::string_view activation);
 
 // A layer's tensor as the file names it, and as a state dict does.
@@ -78,6 +78,8 @@ struct Product {
 class LoraSite {
  public:
   LoraSite(Loader& loader, const std::vector<Matrix>& matrices, Rows order = Rows::kStacked);
+  // For a matrix whose input and result are float32.
+  LoraSite(Loader& loader, const std::string& name, int64_t rows, int64_t columns);
 
   bool is_used(const Pass& pass) const;
   // y and the updates for x, or for its norm. With `gated`, SwiGLU of their sum.

@@ -1,6 +1,7 @@
 // A mixture of experts in the place of an MLP, with its norm before and its residual after.
 #pragma once
 
+#include "runtime/layers/expert_lora.h"
 #include "runtime/layers/mlp.h"
 
 namespace opkiln::runtime {
@@ -10,6 +11,8 @@ struct ExpertOptions {
   bool has_shared_expert = false;  // which every token takes, under a sigmoid gate
   // Whether the router reads a norm of its own, whose weight is its `.scale` over sqrt(width).
   bool has_router_norm = false;
+  // Whether down's `.scale` is the router's factor for each expert, and no part of the weight.
+  bool has_router_scale = false;
 };
 
 class Moe {
@@ -23,14 +26,27 @@ class Moe {
   }
 
  private:
+  // What gguf_moe does at once, with the adapters' updates between.
+  at::Tensor in_steps(const Pass& pass, const at::Tensor& input, const at::Tensor& residual) const;
+  at::Tensor add_shared(const Pass& pass, const at::Tensor& input,
+                        const at::Tensor& residual) const;
+
   RmsNorm norm_;
   const char* activation_;
   int64_t top_k_;
   Product router_;
   Weight router_norm_;
   std::vector<Product> experts_;  // gate, up and down; or the first two as one, and down
-  std::optional<Mlp> shared_;
-  Weight shared_gate_;
+  LoraSite router_lora_;
+  ExpertLoraSite gate_and_up_lora_;
+  ExpertLoraSite down_lora_;
+
+  struct Shared {
+    Mlp mlp;
+    Weight gate;
+    LoraSite gate_lora;
+  };
+  std::optional<Shared> shared_;
 };
 
 }  // namespace opkiln::runtime

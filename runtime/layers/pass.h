@@ -49,7 +49,8 @@ struct Batch {
   at::Tensor checkpoints;
 };
 
-// One adapter's factors for one site: the update is x * a^T * b^T.
+// One adapter's factors for one site: the update is x * a^T * b^T. Those of experts have a
+// leading dimension.
 struct LoraFactors {
   at::Tensor a;
   at::Tensor b;

@@ -83,8 +83,9 @@ class FeedForward {
     const auto norm = [&](const char* name) {
       return load_norm(loader, layer, name, config.width, config.epsilon);
     };
-    experts_.emplace(loader, config, layer, norm("pre_ffw_norm_2"),
-                     ExpertOptions{.activation = kGeglu, .has_router_norm = true});
+    experts_.emplace(
+        loader, config, layer, norm("pre_ffw_norm_2"),
+        ExpertOptions{.activation = kGeglu, .has_router_norm = true, .has_router_scale = true});
     experts_norm_ = norm("post_ffw_norm_2");
     sum_norm_ = norm("post_ffw_norm");
   }
