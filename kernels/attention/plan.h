@@ -19,9 +19,10 @@ struct Tiling {
   int query_buffers = 1;
   bool warps_share_rows = false;  // and divide a tile's keys; otherwise it is the other way round
   int column_warps = 1;           // that have the same rows and keys, and divide the columns of V
+  bool keeps_float8 = false;      // whether K and V stay bytes in their tiles
 
   OPKILN_HOST_DEVICE constexpr int query_bytes() const { return rows * row_bytes; }
-  OPKILN_HOST_DEVICE constexpr int entry_bytes() const { return keys * row_bytes; }
+  OPKILN_HOST_DEVICE constexpr int entry_bytes() const { return keys * row_bytes >> keeps_float8; }
   // The rest is for barriers and notes.
   OPKILN_HOST_DEVICE constexpr int tile_bytes() const {
     return query_buffers * query_bytes() + entries * entry_bytes();
@@ -31,16 +32,22 @@ struct Tiling {
 
 // In these three, `dim` is 64, 128, 256 or 512. Other head sizes are padded with zeros. For decode,
 // pipelines of 3 to 7 entries are within 1% of each other.
-constexpr Tiling decode_tiling(int element_bytes, int dim) {
+constexpr Tiling decode_tiling(int element_bytes, int dim, bool is_float8 = false) {
   const int row_bytes = element_bytes * dim;
   const int keys = 16384 / row_bytes;
-  return {.row_bytes = row_bytes,
-          .warps = dim == 512 ? keys / 4 : min(4, keys / 16),
-          .rows = 16,
-          .keys = keys,
-          .entries = 4,
-          .warps_share_rows = true,
-          .column_warps = dim == 512 ? keys / 4 : 1};
+  Tiling tiling{.row_bytes = row_bytes,
+                .warps = dim == 512 ? keys / 4 : min(4, keys / 16),
+                .rows = 16,
+                .keys = keys,
+                .entries = 4,
+                .warps_share_rows = true,
+                .column_warps = dim == 512 ? keys / 4 : 1};
+  if (is_float8 && element_bytes == 2 && (dim == 128 || dim == 256)) {
+    // A warp takes twice the keys at once, where its registers allow.
+    tiling.keeps_float8 = true;
+    (dim == 128 ? tiling.keys : tiling.entries) *= 2;
+  }
+  return tiling;
 }
 
 // A warp takes 32 rows where its registers allow, which halves the reads of shared memory. Two

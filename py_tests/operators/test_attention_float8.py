@@ -51,6 +51,13 @@ def test_small_calls_on_each_kernel(dim):
         check_attention(opkiln.flash_attention_paged(**batch), **batch)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("dim", [128, 256])
+def test_one_long_sequence_and_many_short_ones(dim):
+    for lengths in ([20001], list(range(1, 300, 3))):
+        check_float8(paged_batch(1, lengths, "cuda", torch.bfloat16, dim=dim))
+
+
 @each_dtype
 def test_attention_reads_every_byte_as_torch_does(dtype, device):
     values = torch.arange(256, dtype=torch.uint8, device=device).view(FLOAT8).view(1, 1, 1, 256)

@@ -1,4 +1,4 @@
-// What mma.cuh does for a warp's 16 rows and 16 keys in decode, on tiles of float8 bytes.
+// What mma.cuh does for a warp's 16 rows and 16 or 32 keys in decode, on tiles of float8 bytes.
 //
 // One instruction makes two float16 values of them, so the products are in float16 whatever the
 // queries are. Those become A operands in their tile's place, each row times a power of two that
@@ -16,10 +16,10 @@
 
 namespace opkiln::kernels::attention {
 
-template <class T, int kDim, int kTileKeys>
+template <class T, int kDim, int kTileKeys, int kKeys>
 class Float8Mma {
  public:
-  using Scores = float[1][8];
+  using Scores = float[1][kKeys / 2];
   using Accumulators = float[1][kDim / 2];
 
   // By the whole block, between two of its barriers.
@@ -63,38 +63,49 @@ class Float8Mma {
 
   __device__ __forceinline__ void add_scores(Scores& scores, const uint8_t* q, int /*first_row*/,
                                              const uint8_t* k, int first_key) const {
+    constexpr int kN8Tiles = kKeys / 8;
     float chains[4][4] = {};  // four, to hide their latency
 #pragma unroll
     for (int step = 0; step < kSteps; step += 2) {
-      uint32_t b[4];
-      ptx::ldmatrix_x4(b, address(k, first_key, step));
+      const uint4* own = reinterpret_cast<const uint4*>(q) + threadIdx.x % cuda::kWarpSize;
+      const uint4 two[] = {own[step * cuda::kWarpSize], own[(step + 1) * cuda::kWarpSize]};
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint4 a = reinterpret_cast<const uint4*>(
-            q)[(step + i / 2) * cuda::kWarpSize + threadIdx.x % cuda::kWarpSize];
-        ptx::mma<__half>(chains[i], {a.x, a.y, a.z, a.w}, widened(b[i], false),
-                         widened(b[i], true));
+      for (int key = 0; key < kKeys; key += 16) {
+        uint32_t b[4];
+        ptx::ldmatrix_x4(b, address(k, first_key + key, step));
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const uint4 a = two[i / 2];
+          ptx::mma<__half>(chains[(i / 2 * kN8Tiles + key / 8 + i % 2) % 4], {a.x, a.y, a.z, a.w},
+                           widened(b[i], false), widened(b[i], true));
+        }
       }
     }
 #pragma unroll
-    for (int i = 0; i < 8; ++i)
-      scores[0][i] = (chains[i / 4][i % 4] + chains[i / 4 + 2][i % 4]) * inverses_[half_of(i)];
+    for (int i = 0; i < kKeys / 2; ++i) {
+      float sum = chains[i / 4][i % 4];
+      if constexpr (kN8Tiles == 2) sum += chains[i / 4 + 2][i % 4];
+      scores[0][i] = sum * inverses_[half_of(i)];
+    }
   }
 
   __device__ __forceinline__ static void add_values(Accumulators& acc, const Scores& weights,
                                                     const uint8_t* v, int first_key) {
-    uint32_t a[4];
-    pack_probabilities<__half>(a, weights[0]);
 #pragma unroll
-    for (int step = 0; step < kSteps; step += 2) {
-      uint32_t b[4];
-      ptx::ldmatrix_x4_trans(b, address(v, first_key, step));
+    for (int key = 0; key < kKeys; key += 16) {
+      uint32_t a[4];
+      pack_probabilities<__half>(a, weights[0] + key / 2);
 #pragma unroll
-      for (uint32_t& bytes : b) bytes = __byte_perm(bytes, 0, 0x3120);
+      for (int step = 0; step < kSteps; step += 2) {
+        uint32_t b[4];
+        ptx::ldmatrix_x4_trans(b, address(v, first_key + key, step));
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        ptx::mma<__half>(acc[0] + 8 * step + 4 * i, a, widened(b[i / 2 * 2], i % 2),
-                         widened(b[i / 2 * 2 + 1], i % 2));
+        for (uint32_t& bytes : b) bytes = __byte_perm(bytes, 0, 0x3120);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          ptx::mma<__half>(acc[0] + 8 * step + 4 * i, a, widened(b[i / 2 * 2], i % 2),
+                           widened(b[i / 2 * 2 + 1], i % 2));
+        }
       }
     }
   }

@@ -77,12 +77,11 @@ __device__ __forceinline__ void run_task(const Params& p, const Pass& pass, Task
   constexpr int kKeys = kSharesRows ? kTiling.keys / kWarps : kTiling.keys;
   constexpr int kColumns = kDim / kTiling.column_warps;
   constexpr bool kOwnsKeys = kSharesRows && kTiling.column_warps == 1;
-  // Packed tiles are half as large, so twice as many are on their way.
-  constexpr bool kStaysPacked = kIsFloat8 && kOwnsKeys && sizeof(T) == 2 && kDim >= 128;
-  constexpr int kEntryBytes = kTiling.entry_bytes() >> kStaysPacked;
-  constexpr int kAhead = (kTiling.entries << kStaysPacked) - 1;
+  constexpr bool kStaysPacked = kTiling.keeps_float8;
+  constexpr int kEntryBytes = kTiling.entry_bytes();
+  constexpr int kAhead = kTiling.entries - 1;
   using Mma =
-      std::conditional_t<kStaysPacked, Float8Mma<T, kDim, kTiling.keys>,
+      std::conditional_t<kStaysPacked, Float8Mma<T, kDim, kTiling.keys, kKeys>,
                          WarpMma<T, kDim, kTiling.rows, kTiling.keys, kBands, kKeys, kColumns>>;
 
   const int warp = threadIdx.x / cuda::kWarpSize / kTiling.column_warps;
@@ -194,13 +193,13 @@ __global__ void __launch_bounds__(Shape::kTiling.warps* cuda::kWarpSize, Shape::
   }
 }
 
-template <template <int kElementBytes, int kDim> class ShapeFor>
+template <template <int kElementBytes, int kDim, bool kIsFloat8> class ShapeFor>
 void launch_mainloop(const Params& p, const Plan& plan, const Pass& pass, Stream stream) {
   cuda::Floats::dispatch(p.dtype, [&]<class T>() {
     dispatch_dim(plan, [&]<int kDim>() {
-      using Shape = ShapeFor<sizeof(T), kDim>;
+      using Shape = ShapeFor<sizeof(T), kDim, false>;
       static_assert(Shape::kTiling.shared_bytes() <= kPortableSharedBytes);
-      cuda::launch(p.k.is_float8 ? attention_mma<T, kDim, Shape, true>
+      cuda::launch(p.k.is_float8 ? attention_mma<T, kDim, ShapeFor<sizeof(T), kDim, true>, true>
                                  : attention_mma<T, kDim, Shape, false>,
                    {.action = "flash_attention_paged",
                     .stream = stream,

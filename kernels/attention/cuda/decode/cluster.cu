@@ -13,12 +13,12 @@ namespace {
 
 using Cluster = cuda::Cluster;
 
-template <int kElementBytes, int kDim>
+template <int kElementBytes, int kDim, bool kIsFloat8 = false>
 struct Shape {
-  static constexpr Tiling kTiling = decode_tiling(kElementBytes, kDim);
+  static constexpr Tiling kTiling = decode_tiling(kElementBytes, kDim, kIsFloat8);
 };
 
-// Shares are whole multiples of what a warp takes from a tile.
+// Shares are whole multiples of the keys of one mma.
 __device__ __forceinline__ Task own_task(const Params& p, const Plan& plan, int rows) {
   const int index = Cluster::index();
   const int head_tile = index % plan.blocks_per_split;
@@ -36,7 +36,8 @@ template <class T, int kDim, bool kIsFloat8>
 __global__ void __launch_bounds__(Shape<sizeof(T), kDim>::kTiling.warps* cuda::kWarpSize, 2)
     decode_in_clusters(const __grid_constant__ Params p, const __grid_constant__ Plan plan) {
   extern __shared__ __align__(cuda::kSmemTileAlignment) uint8_t shared[];
-  constexpr Tiling kTiling = Shape<sizeof(T), kDim>::kTiling;
+  using Own = Shape<sizeof(T), kDim, kIsFloat8>;
+  constexpr Tiling kTiling = Own::kTiling;
   cuda::pdl_trigger();
   prefetch_keys<T>(p, own_task(p, plan, kTiling.rows));  // a warm-up, as in cuda/mainloop.cuh
   cuda::pdl_wait();
@@ -46,7 +47,7 @@ __global__ void __launch_bounds__(Shape<sizeof(T), kDim>::kTiling.warps* cuda::k
   parts.lse = reinterpret_cast<float*>(shared);
   parts.out = reinterpret_cast<float*>(shared + kTiling.tile_bytes()) - kTiling.rows * kDim;
   const Task task = own_task(p, plan, kTiling.rows);
-  run_task<T, kDim, Shape<sizeof(T), kDim>, kIsFloat8>(p, parts, task, plan.is_aligned, shared);
+  run_task<T, kDim, Own, kIsFloat8>(p, parts, task, plan.is_aligned, shared);
   if (Cluster::size() == 1) return;
 
   Cluster::sync();

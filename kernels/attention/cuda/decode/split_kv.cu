@@ -6,9 +6,9 @@
 namespace opkiln::kernels::attention {
 namespace {
 
-template <int kElementBytes, int kDim>
+template <int kElementBytes, int kDim, bool kIsFloat8 = false>
 struct Decode {
-  static constexpr Tiling kTiling = decode_tiling(kElementBytes, kDim);
+  static constexpr Tiling kTiling = decode_tiling(kElementBytes, kDim, kIsFloat8);
   // Two blocks, and room for those of cuda/finish.cu.
   static constexpr int kMinBlocks = kDim <= 128 ? 3 : 1;
   using Scheduler = DecodeScheduler<kTiling.rows, kTiling.keys, kTiling.warps>;

@@ -5,7 +5,7 @@
 namespace opkiln::kernels::attention {
 namespace {
 
-template <int kElementBytes, int kDim>
+template <int kElementBytes, int kDim, bool kIsFloat8>
 struct Prefill {
   static constexpr Tiling kTiling = prefill_tiling(kElementBytes, kDim);
   static constexpr int kMinBlocks = 1;
