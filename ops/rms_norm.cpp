@@ -2,6 +2,9 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
+#include <array>
+
 #include "kernels/norm/rms_norm.h"
 #include "ops/backend.h"
 #include "ops/checks.h"
@@ -23,20 +26,24 @@ Rows rows_of(Tensor& tensor) {
   return {tensor.const_data_ptr(), tensor.size(1), tensor.stride(0), tensor.stride(1)};
 }
 
-std::tuple<Tensor, Tensor> normalize(Operator op, RmsMode mode, const Tensor& input, Named other,
-                                     const std::optional<Tensor>& given_weight, double epsilon,
-                                     const Tensor& scale = {}) {
+void check_operands(Operator op, const Tensor& input, Named other, const Tensor& weight,
+                    double epsilon, const Tensor& scale) {
   check_float_or_double(op, "input", input.scalar_type());
   TORCH_CHECK(input.dim() > 0, op, "input must be [..., features], but has shape []");
   check_alike(op, other, {"input", input});
-  Tensor weight = given_weight.value_or(Tensor());
   check_norm_settings(op, {"input", input}, {"weight", weight}, epsilon);
   if (scale.defined()) {
     check_dtype(op, "scale", scale.scalar_type(), {at::kFloat});
     check_same_device(op, {"scale", scale}, {"input", input});
     check_rank(op, "scale", scale, 0, "[]");
   }
+}
 
+std::tuple<Tensor, Tensor> normalize(Operator op, RmsMode mode, const Tensor& input, Named other,
+                                     const std::optional<Tensor>& given_weight, double epsilon,
+                                     const Tensor& scale = {}) {
+  Tensor weight = given_weight.value_or(Tensor());
+  check_operands(op, input, other, weight, epsilon, scale);
   Tensor out = at::empty_symint(input.sym_sizes(), input.options());
   Tensor sum =
       mode == RmsMode::kResidual ? at::empty_symint(input.sym_sizes(), input.options()) : out;
@@ -61,6 +68,43 @@ std::tuple<Tensor, Tensor> normalize(Operator op, RmsMode mode, const Tensor& in
              .sum = sum.mutable_data_ptr(),
              .factor = scale.defined() ? scale.const_data_ptr<float>() : nullptr});
   return {std::move(out), std::move(sum)};
+}
+
+// `weights` are those of the two branches and of their sum.
+void add_two_branches(const Tensor& out, const std::array<Tensor, 2>& branches,
+                      const Tensor& residual, const std::array<Tensor, 3>& weights, double epsilon,
+                      const Tensor& scale) {
+#if OPKILN_WITH_CUDA
+  using kernels::norm::TwoBranchParams;
+  const int64_t width = out.size(-1);
+  if (out.is_cuda() && out.element_size() == 2 && width % 8 == 0 &&
+      width <= TwoBranchParams::kMaxWidth && std::ranges::all_of(weights, &Tensor::defined)) {
+    const c10::cuda::CUDAGuard guard(out.device());
+    c10::SmallVector<Tensor, 6> kept;
+    const auto data_of = [&](const Tensor& tensor) {
+      return kept.emplace_back(aligned_dense(tensor)).const_data_ptr();
+    };
+    const auto weight_of = [&](const Tensor& weight) {
+      return kernels::norm::NormWeight{data_of(weight), weight.scalar_type() == at::kFloat};
+    };
+    return run_on_current_gpu(TwoBranchParams{
+        .dtype = dtype_of(out),
+        .rows = out.numel() / width,
+        .width = static_cast<int>(width),
+        .branches = {data_of(branches[0]), data_of(branches[1])},
+        .residual = data_of(residual),
+        .weights = {weight_of(weights[0]), weight_of(weights[1]), weight_of(weights[2])},
+        .epsilon = static_cast<float>(epsilon),
+        .factor = scale.defined() ? scale.const_data_ptr<float>() : nullptr,
+        .out = out.mutable_data_ptr()});
+  }
+#endif
+  const auto wide = [&](const Tensor& tensor) {
+    return tensor.defined() && tensor.element_size() == 2 ? tensor.to(at::kFloat) : tensor;
+  };
+  const Tensor first = ops::rms_norm(wide(branches[0]), wide(weights[0]), epsilon);
+  const Tensor sum = ops::rms_norm_add(wide(branches[1]), first, wide(weights[1]), epsilon);
+  out.copy_(ops::rms_norm_add(sum, wide(residual), wide(weights[2]), epsilon, scale));
 }
 
 }  // namespace
@@ -89,9 +133,27 @@ std::tuple<Tensor, Tensor> rms_norm_residual(const Tensor& input, const Tensor& 
 
 Tensor rms_norm_add(const Tensor& input, const Tensor& residual,
                     const std::optional<Tensor>& weight, double epsilon,
-                    const std::optional<Tensor>& scale) {
-  return std::get<0>(normalize({"rms_norm_add"}, RmsMode::kAdd, input, {"residual", residual},
-                               weight, epsilon, scale.value_or(Tensor())));
+                    const std::optional<Tensor>& scale, const std::optional<Tensor>& other,
+                    const std::optional<Tensor>& input_weight,
+                    const std::optional<Tensor>& other_weight) {
+  constexpr Operator kAdd{"rms_norm_add"};
+  const Tensor factor = scale.value_or(Tensor());
+  const std::array branches{input, other.value_or(Tensor())};
+  const std::array weights{input_weight.value_or(Tensor()), other_weight.value_or(Tensor()),
+                           weight.value_or(Tensor())};
+  if (!branches[1].defined()) {
+    TORCH_CHECK(!weights[0].defined() && !weights[1].defined(), kAdd,
+                "input_weight and other_weight need other");
+    return std::get<0>(
+        normalize(kAdd, RmsMode::kAdd, input, {"residual", residual}, weight, epsilon, factor));
+  }
+  check_operands(kAdd, input, {"residual", residual}, weights[2], epsilon, factor);
+  check_alike(kAdd, {"other", branches[1]}, {"input", input});
+  check_norm_settings(kAdd, {"input", input}, {"input_weight", weights[0]}, epsilon);
+  check_norm_settings(kAdd, {"input", input}, {"other_weight", weights[1]}, epsilon);
+  Tensor out = at::empty_symint(input.sym_sizes(), input.options());
+  if (has_work(out)) add_two_branches(out, branches, residual, weights, epsilon, factor);
+  return out;
 }
 
 Tensor rms_norm_backward(const Tensor& grad_output, const Tensor& input,

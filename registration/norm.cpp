@@ -29,8 +29,11 @@ std::tuple<Tensor, Tensor> rms_norm_residual(const Tensor& input, const Tensor& 
 
 Tensor rms_norm_add(const Tensor& input, const Tensor& residual,
                     const std::optional<Tensor>& weight, double epsilon,
-                    const std::optional<Tensor>& scale) {
-  return call<ops::rms_norm_add>("opkiln::rms_norm_add", input, residual, weight, epsilon, scale);
+                    const std::optional<Tensor>& scale, const std::optional<Tensor>& other,
+                    const std::optional<Tensor>& input_weight,
+                    const std::optional<Tensor>& other_weight) {
+  return call<ops::rms_norm_add>("opkiln::rms_norm_add", input, residual, weight, epsilon, scale,
+                                 other, input_weight, other_weight);
 }
 
 Tensor rms_norm_backward(const Tensor& grad_output, const Tensor& input,
@@ -183,7 +186,8 @@ void register_norm(torch::Library& library) {
   define<ops::rms_norm_add>(
       library,
       "rms_norm_add(Tensor input, Tensor residual, Tensor? weight=None, float epsilon=1e-06, "
-      "Tensor? scale=None) -> Tensor",
+      "Tensor? scale=None, Tensor? other=None, Tensor? input_weight=None, "
+      "Tensor? other_weight=None) -> Tensor",
       autogradNotImplementedFallback());
   define<ops::rms_norm_backward>(
       library,

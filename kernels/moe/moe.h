@@ -6,14 +6,9 @@
 #include "kernels/core/dtype.h"
 #include "kernels/core/views.h"
 #include "kernels/moe/groups.h"
+#include "kernels/norm/rms_norm.h"
 
 namespace opkiln::kernels::moe {
-
-// The weight of an RMS norm: dense, at a multiple of 16.
-struct NormWeight {
-  const void* data;
-  bool is_float32;  // and otherwise of x's dtype
-};
 
 // On CUDA: the RMS norm of 16-bit x, and the router's float32 logits for it. All arrays are dense
 // and start at multiples of 16, and `width` is a multiple of 32.
@@ -23,8 +18,8 @@ struct RouterParams {
   int tokens;
   int width;
   int experts;
-  NormWeight norm;
-  NormWeight router_norm;
+  norm::NormWeight norm;
+  norm::NormWeight router_norm;
   float epsilon;
   const float* router;
   const float* bias;         // or null
@@ -46,6 +41,9 @@ struct RouteParams {
   bool renormalize;
   void* weights;
   int64_t* ids;
+  // If given on CUDA, for one token that routes_in_registers: its experts differ, so each pair is a
+  // group, and they need no sort.
+  Groups groups{};
 };
 
 void run_cpu(const RouteParams& params);

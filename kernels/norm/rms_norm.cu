@@ -10,6 +10,7 @@
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/ptx/cp_async.cuh"
 #include "kernels/norm/rms_norm.h"
+#include "kernels/norm/weight.cuh"
 
 namespace opkiln::kernels::norm {
 namespace {
@@ -114,7 +115,69 @@ __global__ void __launch_bounds__(kMaxThreads, kMode >= RmsMode::kAdd || sizeof(
   }
 }
 
+// A block has a row, all of it in registers.
+template <class T>
+__global__ void __launch_bounds__(kMaxThreads)
+    add_two_branches(const __grid_constant__ TwoBranchParams p) {
+  constexpr int kLanes = cuda::Pack<T>::kSize;
+  static_assert(kMaxThreads * kLanes == TwoBranchParams::kMaxWidth);
+  using Values = cuda::Lanes<T, kLanes>;
+  cuda::pdl_trigger();
+  const bool exists = threadIdx.x * kLanes < p.width;
+  const int column = exists ? threadIdx.x * kLanes : 0;
+  const int64_t at = int64_t{blockIdx.x} * p.width + column;
+  if (blockIdx.x == 0) {
+#pragma unroll
+    for (const NormWeight& weight : p.weights)
+      ptx::prefetch_l2(static_cast<const char*>(weight.data) +
+                       column * (weight.is_float32 ? 4 : 2));
+    if (p.factor != nullptr && threadIdx.x == 0) ptx::prefetch_l2(p.factor);
+  }
+  cuda::pdl_wait();
+  const Values first = Values::load(static_cast<const T*>(p.branches[0]) + at);
+  const Values second = Values::load(static_cast<const T*>(p.branches[1]) + at);
+  const Values residual = Values::load(static_cast<const T*>(p.residual) + at);
+  const float factor = p.factor == nullptr ? 1 : *p.factor;
+  float weights[3][kLanes];
+#pragma unroll
+  for (int i = 0; i < 3; ++i) load_norm<T>(p.weights[i], column, weights[i]);
+
+  const float inverse_width = 1.f / p.width;
+  const auto scale_of = [&](float sum) { return rsqrtf(sum * inverse_width + p.epsilon); };
+  float squares[2] = {};
+#pragma unroll
+  for (int i = 0; i < kLanes && exists; ++i)
+    squares[0] += first[i] * first[i], squares[1] += second[i] * second[i];
+  sum_over_row(squares, blockDim.x);
+  const float scales[] = {scale_of(squares[0]), scale_of(squares[1])};
+  float values[kLanes];
+  float total[1] = {};
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i) {
+    values[i] = first[i] * weights[0][i] * scales[0] + second[i] * weights[1][i] * scales[1];
+    total[0] += exists ? values[i] * values[i] : 0;
+  }
+  sum_over_row(total, blockDim.x);
+  const float scale = scale_of(total[0]);
+#pragma unroll
+  for (int i = 0; i < kLanes; ++i)
+    values[i] = (values[i] * weights[2][i] * scale + residual[i]) * factor;
+  if (exists) Values::store(static_cast<T*>(p.out) + at, values);
+}
+
 }  // namespace
+
+void run_cuda(const TwoBranchParams& params, Stream stream) {
+  cuda::Floats::dispatch_16_bit(params.dtype, [&]<class T>() {
+    cuda::launch(add_two_branches<T>,
+                 {.action = "rms_norm_add",
+                  .stream = stream,
+                  .blocks = params.rows,
+                  .threads = round_up(params.width / cuda::Pack<T>::kSize, kWarpSize),
+                  .pdl = current_gpu().pdl},
+                 params);
+  });
+}
 
 void run_cuda(const RmsParams& params, Stream stream) {
   dispatch_rms<cuda::Floats>(params, [&]<class T, class Weight, RmsMode kMode>() {

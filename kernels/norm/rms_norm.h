@@ -89,4 +89,28 @@ void run_tier(const RmsParams& params);
 
 void run_cuda(const RmsParams& params, Stream stream);
 
+// The weight of an RMS norm: dense, at a multiple of 16.
+struct NormWeight {
+  const void* data;
+  bool is_float32;  // and otherwise of x's dtype
+};
+
+// On CUDA: out = (residual + the norm of the sum of two branches' norms) * factor, for dense rows
+// of 16-bit values in whole aligned packs.
+struct TwoBranchParams {
+  static constexpr int kMaxWidth = 4096;
+
+  DType dtype;
+  int64_t rows;
+  int width;
+  const void* branches[2];
+  const void* residual;
+  NormWeight weights[3];  // of the branches, and of their sum
+  float epsilon;
+  const float* factor;  // or null
+  void* out;
+};
+
+void run_cuda(const TwoBranchParams& params, Stream stream);
+
 }  // namespace opkiln::kernels::norm

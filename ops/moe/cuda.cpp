@@ -61,10 +61,11 @@ class KernelInputs {
 // Sorts one call's pairs, and runs its products in that order.
 class SortedPairs {
  public:
-  SortedPairs(const Tensor& like, kernels::Indices ids, ExpertRoute route,
-              const ExpertParams& product)
+  // `sort` or `route` then fills the groups.
+  SortedPairs(const Tensor& like, ExpertRoute route, const ExpertParams& product)
       : options_(like.options()),
         route_(route),
+        experts_(product.experts),
         pairs_(product.pairs),
         places_(pairs_ + product.shared_rows) {
     if (pairs_ == 0) return;
@@ -77,7 +78,32 @@ class SortedPairs {
     groups_.lists = reinterpret_cast<kernels::moe::Group*>(groups_.counts) + 1;
     groups_.pairs = groups_.counts + list_words;
     groups_.places = groups_.pairs + pairs_;
-    run_on_current_gpu(kernels::moe::GroupParams{ids, pairs_, product.experts, groups_});
+  }
+
+  void sort(kernels::Indices ids) const {
+    if (pairs_ > 0) run_on_current_gpu(kernels::moe::GroupParams{ids, pairs_, experts_, groups_});
+  }
+
+  // Returns the pairs' weights.
+  Tensor route(const Routing& given, KernelInputs& inputs) const {
+    if (!given.logits.defined() || pairs_ != given.top_k ||
+        !kernels::moe::routes_in_registers(experts_, given.top_k)) {
+      const Routing routing = given.resolved();
+      sort(inputs.ids(routing.ids));
+      return routing.weights;
+    }
+    Tensor weights = at::empty({pairs_}, options_.dtype(at::kFloat));
+    const Tensor ids = at::empty({pairs_}, options_.dtype(at::kLong));
+    run_on_current_gpu(kernels::moe::RouteParams{.dtype = kernels::DType::kFloat32,
+                                                 .logits = inputs.dense(given.logits),
+                                                 .tokens = 1,
+                                                 .experts = experts_,
+                                                 .top_k = given.top_k,
+                                                 .renormalize = true,
+                                                 .weights = weights.mutable_data_ptr(),
+                                                 .ids = ids.mutable_data_ptr<int64_t>(),
+                                                 .groups = groups_});
+    return weights;
   }
 
   // x as the products read it.
@@ -127,6 +153,7 @@ class SortedPairs {
  private:
   at::TensorOptions options_;
   ExpertRoute route_;
+  int experts_;
   int pairs_;
   int places_;
   Tensor words_;
@@ -138,8 +165,8 @@ void multiply_on_cuda(const Tensor& out, const Tensor& x, const WeightPart& expe
   const c10::cuda::CUDAGuard guard(x.device());
   KernelInputs inputs;
   const ExpertParams product = inputs.product(experts, x, ids.numel());
-  const SortedPairs pairs(x, inputs.ids(ids), expert_route({&product, 1}, kernels::current_gpu()),
-                          product);
+  const SortedPairs pairs(x, expert_route({&product, 1}, kernels::current_gpu()), product);
+  pairs.sort(inputs.ids(ids));
   const Tensor results = pairs.multiply(
       product, pairs.arrange(inputs.dense(x), product.columns, x.dim() == 2 ? ids.size(1) : 1),
       pairs.new_rows(product.rows));
@@ -152,8 +179,8 @@ void multiply_backward_on_cuda(const Tensor& out, const Tensor& grad, const Gguf
   KernelInputs inputs;
   ExpertParams product = inputs.product({experts}, grad, ids.numel());
   product.is_transposed = true;
-  const SortedPairs pairs(grad, inputs.ids(ids),
-                          expert_route({&product, 1}, kernels::current_gpu()), product);
+  const SortedPairs pairs(grad, expert_route({&product, 1}, kernels::current_gpu()), product);
+  pairs.sort(inputs.ids(ids));
   pairs.multiply(product, pairs.arrange(inputs.dense(grad), product.rows, 1), out);
   run_on_current_gpu(pairs.combination(out, {}, 1));
 }
@@ -236,12 +263,12 @@ void run_layer_on_cuda(const Tensor& out, const Tensor& x, const Routing& given,
   if (products.route == ExpertRoute::kOneToken)
     return run_one_token(out, x, given, layer, inputs, products);
 
-  const Routing routing = given.resolved();
   const ExpertParams& first = products.first();
-  const SortedPairs pairs(x, inputs.ids(routing.ids), products.route, first);
+  const SortedPairs pairs(x, products.route, first);
+  const Tensor weights = pairs.route(given, inputs);
   Tensor hidden;
   {
-    const SortedPairs::Rows rows = pairs.arrange(inputs.dense(x), first.columns, routing.top_k);
+    const SortedPairs::Rows rows = pairs.arrange(inputs.dense(x), first.columns, given.top_k);
     if (first.is_gated) {
       hidden = pairs.multiply(first, rows, pairs.new_rows(first.rows));
     } else {
@@ -255,8 +282,8 @@ void run_layer_on_cuda(const Tensor& out, const Tensor& x, const Routing& given,
   const Tensor results = pairs.multiply(products.down(), SortedPairs::of_places(hidden),
                                         pairs.new_rows(first.columns));
 
-  kernels::moe::CombineParams sum = pairs.combination(out, results, routing.top_k);
-  sum.weights = inputs.dense(routing.weights.to(c10::promoteTypes(x.scalar_type(), at::kFloat)));
+  kernels::moe::CombineParams sum = pairs.combination(out, results, given.top_k);
+  sum.weights = inputs.dense(weights.to(c10::promoteTypes(x.scalar_type(), at::kFloat)));
   sum.residual = inputs.dense(layer.residual);
   if (layer.shared) {
     sum.shared = inputs.dense(first.shared.is_given() ? results.slice(0, first.pairs)

@@ -95,7 +95,7 @@ Routed route_tokens(const Tensor& x, const Router& router) {
       return tensor.defined() ? kept.emplace_back(aligned_dense(tensor)).const_data_ptr() : nullptr;
     };
     const auto norm_of = [&](const Tensor& weight) {
-      return kernels::moe::NormWeight{data_of(weight), weight.scalar_type() == at::kFloat};
+      return kernels::norm::NormWeight{data_of(weight), weight.scalar_type() == at::kFloat};
     };
     const int64_t experts = router.weight.data().size(0);
     Routed routed{at::empty(x.sizes(), x.options()),

@@ -26,6 +26,19 @@ def test_norm_of_each_width(name, dtype, device):
         row.check(row.run(arguments), **arguments)
 
 
+@pytest.mark.sanitize
+@pytest.mark.racecheck
+@pytest.mark.parametrize("width", [8, 264, 4096])
+def test_two_branches_end_in_one_norm(width, device):
+    row, make = OPERATORS["rms_norm_add"], Make(device, torch.bfloat16)
+    arguments = row.sample(make, 3, width) | {
+        "other": make.normal(3, width) * 300,
+        "input_weight": make.normal(width),
+        "other_weight": make.as_dtype(torch.float32).normal(width),
+    }
+    row.check(row.run(arguments), **arguments)
+
+
 def test_norm_of_float16_does_not_overflow_or_divide_by_zero(device):
     x = torch.tensor([[60000.0], [0.0], [6e-8]], device=device).half().repeat(1, 4096)
     result = opkiln.rms_norm(x)

@@ -94,6 +94,15 @@ def check_backward(type, data, rows, dtype):
 
 
 @pytest.mark.cuda
+@pytest.mark.sanitize
+@pytest.mark.racecheck
+@pytest.mark.parametrize("type", [Type.Q4_K, Type.IQ2_XS], ids=lambda type: type.name)
+def test_small_backward_with_k_whole_and_split(type):
+    for outputs in (8, 1096):
+        check_backward(type, random_weight(type, outputs, 512, "cuda"), 19, torch.bfloat16)
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @each_type
 def test_backward_on_each_side_of_each_switch(type, dtype):

@@ -134,6 +134,13 @@ def test_a_whole_layer_with_a_shared_expert(tokens):
         run_on_gpu(opkiln.gguf_moe, check_layer, arguments)
 
 
+@pytest.mark.sanitize
+@pytest.mark.racecheck
+def test_one_token_with_more_experts_than_a_block_has_warps():
+    arguments = layer_arguments(Make("cpu", torch.bfloat16), 1, 256, 256, [Type.MXFP4] * 3, 24)
+    run_on_gpu(opkiln.gguf_moe, check_layer, arguments | {"top_k": 17})
+
+
 def test_a_bad_id_spoils_one_token():
     arguments = mlp_arguments(BF16, 1, 256, 256, [Type.Q4_K] * 3)
     arguments["ids"][0, 1] = 5

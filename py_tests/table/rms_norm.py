@@ -22,11 +22,17 @@ def _check_residual(result, input, residual, **rest):
     check_norm(result[0], result[1], **rest)
 
 
-def _check_add(result, input, residual, weight=None, epsilon=1e-6, scale=None):
+def _check_add(result, input, residual, weight=None, epsilon=1e-6, scale=None, **branches):
     assert (result.shape, result.dtype) == (input.shape, input.dtype)
-    factor = 1 if scale is None else scale.double()
-    normed = _exact(input.detach().double(), weight, epsilon) * factor
-    assert_rounded(result, normed + residual.detach().double() * factor, normed.abs())
+    factor, x = 1 if scale is None else scale.double(), input.detach().double()
+    if branches:
+        first = _exact(x, branches.get("input_weight"), epsilon)
+        second = _exact(branches["other"].detach().double(), branches.get("other_weight"), epsilon)
+        x = first + second
+    normed = _exact(x, weight, epsilon) * factor
+    # The two branches may cancel, and each has the error of a norm.
+    magnitude = 2 * normed * (first.abs() + second.abs()) / x if branches else normed
+    assert_rounded(result, normed + residual.detach().double() * factor, magnitude.abs())
 
 
 def _check_backward(result, grad_output, input, weight=None, epsilon=1e-6):
@@ -52,6 +58,14 @@ def _row(name, operands, check, derivatives):
         yield sample(make, 2, 3, 4096) | {"weight": wide.normal(4096)}
         if name == "rms_norm_add":
             yield sample(make, 3, 2816) | {"scale": make.as_dtype(torch.float32).normal()}
+            yield sample(make, 2, 40) | {"other": make.normal(2, 40)}
+            for width in (8, 2816, 4104):
+                yield sample(make, 3, width) | {
+                    "scale": make.as_dtype(torch.float32).normal(),
+                    "other": make.normal(3, width) * 9,
+                    "input_weight": wide.normal(width),
+                    "other_weight": make.normal(width),
+                }
 
     def invalid(make):
         yield {"input": make.integers(4, 6)}, "input must be float16, .* but is int64"
@@ -61,6 +75,8 @@ def _row(name, operands, check, derivatives):
         yield {"epsilon": -1.0}, "epsilon must be finite and at least 0"
         if name == "rms_norm_add":
             yield {"scale": make.normal(1)}, r"scale must be \[\]"
+            yield {"other": make.normal(6)}, "other must have the shape of input"
+            yield {"input_weight": make.normal(6)}, "input_weight and other_weight need other"
         for other in set(operands) - {"input"}:
             yield {other: make.normal(6)}, f"{other} must have the shape of input"
 

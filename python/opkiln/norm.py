@@ -26,9 +26,17 @@ def rms_norm_add(
     weight: Tensor | None = None,
     epsilon: float = 1e-6,
     scale: Tensor | None = None,
+    other: Tensor | None = None,
+    input_weight: Tensor | None = None,
+    other_weight: Tensor | None = None,
 ) -> Tensor:
-    """(residual + the norm of input) * scale, which ends a branch in Gemma. For inference."""
-    return torch.ops.opkiln.rms_norm_add(input, residual, weight, epsilon, scale)
+    """(residual + the norm of input) * scale, which ends a branch in Gemma. For inference.
+
+    With `other`, the sum of its norm and input's, each with its own weight, takes input's place.
+    """
+    return torch.ops.opkiln.rms_norm_add(
+        input, residual, weight, epsilon, scale, other, input_weight, other_weight
+    )
 
 
 def rms_norm_backward(

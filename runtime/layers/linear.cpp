@@ -18,11 +18,6 @@ Tensor RmsNorm::operator()(const Pass& pass, const Tensor& x) const {
   return rms_norm(x, pass[weight], epsilon);
 }
 
-Tensor RmsNorm::add(const Pass& pass, const Tensor& x, const Tensor& residual, Weight scale) const {
-  return rms_norm_add(x, residual, pass[weight], epsilon,
-                      if_defined(scale ? pass[scale].select(0, 0) : Tensor()));
-}
-
 Tensor apply_gate(const Tensor& gate, const Tensor& up, std::string_view activation) {
   if (activation == "silu") return silu_mul(gate, up);
   if (activation == "gelu_tanh") return vector_mul(gelu_forward(gate, "tanh"), up);
@@ -146,7 +141,8 @@ Tensor Linear::operator()(const Pass& pass, const Tensor& x, const RmsNorm& norm
                           const Tensor& residual) const {
   if (!norm.weight) return (*this)(pass, x, residual);
   const Tensor branch = (*this)(pass, x);
-  return residual.defined() ? norm.add(pass, branch, residual) : norm(pass, branch);
+  return residual.defined() ? rms_norm_add(branch, residual, pass[norm.weight], norm.epsilon)
+                            : norm(pass, branch);
 }
 
 NormedLinear::NormedLinear(Loader& loader, RmsNorm norm, const std::string& name,

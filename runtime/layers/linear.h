@@ -9,9 +9,6 @@ namespace opkiln::runtime {
 
 struct RmsNorm {
   at::Tensor operator()(const Pass& pass, const at::Tensor& x) const;
-  // (residual + the norm of x) * scale
-  at::Tensor add(const Pass& pass, const at::Tensor& x, const at::Tensor& residual,
-                 Weight scale = {}) const;
 
   Weight weight;
   double epsilon = 0;

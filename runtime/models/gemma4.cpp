@@ -3,6 +3,7 @@
 // MLP. E2B and E4B give each layer an embedding of its own, and their late layers make no keys.
 
 #include <opkiln/elementwise.h>
+#include <opkiln/norm.h>
 
 #include <cmath>
 #include <numbers>
@@ -77,12 +78,12 @@ class FeedForward {
   FeedForward(Loader& loader, const llm::Config& config, int layer, bool has_experts)
       : mlp_(loader, layer, load_norm(loader, layer, "ffn_norm", config.width, config.epsilon),
              config.width, loader.settings.layer_count("feed_forward_length", layer),
-             {.activation = kGeglu,
-              .post_norm = has_experts ? "post_ffw_norm_1" : "post_ffw_norm"}) {
+             {.activation = kGeglu, .post_norm = has_experts ? nullptr : "post_ffw_norm"}) {
     if (!has_experts) return;
     const auto norm = [&](const char* name) {
       return load_norm(loader, layer, name, config.width, config.epsilon);
     };
+    mlp_norm_ = norm("post_ffw_norm_1");
     experts_.emplace(
         loader, config, layer, norm("pre_ffw_norm_2"),
         ExpertOptions{.activation = kGeglu, .has_router_norm = true, .has_router_scale = true});
@@ -92,12 +93,15 @@ class FeedForward {
 
   Tensor operator()(const Pass& pass, const Tensor& stream, Weight scale) const {
     if (!experts_) return scaled(pass, mlp_(pass, stream), scale);
-    const Tensor routed = experts_norm_(pass, (*experts_)(pass, stream, {}));
-    return sum_norm_.add(pass, mlp_(pass, stream, routed), stream, scale);
+    const Tensor routed = (*experts_)(pass, stream, {});
+    return rms_norm_add(mlp_(pass, stream, {}), stream, pass[sum_norm_.weight], sum_norm_.epsilon,
+                        if_defined(scale ? pass[scale].select(0, 0) : Tensor()), routed,
+                        pass[mlp_norm_.weight], pass[experts_norm_.weight]);
   }
 
  private:
   Mlp mlp_;
+  RmsNorm mlp_norm_;
   std::optional<Moe> experts_;
   RmsNorm experts_norm_;
   RmsNorm sum_norm_;

@@ -32,6 +32,16 @@ __device__ __forceinline__ int next_expert(const S* logits, int experts, int pre
   return best.id;
 }
 
+// By a warp whose lane r has the expert of rank r.
+__device__ __forceinline__ void list_one_token(const Groups& groups, int expert, int top_k) {
+  const int lane = threadIdx.x % kWarpSize;
+  const int list = groups.sizes.lists - 1;
+  if (lane < GroupSizes::kMaxLists) groups.counts[lane] = lane == list ? top_k : 0;
+  if (lane >= top_k) return;
+  groups.pairs[lane] = groups.places[lane] = lane;
+  reinterpret_cast<int4*>(groups.lists)[list * groups.capacity + lane] = {expert, lane, 1, 0};
+}
+
 template <class S>
 __global__ void __launch_bounds__(kWarps* kWarpSize) route(const RouteParams p) {
   const int lane = threadIdx.x % kWarpSize;
@@ -49,6 +59,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize) route(const RouteParams p) 
       const int id = top_experts(logits, experts, p.top_k);
       const float weight = renormalized_weight(logits, id, p.top_k);
       if (lane < p.top_k) ids[lane] = id, weights[lane] = weight;
+      if (p.groups.lists != nullptr) list_one_token(p.groups, id, p.top_k);
       return;
     }
   }

@@ -11,11 +11,14 @@
 #include "kernels/math/bits.h"
 #include "kernels/moe/cuda/top_k.cuh"
 #include "kernels/moe/moe.h"
+#include "kernels/norm/weight.cuh"
 
 namespace opkiln::kernels::moe {
 namespace {
 
 using cuda::kWarpSize;
+using norm::load_norm;
+using norm::NormWeight;
 
 constexpr int kOwn = 8;  // columns that a lane reads at once
 constexpr int kStep = 4 * kOwn;
@@ -24,17 +27,6 @@ struct Tiling {
   int block_experts;
   int expert_tiles;
 };
-
-template <class T>
-__device__ __forceinline__ void load_norm(NormWeight weight, int column, float (&values)[kOwn]) {
-  const auto load = [&]<class W>(const W* data) {
-    const auto lanes = cuda::Lanes<W, kOwn>::load(data + column);
-#pragma unroll
-    for (int i = 0; i < kOwn; ++i) values[i] = lanes[i];
-  };
-  weight.is_float32 ? load(static_cast<const float*>(weight.data))
-                    : load(static_cast<const T*>(weight.data));
-}
 
 template <class T>
 __device__ __forceinline__ void store_normed(const RouterParams& p, int64_t token, int column,

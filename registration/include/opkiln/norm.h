@@ -17,11 +17,15 @@ OPKILN_API at::Tensor rms_norm(const at::Tensor& input,
 OPKILN_API std::tuple<at::Tensor, at::Tensor> rms_norm_residual(
     const at::Tensor& input, const at::Tensor& residual,
     const std::optional<at::Tensor>& weight = {}, double epsilon = 1e-6);
-// (residual + the norm of input) * scale, which ends a branch in Gemma. It has no derivative.
+// (residual + the norm of input) * scale, which ends a branch in Gemma. It has no derivative. With
+// `other`, the sum of the norms of input and other, each with its own weight, takes input's place.
 OPKILN_API at::Tensor rms_norm_add(const at::Tensor& input, const at::Tensor& residual,
                                    const std::optional<at::Tensor>& weight = {},
                                    double epsilon = 1e-6,
-                                   const std::optional<at::Tensor>& scale = {});
+                                   const std::optional<at::Tensor>& scale = {},
+                                   const std::optional<at::Tensor>& other = {},
+                                   const std::optional<at::Tensor>& input_weight = {},
+                                   const std::optional<at::Tensor>& other_weight = {});
 // The gradient of the input.
 OPKILN_API at::Tensor rms_norm_backward(const at::Tensor& grad_output, const at::Tensor& input,
                                         const std::optional<at::Tensor>& weight = {},
