@@ -9,6 +9,7 @@ from py_tests.support.stand_ins import stand_in
 from py_tests.support.tiny_models import assert_scores_match, prompts, tuned
 from py_tests.support.tiny_moe import tiny_moe
 
+peft = pytest.importorskip("peft", "0.19.1")
 pytestmark = [pytest.mark.whole_program, pytest.mark.filterwarnings("ignore::UserWarning")]
 
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -80,8 +81,6 @@ def test_in_16_bits_an_adapter_adds_little_error(dtype, path, device):
 
 
 def test_factors_that_may_be_transposed_or_do_not_fit(path):
-    import peft
-
     model = tuned(tiny_moe("qwen3moe", path))
     tensors, config = peft.get_peft_model_state_dict(model), model.peft_config["default"].to_dict()
     with pytest.raises(GgufError, match=r"is from PEFT 0\.18\.1, whose factors of experts may be"):
