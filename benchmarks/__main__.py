@@ -10,6 +10,7 @@ import torch
 
 from benchmarks import (
     attention,
+    charts,
     cliffs,
     decoder,
     elementwise,
@@ -104,7 +105,8 @@ def main() -> None:
         for family in options.family or FAMILIES:
             run_family(family, device, options.results or RESULTS)
     if options.results is None:
-        report.write()
+        report.PAGE.write_text(report.page())
+        charts.draw()
 
 
 if __name__ == "__main__":

@@ -250,34 +250,3 @@ def _section(family: str) -> str:
 
 def page() -> str:
     return SECTION.sub(lambda found: found[1] + _section(found[2]) + found[3], PAGE.read_text())
-
-
-def _draw_sampling(run: Run) -> None:
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    quoted = [row for row in run.rows if row.stated]
-    peer = next(name for name in quoted[0].peers() if name.startswith("FlashInfer"))
-    tables = [(table, list(rows)) for table, rows in groupby(quoted, lambda row: row.table)]
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
-    for axes, (table, rows) in zip(figure.subplots(1, len(tables)), tables, strict=True):
-        for shift, name, colour, times in (
-            (-0.2, "opkiln", "#c2410c", [row.microseconds["opkiln"] for row in rows]),
-            (0.2, peer, "#94a3b8", [row.peers()[peer] for row in rows]),
-        ):
-            places = [index + shift for index in range(len(rows))]
-            bars = axes.barh(places, times, 0.4, label=name, color=colour)
-            axes.bar_label(bars, fmt="%.0f", padding=2, fontsize=8)
-        axes.set_yticks(range(len(rows)), [row.label for row in rows])
-        axes.set(title=table, xlabel="microseconds per call (less is better)")
-        axes.invert_yaxis()
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(frameon=False, loc="upper right")
-    with rc_context({"svg.hashsalt": "opkiln", "svg.fonttype": "none"}):
-        figure.savefig(DOCS / "sampling.svg", metadata={"Date": None})
-
-
-def write() -> None:
-    PAGE.write_text(page())
-    if sampling := load("sampling", "hopper"):
-        _draw_sampling(sampling)

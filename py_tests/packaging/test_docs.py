@@ -35,19 +35,21 @@ def test_examples_that_need_a_model_run_on_the_cpu(tmp_path, monkeypatch):
         exec(block.replace('"cuda"', '"cpu"'), {})
 
 
-def test_the_cpp_example_builds_against_the_installed_package(tmp_path):
-    (source,), (linking,) = blocks_of("cpp"), blocks_of("cmake")
-    includes, body = source.split("\n\n", 1)
-    (tmp_path / "app.cpp").write_text(
-        f"{includes}\n#include <iostream>\nint main() {{\n{body}std::cout << tokens.sizes();\n}}\n"
-    )
+@pytest.mark.xdist_group("real_model")
+def test_the_cpp_examples_build_against_the_installed_package(tmp_path):
+    sources, (linking,) = blocks_of("cpp"), blocks_of("cmake")
+    includes, bodies = zip(*(source.split("\n\n", 1) for source in sources), strict=True)
+    main = "".join(f"{{\n{body}}}\n" for body in bodies).replace("at::kCUDA", "at::kCPU")
+    main = main.replace("model.gguf", str(real_model()))
+    lines = [*includes, "#include <iostream>", f"int main() {{\n{main}}}\n"]
+    (tmp_path / "app.cpp").write_text("\n".join(lines))
     (tmp_path / "CMakeLists.txt").write_text(
         "cmake_minimum_required(VERSION 3.25)\nproject(app CXX)\nadd_executable(app app.cpp)\n"
         + linking
     )
     run("cmake", "-S", tmp_path, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={opkiln.__path__[0]}")
     run("cmake", "--build", tmp_path)
-    assert run(tmp_path / "app").stdout == "[4]"
+    assert re.fullmatch(r".+\[4\]", run(tmp_path / "app").stdout, re.DOTALL)
 
 
 def test_links_lead_somewhere():
