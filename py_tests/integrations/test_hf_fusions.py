@@ -277,3 +277,34 @@ def test_generate_compiles_a_step_with_plain_weights(models, tokens):
     # The embedding, and then a step for the layer that has become dense.
     assert [kinds.count(hf.GgufTensor) for kinds in inputs] == [1, 1]
     assert type(packed.lm_head) is torch.nn.Linear
+
+
+def check_compiled_attention(packed, dense, tokens):
+    """A row is padded on the left, and another has a hole."""
+    mask, calls = torch.ones_like(tokens), []
+    mask[0, :7] = mask[1, 25:28] = 0
+
+    def backend(graph, _examples):
+        calls.append(graph.code.count("opkiln.flash_attention_paged"))
+        return graph
+
+    config = transformers.CompileConfig(backend=backend, mode=None)
+    config._compile_all_devices, config.to_dict = True, lambda: {"backend": backend}
+    options = {"attention_mask": mask, "max_new_tokens": 4, "eos_token_id": None}
+    options |= {"return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0}
+    ours = packed.generate(tokens, cache_implementation="static", compile_config=config, **options)
+    expected = dense.generate(tokens, **options)
+    torch.testing.assert_close(ours.logits, expected.logits, rtol=0, atol=5e-4)
+    assert sum(calls) >= dense.config.num_hidden_layers
+    assert packed.config._attn_implementation == "sdpa"
+
+
+def test_the_compiled_step_attends_to_what_the_mask_allows(models, tokens):
+    check_compiled_attention(*models, tokens)
+
+
+@pytest.mark.xdist_group("stand_ins")
+@pytest.mark.parametrize("kind", ["gemma3", "gemma4-moe"])
+def test_the_compiled_step_past_a_window(kind):
+    dense, path = stand_ins.stand_in(kind)
+    check_compiled_attention(hf.from_gguf(path), dense, torch.randint(300, (2, 30)))

@@ -1,4 +1,4 @@
-"""Plain tensors for the step that `generate` compiles.
+"""Plain tensors and opkiln's attention for the step that `generate` compiles.
 
 Compiled code checks and unwraps each tensor subclass in Python on every call, which for an 8B model
 takes as long as the GPU needs for the token.
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import Linear, Module
 
 from opkiln.gguf import gguf_linear
+from opkiln.hf import attention
 from opkiln.hf.overrides import is_plain
 from opkiln.hf.tensor import GgufTensor
 
@@ -47,13 +48,17 @@ def _compiled_call(model: Any, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         for name, layer in parent.named_children()
         if _can_unwrap(layer)
     ]
+    config, implementation = model.config, model.config._attn_implementation
 
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
+            if implementation == "sdpa":
+                config._attn_implementation, kwargs["page_tables"] = attention.IMPLEMENTATION, []
             for children, name, _, unwrapped in swaps:
                 children[name] = unwrapped
             return compiled(*args, **kwargs)
         finally:
+            config._attn_implementation = implementation
             for children, name, layer, _ in swaps:
                 children[name] = layer
 
