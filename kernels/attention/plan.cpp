@@ -31,11 +31,11 @@ void plan_decode(Plan& plan, const Params& p, const Gpu& gpu) {
   const int queries = std::min(p.queries, plan.short_queries);
   const int64_t tiles = max_key_tiles(p, tiling, queries);
   plan.blocks_per_split = p.kv_heads * ceil_div<int>(p.group, tiling.rows);
+  plan.reads_keys_once = p.group <= tiling.rows;
   // Fewer blocks leave fewer parts to merge, and with few sequences they seldom start a task. One
-  // on an SM is then up to 2 us quicker; for many sequences, two are 10% quicker. Float8 that is
-  // widened in shared memory would leave one with too few bytes in flight.
-  const bool is_widened = p.k.is_float8 && !tiling.keeps_float8;
-  const bool one_is_enough = size_of(p.dtype) == 2 && tiling.warps == 4 && !is_widened &&
+  // on an SM is then up to 2 us quicker; for many sequences, two are 10% quicker. With float8, one
+  // is too slow to widen the values.
+  const bool one_is_enough = size_of(p.dtype) == 2 && tiling.warps == 4 && !p.k.is_float8 &&
                              int64_t{p.batch} * plan.blocks_per_split <= gpu.sms;
   const int blocks = one_is_enough ? 1 : blocks_per_sm(tiling, gpu);
   plan.kv_splits =

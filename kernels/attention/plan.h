@@ -112,6 +112,8 @@ struct Plan {
   // Decode blocks that take the same keys: one for each tile of a token's rows.
   Divisor blocks_per_split;
   bool is_aligned;  // a head in the caches is whole aligned pieces of 16 bytes
+  // By decode/split_kv.cu. L2 then evicts them first, and keeps the other kernels' instructions.
+  bool reads_keys_once;
   bool uses_wgmma;
   bool pdl;
   int cluster_size;  // of decode/cluster.cu, if that runs in place of the other kernels; or 0

@@ -2,10 +2,14 @@
 // divided, a row at a time and in a fixed order. In a ragged batch, the others fill the tokens that
 // do not belong to exactly one sequence. Merging within the launch before would need flags that
 // were cleared before that.
+//
+// A warp that PDL starts early first merges a row of no parts, so that its instructions are at
+// hand.
 
 #include "kernels/attention/cuda/launchers.h"
 #include "kernels/attention/cuda/merge.cuh"
 #include "kernels/cuda/launch.cuh"
+#include "kernels/cuda/ptx/cp_async.cuh"
 #include "kernels/cuda/ragged.cuh"
 
 namespace opkiln::kernels::attention {
@@ -19,6 +23,7 @@ constexpr int kWarps = 4;
 constexpr int kMinBlocksPerSm = 6;
 constexpr int kMaxMergers = 1021;  // warps; a prime, since real candidates recur at regular steps
 constexpr int kMaxFillers = 256;
+constexpr int kPartsAtOnce = 12;
 
 // The rows that a pass may have left to merge.
 OPKILN_HOST_DEVICE int candidates(const Pass& pass) {
@@ -43,30 +48,45 @@ struct Candidate {
     return {pass, within / pass.slot_rows, within % pass.slot_rows};
   }
 
-  __device__ bool needs_merging() const {
-    const Merge merge = pass.merges[block];
+  __device__ Merge merge(bool is_warm_up) const {
+    return is_warm_up ? Merge{} : pass.merges[block];
+  }
+
+  __device__ bool needs_merging(bool is_warm_up) const {
+    const Merge merge = this->merge(is_warm_up);
     return merge.parts > 0 && row < merge.rows.count;
   }
 };
 
 // Few candidates are real, so each lane looks at one and the warp then merges those.
 template <class T>
-__device__ __forceinline__ void merge_rows(const Params& p, const Plan& plan, int warp) {
+__device__ __forceinline__ void merge_rows(const Params& p, const Plan& plan, int warp,
+                                           bool is_warm_up) {
   const int lane = threadIdx.x % kWarpSize;
   const int count = candidates(plan.decode) + candidates(plan.prefill);
   for (int first = warp; first < count; first += kWarpSize * kMaxMergers) {
     const int mine = first + lane * kMaxMergers;
     unsigned real =
-        __ballot_sync(cuda::kAllLanes, mine < count && Candidate::at(plan, mine).needs_merging());
+        __ballot_sync(cuda::kAllLanes,
+                      mine < count && Candidate::at(plan, mine).needs_merging(is_warm_up)) |
+        is_warm_up;
     for (; real != 0; real &= real - 1) {
-      const auto [pass, block, row] = Candidate::at(plan, first + (__ffs(real) - 1) * kMaxMergers);
-      const Merge merge = pass.merges[block];
-      const auto part_at = [&, &pass = pass, block = block, row = row](int part) {
+      const Candidate found = Candidate::at(plan, first + (__ffs(real) - 1) * kMaxMergers);
+      const Merge merge = found.merge(is_warm_up);
+      const auto part_at = [&](int part) {
+        const auto& [pass, block, row] = found;
         const int place =
             (block + (part == 0 ? pass.opening_slots : part * merge.step)) * pass.slot_rows + row;
         return Part{pass.lse + place, pass.out + place * p.dim};
       };
-      merge_row<T, 12>(p, merge.rows.place(p, row), merge.parts, part_at);
+#pragma unroll 1
+      for (int part = kPartsAtOnce + lane; part < merge.parts; part += kWarpSize) {
+        const Part later = part_at(part);
+        ptx::prefetch_l1(later.lse);
+#pragma unroll 1
+        for (int column = 0; column < p.dim; column += 32) ptx::prefetch_l1(later.out + column);
+      }
+      merge_row<T, kPartsAtOnce>(p, merge.rows.place(p, found.row), merge.parts, part_at);
     }
   }
 }
@@ -91,13 +111,16 @@ template <class T>
 __global__ void __launch_bounds__(kWarps* kWarpSize, kMinBlocksPerSm)
     finish_attention(const __grid_constant__ Params p, const __grid_constant__ Plan plan) {
   cuda::pdl_trigger();
-  const int warp = blockIdx.x * kWarps + threadIdx.x / kWarpSize;
-  cuda::pdl_wait();
-  if (warp < mergers(plan)) {
-    merge_rows<T>(p, plan, warp);
-  } else if (warp - mergers(plan) < fillers(p)) {
-    fill_stray_tokens<T>(p, warp - mergers(plan));
+  // Neighbouring rows go to different SMs.
+  const int warp = threadIdx.x / kWarpSize * gridDim.x + blockIdx.x;
+#pragma unroll 1
+  for (bool is_warm_up = plan.pdl;; is_warm_up = false) {
+    if (!is_warm_up) cuda::pdl_wait();
+    if (warp < mergers(plan)) merge_rows<T>(p, plan, warp, is_warm_up);
+    if (!is_warm_up) break;
   }
+  if (warp >= mergers(plan) && warp - mergers(plan) < fillers(p))
+    fill_stray_tokens<T>(p, warp - mergers(plan));
 }
 
 }  // namespace

@@ -35,15 +35,15 @@ struct WarpCopy {
   __device__ static int first_row() { return threadIdx.x / cuda::kWarpSize % kWarps * kRows; }
   __device__ static int lane_row() { return first_row() + threadIdx.x % kRows; }
 
-  // The tile's first `wanted` rows count.
+  // The tile's first `wanted` rows count. There may be a policy for L2.
   __device__ __forceinline__ static void start(uint8_t* tile, const char* lane_source, int wanted,
-                                               int dim, bool is_aligned) {
+                                               int dim, bool is_aligned, auto... policy) {
     if (is_aligned) {
 #pragma unroll
       for (int round = 0; round < kRows / 4; ++round) {
         copy_four_rows(tile, lane_source, wanted, dim, round,
-                       [](uint8_t* to, const char* from, bool is_zero) {
-                         ptx::cp_async_zfill(to, from, is_zero);
+                       [=](uint8_t* to, const char* from, bool is_zero) {
+                         ptx::cp_async_zfill(to, from, is_zero, policy...);
                        });
       }
       return;
@@ -56,7 +56,8 @@ struct WarpCopy {
 
   // With a T of bytes, they stay packed.
   __device__ __forceinline__ static void start_float8(uint8_t* tile, const char* lane_source,
-                                                      int wanted, int dim, bool is_aligned) {
+                                                      int wanted, int dim, bool is_aligned,
+                                                      auto... policy) {
     const auto copy_round = [&](int round, auto copy) {
       const char* source = source_in(round, lane_source);
       const int columns = first_row() + owner_in(round) < wanted ? dim : 0;
@@ -67,8 +68,8 @@ struct WarpCopy {
     if (is_aligned) {
 #pragma unroll
       for (int round = 0; round < kRows / 4; ++round)
-        copy_round(round, [](uint8_t* to, const char* from, int left) {
-          ptx::cp_async_zfill(to, from, left <= 0);
+        copy_round(round, [=](uint8_t* to, const char* from, int left) {
+          ptx::cp_async_zfill(to, from, left <= 0, policy...);
         });
       return;
     }
@@ -201,7 +202,7 @@ class KeyLoader {
   // In this lane.
   __device__ bool met_bad_page() const { return met_bad_page_; }
 
-  __device__ __forceinline__ void load_keys(uint8_t* tile) {
+  __device__ __forceinline__ void load_keys(uint8_t* tile, auto... policy) {
     const bool is_bad = high_word_ != 0 || low_word_ >= uint32_t(p_.pages);
     met_bad_page_ |= is_bad;
     const int page = is_bad ? 0 : low_word_;
@@ -210,10 +211,12 @@ class KeyLoader {
     wanted_ = keys_.size();
     keys_.begin += kKeys;
     look_up();
-    start(tile, key);
+    start(tile, key, policy...);
   }
 
-  __device__ __forceinline__ void load_values(uint8_t* tile) { start(tile, value_); }
+  __device__ __forceinline__ void load_values(uint8_t* tile, auto... policy) {
+    start(tile, value_, policy...);
+  }
 
   // Once this thread's copies to a tile have landed, and before any thread reads it.
   __device__ __forceinline__ static void finish(uint8_t* tile) {
@@ -223,11 +226,12 @@ class KeyLoader {
  private:
   using Copy = WarpCopy<T, kDim, kKeys, kWarps>;
 
-  __device__ __forceinline__ void start(uint8_t* tile, const char* source) const {
+  __device__ __forceinline__ void start(uint8_t* tile, const char* source, auto... policy) const {
+    if constexpr (sizeof...(policy) > 0) tile = ptx::non_uniform(tile);
     if constexpr (kIsFloat8) {
-      Copy::start_float8(tile, source, wanted_, p_.dim, is_aligned_);
+      Copy::start_float8(tile, source, wanted_, p_.dim, is_aligned_, policy...);
     } else {
-      Copy::start(tile, source, wanted_, p_.dim, is_aligned_);
+      Copy::start(tile, source, wanted_, p_.dim, is_aligned_, policy...);
     }
   }
 

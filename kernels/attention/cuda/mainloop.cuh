@@ -67,9 +67,10 @@ __device__ __forceinline__ void merge_warps(float (&acc)[kCount], Softmax& softm
   }
 }
 
+// `policy` is L2's for the keys and values, if they have one.
 template <class T, int kDim, class Shape, bool kIsFloat8>
 __device__ __forceinline__ void run_task(const Params& p, const Pass& pass, Task task,
-                                         bool is_aligned, uint8_t* shared) {
+                                         bool is_aligned, uint8_t* shared, auto... policy) {
   constexpr Tiling kTiling = Shape::kTiling;
   constexpr bool kSharesRows = kTiling.warps_share_rows;
   constexpr int kWarps = kTiling.warps / kTiling.column_warps;  // for the same columns
@@ -100,9 +101,9 @@ __device__ __forceinline__ void run_task(const Params& p, const Pass& pass, Task
     uint8_t* tile = pipeline + slot * kEntryBytes;
     if (number % 2 == 0) {
       owes_values = loader.has_more();
-      if (owes_values) loader.load_keys(tile);
+      if (owes_values) loader.load_keys(tile, policy...);
     } else if (owes_values) {
-      loader.load_values(tile);
+      loader.load_values(tile, policy...);
     }
     ptx::cp_async_commit_group();
     slot = slot == kAhead ? 0 : slot + 1;
@@ -188,7 +189,12 @@ __global__ void __launch_bounds__(Shape::kTiling.warps* cuda::kWarpSize, Shape::
         break;
       }
       if (task.rows.count == 0) return;
-      run_task<T, kDim, Shape, kIsFloat8>(p, scheduler.pass(), task, plan.is_aligned, shared);
+      if constexpr (kTiling.warps_share_rows) {
+        run_task<T, kDim, Shape, kIsFloat8>(p, scheduler.pass(), task, plan.is_aligned, shared,
+                                            ptx::createpolicy(plan.reads_keys_once));
+      } else {
+        run_task<T, kDim, Shape, kIsFloat8>(p, scheduler.pass(), task, plan.is_aligned, shared);
+      }
     }
   }
 }

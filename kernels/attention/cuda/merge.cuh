@@ -13,17 +13,19 @@ struct Part {
   const float* out;
 };
 
-// By a warp. `place` is the row's in `lse`, and `part_at(i)` gives each Part.
+// By a warp. `place` is the row's in `lse`, and `part_at(i)` gives each Part. With no parts it
+// only warms up: it goes through the same code, and touches no memory.
 template <class T, int kPartsAtOnce, class PartAt>
 __device__ __forceinline__ void merge_row(const Params& p, int64_t place, int parts,
                                           PartAt part_at) {
   using Four = cuda::Pack<float>;
-  const float sink = p.sinks == nullptr ? 0 : p.sinks[int(place) % p.heads()];
+  const float sink = p.sinks == nullptr || parts == 0 ? 0 : p.sinks[int(place) % p.heads()];
   for (int column = threadIdx.x % cuda::kWarpSize * 4; column < p.dim;
        column += 4 * cuda::kWarpSize) {
     SoftmaxState softmax;
     Four acc = {};
-    for (int first = 0; first < parts; first += kPartsAtOnce) {
+#pragma unroll 1
+    for (int first = 0; first < max(parts, 1); first += kPartsAtOnce) {
       SoftmaxState states[kPartsAtOnce];  // A part comes normalized, so its sum is 1.
       Four values[kPartsAtOnce];
 #pragma unroll
@@ -51,6 +53,7 @@ __device__ __forceinline__ void merge_row(const Params& p, int64_t place, int pa
     } result;
 #pragma unroll
     for (int j = 0; j < Four::kSize; ++j) result.values[j] = T(acc.values[j] * factor);
+    if (parts == 0) return;
     *reinterpret_cast<decltype(result)*>(static_cast<T*>(p.out) + place * p.dim + column) = result;
     if (column == 0) p.lse[place] = softmax.lse();
   }

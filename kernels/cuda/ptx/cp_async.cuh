@@ -20,8 +20,17 @@ __device__ __forceinline__ uint64_t createpolicy(bool is_last_use) {
   return policy;
 }
 
+// The same pointer, in which ptxas can no longer find a uniform part. By a whole warp. For sm_100
+// and later it sees through a shuffle of the address alone.
+__device__ __forceinline__ uint8_t* non_uniform(uint8_t* shared) {
+  const uint32_t address =
+      __shfl_xor_sync(~0u, shared_address(shared) + threadIdx.x, 1) - (threadIdx.x ^ 1);
+  return static_cast<uint8_t*>(__cvta_shared_to_generic(address));
+}
+
 // Both addresses are multiples of 16. Where the shared one is a thread part plus a uniform part,
 // ptxas 13.0 may encode this as an illegal instruction (`[R+UR0], desc[UR1]` in the disassembly).
+// non_uniform() prevents it.
 __device__ __forceinline__ void cp_async_cache_hint(void* shared, const void* global,
                                                     uint64_t policy) {
   asm volatile(
@@ -43,6 +52,17 @@ __device__ __forceinline__ void cp_async_zfill(void* shared, const void* global,
       "{ .reg .pred p; setp.ne.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }" ::"r"(
           shared_address(shared)),
       "l"(global), "r"(static_cast<uint32_t>(clears))
+      : "memory");
+}
+
+// The same with a policy, for which cp_async_cache_hint's warning holds.
+__device__ __forceinline__ void cp_async_zfill(void* shared, const void* global, bool clears,
+                                               uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; "
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, p, %3; }" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(static_cast<uint32_t>(clears)), "l"(policy)
       : "memory");
 }
 
