@@ -2,6 +2,7 @@
 
 Its result is opkiln's, and its gradient that of transformers' own function. That one's float32
 intermediates take over half a megabyte for each token of Qwen 3.5 27B, so it runs in segments.
+Each layer's mixer, of either kind, is also recomputed apart from its MLP.
 """
 
 from collections.abc import Callable
@@ -24,20 +25,34 @@ _CHUNK_TOKENS = 128
 
 
 def segment_delta_rule(body: Any) -> None:
+    if not any(hasattr(layer, "linear_attn") for layer in body.layers) or find_spec("fla"):
+        return
     for layer in body.layers:
-        if hasattr(layer, "linear_attn") and find_spec("fla") is None:
+        if hasattr(layer, "linear_attn"):
             layer.linear_attn.forward = partial(_mix, layer.linear_attn)
+        else:
+            layer.self_attn.forward = partial(_apart, layer.self_attn, layer.self_attn.forward)
 
 
-def _mix(mixer: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _is_tuned() -> bool:
+    return not torch.compiler.is_compiling() and torch.is_grad_enabled()
+
+
+def _apart(mixer: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """So that a mixer's activations and the MLP's do not exist together."""
+    has_cache = any(isinstance(each, Cache) for each in (*args, *kwargs.values()))
+    if has_cache or not (mixer.training and _is_tuned()):
+        return forward(*args, **kwargs)
+    if not args:  # A checkpoint finds the device and its random state by a positional tensor.
+        args = (kwargs.pop("hidden_states"),)
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)
+
+
+def _mix(mixer: Any, *args: Any, **kwargs: Any) -> Any:
     forward = type(mixer).forward
-    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
-        return forward(mixer, hidden_states, *args, **kwargs)
-    forward = with_helper(forward, "torch_chunk_gated_delta_rule", _delta_rule)
-    if not mixer.training or any(isinstance(each, Cache) for each in (*args, *kwargs.values())):
-        return forward(mixer, hidden_states, *args, **kwargs)
-    # So its activations and the MLP's do not exist together.
-    return checkpoint(forward, mixer, hidden_states, *args, use_reentrant=False, **kwargs)
+    if _is_tuned():
+        forward = with_helper(forward, "torch_chunk_gated_delta_rule", _delta_rule)
+    return _apart(mixer, partial(forward, mixer), *args, **kwargs)
 
 
 def _delta_rule(
