@@ -126,7 +126,7 @@ void unfold_experts(LoraUpdate& update, const Json& config, const llm::Config& m
 
 // As PEFT's patterns see it: a module, or its weight if that was the target.
 std::string target_name(const Json& config, const std::string& module) {
-  const std::string weight = module + ".weight";
+  std::string weight = module + ".weight";
   for (const Json& target : config["target_parameters"].items) {
     if (('.' + weight).ends_with('.' + target.text)) return weight;
   }
