@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from opkiln import hf
-from py_tests.support.tiny_models import tiny_model
+from py_tests.support.tiny_models import tiny_model, tuned
 
 pytestmark = pytest.mark.whole_program
 SOME = {"target_modules": ["q_proj", "down_proj"]}
@@ -107,3 +107,15 @@ def test_transformers_own_calls_for_adapters(tmp_path, device):
     model.save_pretrained(tmp_path / "adapter")
     dense.load_adapter(str(tmp_path / "adapter"))
     assert_same_logits(model, dense, tokens)
+
+
+@pytest.mark.filterwarnings("ignore:Could not find a config file")
+def test_saving_an_adapter_tells_the_hub_nothing(tmp_path, monkeypatch):
+    tiny_model("llama", tmp_path / "model.gguf")
+    monkeypatch.chdir(tmp_path)
+    asked = []
+    monkeypatch.setattr(
+        "huggingface_hub.file_download.get_hf_file_metadata", lambda url, **_: asked.append(url)
+    )
+    tuned(hf.from_gguf("model.gguf"), tmp_path / "adapter")
+    assert asked == []

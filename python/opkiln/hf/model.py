@@ -72,7 +72,8 @@ def from_gguf(
     # checkpointing on, this is the one that changes nothing else.
     model.hqq_quantized = True
     model.config.dtype = like.dtype
-    model.config.name_or_path = model.name_or_path = str(file.path)
+    # PEFT would ask the hub about a relative path that could be the name of a repository.
+    model.config.name_or_path = model.name_or_path = os.path.join(os.curdir, file.path)
     return model.eval()
 
 
