@@ -19,10 +19,9 @@ from benchmarks import (
     host,
     linear_attention,
     matmul,
+    models,
     moe,
-    moe_models,
     other_libraries,
-    qwen35,
     report,
     sampling,
     speculation,
@@ -44,9 +43,8 @@ OPERATORS = {
 }
 # These time themselves.
 OTHERS = {
+    "models": models,
     "decoder": decoder,
-    "qwen35": qwen35,
-    "moe_models": moe_models,
     "moe": moe,
     "speculation": speculation,
     "tuning": tuning,

@@ -21,9 +21,9 @@ def _pairs_of_bars(axes: Axes, labels: list[str], values: dict[str, list[float]]
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _quoted(*families: str) -> list[Row]:
-    runs = filter(None, (load(family, "hopper") for family in families))
-    return [row for run in runs for row in run.rows if row.stated]
+def _quoted(family: str) -> list[Row]:
+    run = load(family, "hopper")
+    return [row for row in run.rows if row.stated] if run else []
 
 
 def _peer(row: Row, start: str) -> str:
@@ -47,9 +47,9 @@ def _sampling() -> Figure:
 
 def _whole_models() -> Figure:
     cases: dict[str, list[Row]] = {}
-    for row in _quoted("moe_models", "qwen35", "decoder"):
+    for row in _quoted("models"):
         cases.setdefault(row.label, []).append(row)
-    figure = Figure(figsize=(11, 3.6), layout="constrained")
+    figure = Figure(figsize=(11, 4), layout="constrained")
     panels = figure.subplots(1, len(cases), sharey=True)
     for axes, (case, rows) in zip(panels, cases.items(), strict=True):
         peer = _peer(rows[0], "llama.cpp")
@@ -57,7 +57,7 @@ def _whole_models() -> Figure:
             "opkiln": [row.tokens * 1e6 / row.microseconds["opkiln"] for row in rows],
             peer: [row.tokens * 1e6 / row.peers()[_peer(row, "llama.cpp")] for row in rows],
         }
-        _pairs_of_bars(axes, [row.table.partition("'s shape")[0] for row in rows], rates)
+        _pairs_of_bars(axes, [row.table.partition(",")[0] for row in rows], rates)
         axes.set(title=case, xticks=[], xlabel="tokens per second")
         axes.margins(x=0.2)
     handles, names = panels[0].get_legend_handles_labels()

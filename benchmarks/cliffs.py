@@ -22,6 +22,16 @@ METHOD = f"best of 3 replays of a CUDA graph of up to {MAX_CALLS} calls on input
 KEYS = 1024
 VOCABULARIES = (32000, 49152, 65536, 100352, 128256, 151936, 201088, 262144)
 
+# With what llama.cpp takes where a row is not whole blocks of 256.
+COMMON_TYPES = {
+    Type.Q4_K: Type.Q5_0,
+    Type.Q5_K: Type.Q5_1,
+    Type.Q6_K: Type.Q8_0,
+    Type.Q8_0: Type.Q8_0,
+    Type.IQ4_XS: Type.IQ4_NL,
+    Type.MXFP4: Type.MXFP4,
+}
+
 
 class Model(NamedTuple):
     width: int
@@ -30,6 +40,8 @@ class Model(NamedTuple):
     kv_heads: int
     dim: int
     vocabulary: int
+    experts: tuple[int, int, int] | None = None
+    """How many there are, how many a token takes, and their width."""
 
 
 MODELS = {
@@ -37,6 +49,14 @@ MODELS = {
     "Llama 3 70B": Model(8192, 28672, 64, 8, 128, 128256),
     "Qwen2.5 7B": Model(3584, 18944, 28, 4, 128, 152064),
     "Qwen3 4B": Model(2560, 9728, 32, 8, 128, 151936),
+    "Qwen3-0.6B": Model(1024, 3072, 16, 8, 128, 151936),
+    "Qwen 3.5 27B": Model(5120, 17408, 24, 4, 256, 248320),
+    "Qwen3-30B-A3B": Model(2048, 0, 32, 4, 128, 151936, (128, 8, 768)),
+    "Qwen 3.5 35B-A3B": Model(2048, 512, 16, 2, 256, 248320, (256, 8, 512)),
+    "gpt-oss-20b": Model(2880, 0, 64, 8, 64, 201088, (32, 4, 2880)),
+    "Gemma 4 26B-A4B": Model(2816, 2112, 16, 8, 256, 262144, (128, 8, 704)),
+    "Phi-3 mini": Model(3072, 8192, 32, 32, 96, 32064),
+    "Mistral Small 3": Model(5120, 32768, 32, 8, 128, 131072),
     "SmolLM2 1.7B": Model(2048, 8192, 32, 32, 64, 49152),
     "SmolLM2 135M": Model(576, 1536, 9, 3, 64, 49152),
 }
@@ -94,23 +114,53 @@ def _product(name: str, type: Type, outputs: int, columns: int) -> Series:
     return Series(f"{name}, {type.name} {outputs} x {columns}", times, sizes)
 
 
-def _products() -> Iterator[Series]:
+def _fitting(type: Type, columns: int) -> Type:
+    return type if columns % 256 == 0 else COMMON_TYPES[type]
+
+
+def _products(type: Type) -> Iterator[Series]:
     for name, model in MODELS.items():
-        # As Q4_K_M has them. It takes types of small blocks where a row is not whole large ones.
-        usual, finer = (Type.Q4_K, Type.Q6_K) if model.width % 256 == 0 else (Type.Q5_0, Type.Q8_0)
         queries, keys = model.heads * model.dim, model.kv_heads * model.dim
-        for shape in dict.fromkeys(
+        shapes = [(queries + 2 * keys, model.width), (model.width, queries)]
+        if model.hidden:
+            shapes += [(2 * model.hidden, model.width), (model.width, model.hidden)]
+        if type == Type.Q6_K:
+            shapes += [(keys, model.width), (model.vocabulary, model.width)]
+        for outputs, columns in dict.fromkeys(shapes):
+            yield _product(name, _fitting(type, columns), outputs, columns)
+
+
+def _experts(name: str, type: Type, width: int, count: int, top_k: int, hidden: int) -> Series:
+    shapes = (hidden, width), (hidden, width), (width, hidden)
+    types = [_fitting(type, columns) for _, columns in shapes]
+    data = [
+        random_weight(own, count * outputs, columns, "cuda").view(count, outputs, -1)
+        for own, (outputs, columns) in zip(types, shapes, strict=True)
+    ]
+    x = torch.randn(ROWS[-1], width, device="cuda", dtype=torch.bfloat16)
+    turns = [
+        opkiln.moe_route(torch.randn(ROWS[-1], count, device="cuda"), top_k)
+        for _ in range(MAX_CALLS)
+    ]
+    layer = functools.partial(opkiln.gguf_experts, data=data, types=list(map(int, types)))
+    expert_bytes = sum(each.nbytes for each in data) / count
+    sizes = [expert_bytes * count * (1 - (1 - top_k / count) ** rows) for rows in ROWS]
+    times = [
+        graph_microseconds(
             [
-                (usual, queries + 2 * keys, model.width),
-                (finer, keys, model.width),
-                (usual, model.width, queries),
-                (usual, 2 * model.hidden, model.width),
-                (Type.Q4_K, model.width, model.hidden),
-                (Type.Q6_K, model.width, model.hidden),
-                (finer, model.vocabulary, model.width),
+                functools.partial(layer, x[:rows], ids[:rows], weights[:rows])
+                for weights, ids in turns[: _calls_for(int(size))]
             ]
-        ):
-            yield _product(name, *shape)
+        )
+        for rows, size in zip(ROWS, sizes, strict=True)
+    ]
+    return Series(f"{name}, {types[0].name}", times, sizes)
+
+
+def _mixtures(type: Type) -> Iterator[Series]:
+    for name, model in MODELS.items():
+        if model.experts:
+            yield _experts(name, type, model.width, *model.experts)
 
 
 def _in_turn(call: Callable[[Tensor], object], inputs: Tensor, rows: int) -> float:
@@ -157,7 +207,9 @@ def _predictions(group: list[Series]) -> tuple[Tensor, Tensor]:
 
 def groups() -> Iterator[tuple[str, list[Series]]]:
     with torch.cuda.stream(torch.cuda.Stream()):
-        yield "gguf_linear", list(_products())
+        for type in COMMON_TYPES:
+            yield f"gguf_linear, {type.name}", list(_products(type))
+            yield f"gguf_experts, {type.name}", list(_mixtures(type))
         yield "sample, top-k 50 and top-p 0.9", list(_samplers(top_k=50, top_p=0.9))
         yield "sample, top-p 0.9", list(_samplers(top_p=0.9))
         yield f"decode attention, {KEYS:,} keys", [_attention(*item) for item in MODELS.items()]

@@ -21,7 +21,7 @@ from opkiln import llm
 
 PROGRAM = Path(__file__).resolve().parents[1] / "build" / "bin" / "opkiln_engine_bench"
 CPP = "opkiln from C++"
-RATES = "The engine on that model: tokens per second"
+RATES = "The engine on Llama 3 8B: tokens per second"
 LATENCIES = "Microseconds to the first token, with the model loaded"
 Rounds = list[list[Any]]
 

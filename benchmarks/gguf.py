@@ -24,6 +24,9 @@ HEADLINE_LINEAR = {
     (Type.Q4_K, UP): (1, 4, 8, 16, 64, 256, 2048),
     (Type.Q4_K, DOWN): (1,),
     (Type.Q4_K, SQUARE): (1,),
+    (Type.Q4_K, (18944, 3584)): (1, 5, 40),
+    (Type.Q4_K, (5120, 2048)): (1,),
+    (Type.Q4_K, (2048, 4096)): (1,),
     (Type.Q6_K, UP): (1,),
     (Type.Q8_0, UP): (1,),
 }

@@ -6,51 +6,63 @@ import itertools
 import json
 import os
 import shutil
-import statistics
 import subprocess
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 PROGRAM = shutil.which("llama-batched-bench")
-# The build that the stated figures are for, which may be newer than the one at hand.
-STATED = "llama.cpp f5e6915c2"
 _F32 = 0
 
 
-def model(path: Path, batch: int, prompt: int, steps: int, rounds: int) -> dict[str, float]:
-    """Microseconds for each of `steps` after a prompt, or for the prompt if there are none."""
-    if not PROGRAM:
-        return {}
+class Sizes(NamedTuple):
+    """Decoding `steps` tokens after the prompts, or with no steps reading them."""
+
+    batch: int
+    length: int
+    steps: int
+
+
+def _runs(path: Path, cases: Sequence[Sizes], flash: str, optimizer: str) -> list[dict[str, Any]]:
+    """Every batch with every length. The small batches are quick, so they run again."""
+    batches = {case.batch: 1 + (case.batch <= 8) + (case.batch == 1) for case in cases}
+    lengths, steps = sorted({case.length for case in cases}), max(case.steps for case in cases)
     options = (
-        f"-c {batch * (prompt + steps + 256)} -npp {prompt} -ntg {max(steps, 1)} -ngl 999"
-        f" -npl {','.join([str(batch)] * (1 + rounds))} -t {torch.get_num_threads()}"
-        " -b 2048 -ub 2048 --output-format jsonl"
+        f"-c {max(batches) * (lengths[-1] + steps + 256)} -npp {','.join(map(str, lengths))}"
+        f" -npl {','.join(str(batch) for batch, count in batches.items() for _ in range(count))}"
+        f" -ntg {steps} -t {torch.get_num_threads()} -fa {flash} -ngl 999 -b 2048 -ub 2048"
     )
+    output = subprocess.check_output(
+        [str(PROGRAM), "-m", path, *options.split(), "--output-format", "jsonl"],
+        stderr=subprocess.DEVNULL,
+        text=True,
+        env=os.environ | {"GGML_CUDA_GRAPH_OPT": optimizer},
+    )
+    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
 
-    def seconds(flash_attention: str, graph_optimizer: str) -> float:
-        output = subprocess.check_output(
-            [str(PROGRAM), "-m", path, *options.split(), "-fa", flash_attention],
-            stderr=subprocess.DEVNULL,
-            text=True,
-            env=os.environ | {"GGML_CUDA_GRAPH_OPT": graph_optimizer},
-        )
-        runs = [json.loads(line) for line in output.splitlines() if line.startswith("{")][1:]
-        return statistics.median(run["t_tg"] / steps if steps else run["t_pp"] for run in runs)
 
+def model(path: Path, cases: Sequence[Sizes]) -> list[dict[str, float]]:
+    """For each case, the microseconds of a step or of the prompt in its best run."""
+    if not PROGRAM:
+        return [{} for _ in cases]
     # Neither its flash attention on the CPU nor its graph optimizer, which serves one sequence on a
     # GPU, is always a gain.
-    settings = [("on", "0")]
-    if not torch.cuda.is_available():
-        settings.append(("off", "0"))
-    elif batch == 1 and steps:
-        settings.append(("on", "1"))
-    best = min(itertools.starmap(seconds, settings))
-    return {"llama.cpp": round(best * 1e6, 1)}
+    if torch.cuda.is_available():
+        runs = _runs(path, [case for case in cases if case.steps], "on", "0")
+        runs += _runs(path, [case for case in cases if case.batch == 1], "on", "1")
+    else:
+        runs = _runs(path, cases, "on", "0") + _runs(path, cases, "off", "0")
+
+    def seconds(case: Sizes) -> float:
+        own = (run for run in runs if (run["pl"], run["pp"]) == case[:2])
+        return float(min(run["t_tg"] / run["tg"] if case.steps else run["t_pp"] for run in own))
+
+    return [{"llama.cpp": round(seconds(case) * 1e6, 1)} for case in cases]
 
 
 class _Settings(ctypes.Structure):

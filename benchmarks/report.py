@@ -15,9 +15,8 @@ GRID = "Grid of "
 # The peer of a row that cliffs.py or growth.py made.
 PREDICTED = "predicted"
 FAMILIES = (
+    "models",
     "decoder",
-    "qwen35",
-    "moe_models",
     "moe",
     "speculation",
     "tuning",

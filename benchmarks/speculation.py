@@ -99,7 +99,7 @@ def _gains(device: str) -> Iterator[Row]:
 def rows(device: str) -> Iterator[Row]:
     if device == "cuda":
         with (
-            generated("Qwen 3.5 27B, Q4_K_M", write_model, device, QWEN_35_27B) as path,
+            generated("Qwen 3.5 27B", write_model, device, QWEN_35_27B) as path,
             generated("Qwen 3.5 27B's MTP head", write_mtp_head, device) as head,
         ):
             yield from _costs(Subject(path, device), head)

@@ -32,6 +32,20 @@ LLAMA_3_8B = SimpleNamespace(
     vocab_size=128256,
     rope_parameters={"rope_theta": 500000.0},
 )
+QWEN_3_06B = SimpleNamespace(
+    model_type="qwen3",
+    num_hidden_layers=28,
+    max_position_embeddings=40960,
+    hidden_size=1024,
+    intermediate_size=3072,
+    num_attention_heads=16,
+    num_key_value_heads=8,
+    head_dim=128,
+    rms_norm_eps=1e-6,
+    vocab_size=151936,
+    rope_parameters={"rope_theta": 1e6},
+    tie_word_embeddings=True,
+)
 QWEN_35_27B = SimpleNamespace(
     model_type="qwen35",
     num_hidden_layers=64,
@@ -92,7 +106,8 @@ def layer_shapes(config: SimpleNamespace, index: int) -> dict[str, Shape]:
         shapes |= dict.fromkeys(
             ("attn_k", "attn_v"), (config.num_key_value_heads * config.head_dim, width)
         )
-        shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm") * is_hybrid, (config.head_dim,))
+        if config.model_type not in ("llama", "gpt-oss"):
+            shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (config.head_dim,))
         shapes["attn_output"] = (width, queries)
     shapes["post_attention_norm" if is_hybrid else "ffn_norm"] = (width,)
     shapes |= dict.fromkeys(("ffn_gate", "ffn_up"), (hidden, width))
@@ -101,7 +116,8 @@ def layer_shapes(config: SimpleNamespace, index: int) -> dict[str, Shape]:
 
 def _tensors(config: SimpleNamespace, mix: Mix) -> Iterator[Entry]:
     table, layers = (config.vocab_size, config.hidden_size), config.num_hidden_layers
-    yield "token_embd.weight", Type.Q4_K, table
+    is_tied = getattr(config, "tie_word_embeddings", False)
+    yield "token_embd.weight", Type.Q6_K if is_tied else Type.Q4_K, table
     for index in range(layers):
         for name, shape in layer_shapes(config, index).items():
             type = mix(name, index, layers) if shape[1:] and name != "ssm_conv1d" else Type.F32
@@ -111,7 +127,8 @@ def _tensors(config: SimpleNamespace, mix: Mix) -> Iterator[Entry]:
                 shape,
             )
     yield "output_norm.weight", Type.F32, table[1:]
-    yield "output.weight", Type.Q6_K, table
+    if not is_tied:
+        yield "output.weight", Type.Q6_K, table
 
 
 def _values(name: str, type: Type, shape: Shape, norm: float, device: str) -> Tensor:
@@ -142,10 +159,12 @@ def write_model(
     # With larger norms the layers amplify rounding, until no check can tell it from a fault.
     if config.model_type == "qwen35":
         writer, norm = start_qwen35(path, config), 0.12  # As in its real files, they need float32.
-        writer.add_tokenizer_model("no_vocab")
     else:
         writer, norm = start(path, config), 0.125
+    if config.model_type == "llama":
         add_tokenizer(writer, header_of(llama_3_vocabulary()))
+    else:
+        writer.add_tokenizer_model("no_vocab")
     write_entries(writer, list(_tensors(config, mix)), partial(_values, norm=norm, device=device))
 
 

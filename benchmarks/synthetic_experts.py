@@ -122,8 +122,6 @@ def _layer(config: SimpleNamespace, index: int) -> dict[str, Shape]:
     mlp = {name: shapes.pop(name) for name in ("ffn_gate", "ffn_up", "ffn_down")}
     hidden = config.moe_intermediate_size
     shapes |= {"ffn_gate_inp": (experts, width), "ffn_down_exps": (experts, width, hidden)}
-    if family in ("qwen3moe", "gemma4"):
-        shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm"), (config.head_dim,))
     if family == "gemma4":
         if not _is_windowed(index):
             del shapes["attn_v"]

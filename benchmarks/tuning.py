@@ -4,7 +4,7 @@ import gc
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,9 +13,9 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from benchmarks import synthetic_experts
+from benchmarks.models import MODELS
 from benchmarks.report import Row
-from benchmarks.synthetic import QWEN_35_27B, generated, write_model
+from benchmarks.synthetic import generated, write_model
 from opkiln import hf
 
 ROUNDS = 3
@@ -23,19 +23,7 @@ METHOD = f"median of {ROUNDS} steps of wall-clock time after two more"
 RANK = 16
 RATES, PEAKS = "Tuning with LoRA: tokens per second", "Tuning with LoRA: peak GB allocated"
 # Beside the 8B: each file's name, and how it is written.
-LARGER: dict[str, tuple[str, Callable[..., None], Any]] = {
-    "Qwen3-30B-A3B": (
-        "Qwen3-30B-A3B",
-        synthetic_experts.write_experts,
-        synthetic_experts.QWEN_3_30B,
-    ),
-    "Qwen 3.5 35B-A3B": (
-        "Qwen 3.5 35B-A3B",
-        synthetic_experts.write_experts,
-        synthetic_experts.QWEN_35_35B,
-    ),
-    "Qwen 3.5 27B": ("Qwen 3.5 27B, Q4_K_M", write_model, QWEN_35_27B),
-}
+LARGER = ("Qwen3-30B-A3B", "Qwen 3.5 35B-A3B", "Qwen 3.5 27B")
 
 
 class Outcome(NamedTuple):
@@ -169,7 +157,8 @@ def rows(device: str) -> Iterator[Row]:
     # Liger, which comes last, patches that module.
     with generated("Llama 3 8B", write_model, device) as path, patch.dict(vars(modeling_llama)):
         results = list(_compare("Llama 3 8B", path, device, loaders, [2048, 8192]))
-    for name, (file, write, config) in LARGER.items():
-        with generated(file, write, device, config) as path:
+    for name in LARGER:
+        write, config, *_ = MODELS[name]
+        with generated(name, write, device, config) as path:
             results += _compare(name, path, device, {"opkiln": _packed}, [2048])
     yield from sorted(results, key=lambda row: row.table == PEAKS)

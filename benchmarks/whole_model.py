@@ -3,12 +3,14 @@
 import gc
 import statistics
 import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from benchmarks import llama_cpp_peer
+from benchmarks.llama_cpp_peer import Sizes
 from benchmarks.report import Row
 from opkiln import hf, llm
 
@@ -69,30 +71,30 @@ class Subject:
             rounds.append((times[-1] - times[0]) / (len(times) - 1) if steps else times[0] - start)
         return round(statistics.median(rounds[1:]) * 1e6, 1)
 
-    def row(self, table: str, batch: int, length: int, steps: int, stated: int = 0) -> Row:
-        """Of decoding, or with no steps of reading the prompt. `stated` is llama.cpp's rate."""
-        requests, is_on_gpu = (
-            self.requests(batch, length, 1 + steps),
-            self.decoder.device.type == "cuda",
-        )
+    def _measure(self, sizes: Sizes) -> tuple[float, int]:
+        """Microseconds, and on a GPU the bytes beyond the file and the cache."""
+        requests = self.requests(sizes.batch, sizes.length, 1 + sizes.steps)
         self.check(requests, [result.tokens for result in llm.Engine(self.decoder).run(requests)])
-        if is_on_gpu:
-            gc.collect()
-            torch.cuda.empty_cache()
-            torch.cuda.reset_peak_memory_stats()
-        engine, beyond = llm.Engine(self.decoder), 0
-        times = {"opkiln": self.microseconds(engine, batch, length, steps)}
-        if is_on_gpu:
-            beyond = (
-                torch.cuda.max_memory_reserved()
-                - self.path.stat().st_size
-                - engine.stats.cache_bytes
+        if self.decoder.device.type != "cuda":
+            return self.microseconds(llm.Engine(self.decoder), *sizes), 0
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        engine = llm.Engine(self.decoder)
+        microseconds = self.microseconds(engine, *sizes)
+        needed = self.path.stat().st_size + engine.stats.cache_bytes
+        beyond = torch.cuda.max_memory_reserved() - needed
+        engine.release_memory()
+        torch.cuda.empty_cache()
+        return microseconds, beyond
+
+    def rows(self, table: str, cases: Sequence[Sizes], stated: Sequence[int] = ()) -> Iterator[Row]:
+        """`stated` has llama.cpp's rates."""
+        for index, peer in enumerate(llama_cpp_peer.model(self.path, cases)):
+            batch, length, steps = cases[index]
+            microseconds, beyond = self._measure(cases[index])
+            label, tokens = (
+                (f"decode, batch {batch}", batch) if steps else (f"prompt of {length:,}", length)
             )
-            engine.release_memory()
-            torch.cuda.empty_cache()
-        times |= llama_cpp_peer.model(self.path, batch, length, steps, ROUNDS)
-        label, tokens = (
-            (f"decode, batch {batch}", batch) if steps else (f"prompt of {length:,}", length)
-        )
-        peer = {llama_cpp_peer.STATED: tokens * 1e6 / stated} if stated else {}
-        return Row(table, label, beyond, 0, times, peer, tokens)
+            quoted = {"llama.cpp": tokens * 1e6 / stated[index]} if stated else {}
+            yield Row(table, label, beyond, 0, {"opkiln": microseconds} | peer, quoted, tokens)

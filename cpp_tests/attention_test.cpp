@@ -86,6 +86,20 @@ TEST(AttentionPlan, ClustersTakeOnlyCallsThatAreSurelyBrief) {
   EXPECT_EQ(plan_for(p, kCards[0]).cluster_size, 0);
 }
 
+TEST(AttentionPlan, OneQueryHasItsOwnKernelForTwoRoundsOfWholeTiles) {
+  Params p = shape_of(1, 1, 8, 4, 128, DType::kFloat16);
+  p.capacity = 2048;
+  p.page_size = 8;
+  EXPECT_EQ(plan_for(p, kH100).one_query.blocks, 0);
+  p.page_size = 16;
+  EXPECT_EQ(plan_for(p, kH100).one_query.blocks, 64);
+  EXPECT_EQ(plan_for(p, kA100).one_query.blocks, 0);
+  p.capacity += 16;
+  EXPECT_EQ(plan_for(p, kH100).one_query.blocks, 0);
+  p.window = 128;
+  EXPECT_EQ(plan_for(p, kH100).one_query.blocks, 8);
+}
+
 TEST(AttentionCpu, EveryTierMatchesATen) {
   constexpr int kRows = 6;
   constexpr int kKeys = 75;

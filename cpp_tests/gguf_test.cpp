@@ -2,6 +2,7 @@
 
 #include <ATen/ATen.h>
 #include <gtest/gtest.h>
+#include <opkiln/build.h>
 #include <opkiln/gguf.h>
 #include <sys/mman.h>
 #include <torch/csrc/autograd/autograd.h>
@@ -13,6 +14,7 @@
 #include "kernels/core/cards.h"
 #include "kernels/gguf/cpu/cpu_tier.h"
 #include "kernels/gguf/plan/experts.h"
+#include "kernels/gguf/plan/one_row.h"
 #include "kernels/gguf/plan/plan.h"
 #include "kernels/gguf/plan/route.h"
 
@@ -83,9 +85,51 @@ TEST(GgufPlan, EveryPlanCoversItsProductAndFitsItsCard) {
   }
 }
 
-void expect_sound(const ExpertGemvPlan& plan, const ExpertParams& params, const Gpu& gpu) {
+void expect_sound(const OneRowPlan& plan, const Gpu& gpu) {
   ASSERT_LE(plan.shared_bytes, gpu.shared_bytes);
-  ASSERT_LE(plan.teams * plan.team_warps(), ExpertGemvPlan::kMaxWarps);
+  ASSERT_LE(plan.warps, OneRowPlan::kMaxWarps);
+  ASSERT_LE(plan.warp_phases, OneRowPlan::kMaxPhases);
+  for (const OneRowPart& part : std::span(plan.parts, plan.part_count)) {
+    ASSERT_EQ(part.block_pairs * part.blocks + part.longer_blocks, part.pairs);
+    ASSERT_GE(part.strips * OneRowPlan::kStripPairs, ceil_div<int>(part.pairs, part.blocks));
+    ASSERT_LE(part.strips, OneRowPlan::kMaxStrips);
+    ASSERT_EQ(part.strips % part.strip_step, 0);
+    ASSERT_EQ(part.phases, ceil_div<int>(plan.k_tiles, part.splits));
+    ASSERT_LE(part.teams * part.splits, plan.warps);
+    ASSERT_LE(part.teams * part.stages, OneRowPlan::kMaxStages);
+    ASSERT_TRUE(part.stages > 1 ||
+                (part.stages == 1 && part.strips == part.strip_step && part.phases == 1));
+    ASSERT_GE(part.stage_offset,
+              OneRowPlan::kBarrierBytes + part.strips * OneRowPlan::kStripSumBytes);
+    ASSERT_LE(part.stage_offset + part.teams * part.stages * part.stage_bytes, plan.table_offset);
+    ASSERT_TRUE(gpu.tma || !part.uses_tma);
+  }
+}
+
+TEST(GgufPlan, EveryPlanForOneRowCoversItsPartsAndFitsItsCard) {
+  std::mt19937_64 random(0);
+  int taken = 0;
+  for (int trial = 0; trial < 50000; ++trial) {
+    const Gpu& gpu = kCards[random() % std::size(kCards)];
+    const int64_t columns = kTileK * (1 + random() % (2 << random() % 7));
+    std::vector<GemmParams> parts(1 + random() % 4);
+    for (GemmParams& part : parts) {
+      part = params_of(layouts()[random() % layouts().size()], DType::kBFloat16, 1,
+                       16 * (1 + random() % (2 << random() % 10)), columns);
+      part.has_constant_weight = trial % 2 == 0;
+    }
+    parts[0].is_gated = parts.size() == 1 && trial % 3 == 0;
+    const OneRowPlan plan = plan_one_row(parts, gpu);
+    if (plan.blocks == 0) continue;
+    ++taken;
+    ASSERT_NO_FATAL_FAILURE(expect_sound(plan, gpu)) << trial;
+  }
+  EXPECT_GT(taken, 5000);
+}
+
+void expect_sound(const GroupedGemvPlan& plan, const ExpertParams& params, const Gpu& gpu) {
+  ASSERT_LE(plan.shared_bytes, gpu.shared_bytes);
+  ASSERT_LE(plan.consumers(), GroupedGemvPlan::max_consumers(params.groups.sizes.rows[0]));
   ASSERT_LE(plan.splits, plan.phase_k_tiles);
   ASSERT_TRUE(gpu.tma || !plan.uses_tma);
   std::vector<int> takers(params.rows);
@@ -116,9 +160,10 @@ TEST(GgufPlan, EveryPlanForExpertsTakesEachRowOnceAndFitsItsCard) {
           const GroupedGemvPlan grouped = plan_grouped_gemv(params, gpu);
           ASSERT_GE(grouped.stages, 2);
           ASSERT_NO_FATAL_FAILURE(expect_sound(grouped, params, gpu));
-          const OneTokenPlan one = plan_one_token(params, gpu);
+          const OneRowPlan one = plan_one_row(params, gpu);
+          ASSERT_TRUE(one.blocks > 0 || !layout.is_quantized() || columns > 7168);
           if (one.blocks == 0) continue;
-          ASSERT_NO_FATAL_FAILURE(expect_sound(one, params, gpu));
+          ASSERT_NO_FATAL_FAILURE(expect_sound(one, gpu));
         }
       }
     }
@@ -163,6 +208,16 @@ TEST(GgufPlan, PackedBytesGoStraightToTensorCoresFor64Rows) {
                   layout.is_quantized() ? Route::kGemv : Route::kDense);
       }
     }
+  }
+}
+
+TEST(GgufPlan, SlowMemoryKeepsTheWeightPackedForMoreRows) {
+  const Gpu portable{kH100.sms, kPortableSharedBytes, kH100.bytes_per_microsecond};
+  for (const auto& [gpu, most] : {std::pair{portable, 128}, {kRtx3090, 256}, {kB200, 128}}) {
+    GemmParams params = params_of(layout_of(12), DType::kBFloat16, most, 14336, 4096);
+    EXPECT_EQ(cuda_route(params, gpu), Route::kGemm);
+    ++params.rows;
+    EXPECT_EQ(cuda_route(params, gpu), Route::kDense);
   }
 }
 
@@ -229,6 +284,24 @@ TEST(GgufTiers, AllThatThisMachineHasAgreeAndStayWithinTheWeight) {
         }
       });
     }
+  }
+}
+
+// Small whole numbers make every order of summing exact.
+TEST(GgufCuda, ConstantWeightsChangeNoResult) {
+  if (!has_cuda() || !at::hasCUDA()) GTEST_SKIP() << "needs a GPU";
+  constexpr int64_t kQ8_0 = 8;
+  const auto chars = at::TensorOptions(at::kCUDA).dtype(at::kChar);
+  for (const auto& [outputs, columns] : {std::pair{64, 256}, {28672, 4096}, {4096, 14336}}) {
+    const at::Tensor codes = at::randint(-1, 2, {outputs, columns / 32, 32}, chars);
+    const at::Tensor scales = at::ones({outputs, columns / 32, 1}, chars.dtype(at::kHalf));
+    const at::Tensor data = at::cat({scales.view(at::kChar), codes}, 2).flatten(1).view(at::kByte);
+    const at::Tensor x = at::randint(-1, 2, {1, columns}, chars).to(at::kHalf);
+    const at::Tensor expected = x.to(at::kFloat).mm(codes.flatten(1).to(at::kFloat).t());
+    const at::Tensor gated = opkiln::gguf_gated_linear(x, data, kQ8_0);
+    const ConstantWeightsGuard constant;
+    EXPECT_TRUE(opkiln::gguf_linear(x, data, kQ8_0).to(at::kFloat).equal(expected));
+    EXPECT_TRUE(at::allclose(opkiln::gguf_gated_linear(x, data, kQ8_0), gated, 2e-3, 1e-4));
   }
 }
 

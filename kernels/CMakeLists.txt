@@ -10,6 +10,7 @@ set(cpu_sources
   gguf/plan/experts.cpp
   gguf/plan/gemm.cpp
   gguf/plan/gemv.cpp
+  gguf/plan/one_row.cpp
   gguf/plan/route.cpp
   gguf/plan/transposed.cpp
   kv_cache/cpu.cpp
@@ -78,6 +79,7 @@ set(cuda_sources
 # Compiled for sm_90 and later.
 set(cluster_sources
   attention/cuda/decode/cluster.cu
+  attention/cuda/decode/one_query.cu
   sampling/conclude.cu)
 # Compiled for sm_90a alone.
 set(wgmma_sources
@@ -144,7 +146,7 @@ list(JOIN formats ", " names)
 configure_file(gguf/cuda/built_formats.h.in gguf/cuda/built_formats.h @ONLY)
 instantiate(cuda_sources gguf/cuda/gemv/multi.cu.in 2 8 16)
 instantiate(cuda_sources gguf/cuda/experts/gemv.cu.in Float16 BFloat16)
-instantiate(cuda_sources gguf/cuda/experts/one_token.cu.in Float16 BFloat16)
+instantiate(cuda_sources gguf/cuda/one_row/kernel.cu.in Float16 BFloat16)
 instantiate(cuda_sources gguf/cuda/format.cu.in ${formats})
 instantiate(wgmma_sources gguf/cuda/format_sm90.cu.in ${formats})
 instantiate(cuda_sources sampling/block.cu.in Float32 Float16 BFloat16)

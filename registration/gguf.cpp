@@ -8,6 +8,8 @@
 #include <opkiln/norm.h>
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
 
+#include <utility>
+
 #include "registration/autocast.h"
 #include "registration/gguf.h"
 #include "registration/library.h"
@@ -16,6 +18,10 @@ namespace opkiln {
 
 using at::Tensor;
 using registration::call;
+
+ConstantWeightsGuard::ConstantWeightsGuard()
+    : was_on_(std::exchange(ops::weights_are_constant(), true)) {}
+ConstantWeightsGuard::~ConstantWeightsGuard() { ops::weights_are_constant() = was_on_; }
 
 Tensor gguf_dequantize(const Tensor& data, int64_t type, at::ScalarType dtype) {
   return call<ops::gguf_dequantize>("opkiln::gguf_dequantize", data, type, dtype);

@@ -67,6 +67,28 @@ void plan_clusters(Plan& plan, const Params& p, const Gpu& gpu) {
   plan.decode.shared_bytes = std::max(tiling.shared_bytes(), crowding_bytes(1, gpu));
 }
 
+// As for plan_clusters, even the longest sequence that the table allows must be brief.
+OneQuery plan_one_query(const Plan& plan, const Params& p, const Gpu& gpu) {
+  const bool is_plain = size_of(p.dtype) == 2 && !p.k.is_float8 && plan.is_aligned &&
+                        p.dim == plan.padded_dim && p.dim <= OneQuery::kMaxDim && p.softcap == 0 &&
+                        p.page_size % OneQuery::kTileKeys == 0 && !p.batch_invariant;
+  if (!is_plain || !gpu.has_clusters() || p.is_ragged() || p.queries != 1) return {};
+  const int per_sequence = p.kv_heads * ceil_div<int>(p.group, 8);
+  const int64_t clusters = int64_t{p.batch} * per_sequence;
+  const int rounds =
+      ceil_div(min(p.capacity, p.window), OneQuery::round_tiles(p.dim) * OneQuery::kTileKeys);
+  int size = 1;
+  while (2 * size <= min(kMaxClusterSize, gpu.max_cluster_size) && 2 * size * clusters <= gpu.sms &&
+         size < rounds)
+    size *= 2;
+  // It does not load one round during another, so with more decode/cluster.cu is quicker.
+  const int max_rounds = 4 * size * clusters <= 3 * gpu.sms ? 2 : 1;
+  if (clusters > gpu.sms || rounds > max_rounds * size) return {};
+  return {.blocks = static_cast<int>(clusters) * size,
+          .size_log2 = std::countr_zero<unsigned>(size),
+          .clusters = per_sequence};
+}
+
 void plan_prefill(Plan& plan, const Params& p, const Gpu& gpu) {
   const Tiling tiling = plan.uses_wgmma ? wgmma_tiling(plan.padded_dim)
                                         : prefill_tiling(size_of(p.dtype), plan.padded_dim);
@@ -111,6 +133,8 @@ Plan plan_for(const Params& p, const Gpu& gpu) {
   plan.uses_wgmma = gpu.wgmma && plan.is_aligned && size_of(p.dtype) == 2;
   plan.pdl = gpu.pdl;
   if (p.batch == 0 || p.queries == 0) return plan;
+  plan.one_query = plan_one_query(plan, p, gpu);
+  if (plan.one_query.blocks > 0) return plan;
 
   if (p.is_ragged() || p.queries <= plan.short_queries) plan_decode(plan, p, gpu);
   if (gpu.has_clusters() && !p.is_ragged() && plan.decode.may_split) plan_clusters(plan, p, gpu);

@@ -105,6 +105,21 @@ struct Pass {
   float* out;         // [blocks + opening_slots, slot_rows, dim]
 };
 
+// The launch of decode/one_query.cu.
+struct OneQuery {
+  static constexpr int kWarps = 8;
+  static constexpr int kTileKeys = 16;  // for each warp in a round
+  static constexpr int kMaxDim = 256;
+  static constexpr int kMinSharedBytes = 60 * 1024;  // so that only one fits beside a GEMV's block
+
+  // Of a block. They must leave room in shared memory for a GEMV's block.
+  OPKILN_HOST_DEVICE static constexpr int round_tiles(int dim) { return dim > 128 ? 5 : kWarps; }
+
+  int blocks;        // 0 if it does not serve
+  int size_log2;     // of a cluster
+  Divisor clusters;  // for each sequence
+};
+
 struct Plan {
   int padded_dim;
   int kv_splits;
@@ -122,6 +137,7 @@ struct Plan {
   int* tasks_claimed;     // by the prefill kernel's blocks, after their first
   uint8_t* has_bad_page;  // for each sequence that goes to the prefill kernel
   int64_t workspace_bytes;
+  OneQuery one_query;  // which runs in place of all the others
 };
 
 // The pointers lie in `p.workspace`.

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/cuda/ptx/mbarrier.cuh"
+#include "kernels/cuda/ptx/warp.cuh"
 
 namespace opkiln::kernels::cuda {
 
@@ -34,8 +35,15 @@ struct Pipeline {
     full[stage].init(producers);
     empty[stage].init(consumers);
   }
-  __device__ void init(int producers, int consumers) {
-    for (int stage = 0; stage < kStages; ++stage) init_stage(stage, producers, consumers);
+  // The first `stages`, with the fence. A warp sets up one barrier at a time, in 30 ns, whichever
+  // of its lanes ask, so all warps share them.
+  __device__ void init_by_block(int producers, int consumers, int stages = kStages) {
+    const int warp = ptx::uniform_warp_index();
+    if (warp >= stages || !ptx::elect_sync()) return;
+#pragma unroll 1
+    for (int stage = warp; stage < stages; stage += blockDim.x / 32)
+      init_stage(stage, producers, consumers);
+    ptx::fence_proxy_async();
   }
 
   __device__ void producer_acquire(State state) { empty[state.stage].wait(state.parity ^ 1); }

@@ -50,7 +50,7 @@ struct ExpertParams {
   int rows;  // of each matrix
   int columns;
   ExpertWeight routed;
-  ExpertWeight shared;  // for the two GEMVs: one more expert, of the same shape
+  ExpertWeight shared;  // for kOneToken and kGemv: one more expert, of the same shape
   bool is_gated = false;
   bool is_transposed = false;
   math::Gate<float> gate;

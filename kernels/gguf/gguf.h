@@ -114,7 +114,8 @@ struct GemmParams {
   // Where fuses_norm: x first goes through an RMS norm with this weight, which is dense and starts
   // at a multiple of 16.
   const void* norm_weight = nullptr;
-  bool has_float32_norm = false;  // and otherwise of x's dtype
+  bool has_float32_norm = false;     // and otherwise of x's dtype
+  bool has_constant_weight = false;  // which no kernel that may still be running writes
   float epsilon = 0;
   void* workspace = nullptr;
   GemmGroups groups;

@@ -153,10 +153,7 @@ template <class T>
 __global__ void __launch_bounds__(kThreads, 1) gemm_wgmma(const __grid_constant__ Work work) {
   extern __shared__ __align__(128) std::byte shared[];
   Storage& storage = *reinterpret_cast<Storage*>(shared);
-  if (threadIdx.x < kStages) {
-    storage.pipeline.init_stage(threadIdx.x, 1, kConsumerWarps);
-    ptx::fence_proxy_async();
-  }
+  storage.pipeline.init_by_block(1, kConsumerWarps);
   __syncthreads();
   cuda::pdl_wait();
   cuda::pdl_trigger();

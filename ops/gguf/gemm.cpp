@@ -10,6 +10,7 @@
 #include "ops/backend.h"
 #include "ops/elementwise.h"
 #include "ops/gguf/dense.h"
+#include "ops/gguf/gguf.h"
 #include "ops/rms_norm.h"
 
 namespace opkiln::ops {
@@ -72,7 +73,8 @@ GemmParams describe(Route route, const Tensor& out, int64_t first, const Tensor&
       .x_stride = x.size(0) > 1 ? x.stride(0) : x.size(1),
       .out = static_cast<std::byte*>(out.mutable_data_ptr()) + first * x.element_size(),
       .out_stride = out.stride(0),
-      .scale = scale_of(weight)};
+      .scale = scale_of(weight),
+      .has_constant_weight = weights_are_constant()};
   if (gate) params.gate = kernels::math::Gate<float>::of(*gate);
   if (bias.defined()) {
     params.bias =
@@ -92,7 +94,9 @@ void multiply_packed(Route route, const Tensor& out, const Tensor& x, const Gguf
   const int64_t step = rows_per_part(x, 2 * x.size(1));
   for (int64_t first = 0; first < rows_of(weight); first += step) {
     const GgufWeight part = weight.rows(first, step).readable();
-    run_on(x.device(), describe(route, out, first, rows, part, added, first));
+    GemmParams params = describe(route, out, first, rows, part, added, first);
+    params.has_constant_weight = false;  // It is a new copy.
+    run_on(x.device(), params);
   }
 }
 
@@ -166,6 +170,11 @@ bool try_transposed([[maybe_unused]] const Tensor& out, [[maybe_unused]] const T
 }
 
 }  // namespace
+
+bool& weights_are_constant() {
+  static thread_local bool are_constant = false;
+  return are_constant;
+}
 
 void multiply(const Tensor& out, const Tensor& x, const GgufWeight& weight, const Tensor& bias) {
   const Tensor rows = as_computed(x);

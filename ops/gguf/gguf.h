@@ -10,6 +10,9 @@
 
 namespace opkiln::ops {
 
+// This thread's, as ConstantWeightsGuard sets it.
+bool& weights_are_constant();
+
 at::Tensor gguf_dequantize(const at::Tensor& data, int64_t type, at::ScalarType dtype);
 at::Tensor gguf_embedding(const at::Tensor& ids, const at::Tensor& data, int64_t type,
                           at::ScalarType dtype);

@@ -8,7 +8,7 @@ from py_tests.support.attention_reference import check_attention, paged_batch
 from py_tests.table.row import assert_same
 
 pytestmark = pytest.mark.sanitize
-each_kernel = pytest.mark.parametrize("queries", [2, 40], ids=["decode", "prefill"])
+each_kernel = pytest.mark.parametrize("queries", [1, 2, 40], ids=["one", "decode", "prefill"])
 
 
 def assert_nan(result, index):
@@ -25,17 +25,19 @@ def part(result, index):
 
 
 @each_kernel
-def test_unused_slots_do_not_matter(queries, device):
-    arguments = paged_batch(queries, [13], device, page=4)
+@pytest.mark.parametrize("size", [4, 16])
+def test_unused_slots_do_not_matter(size, queries, device):
+    arguments = paged_batch(queries, [13], device, page=size)
     zeros = {name: arguments[name].nan_to_num(0) for name in ("k_cache", "v_cache")}
     assert_same(flash_attention_paged(**arguments), flash_attention_paged(**arguments | zeros))
 
 
 @each_kernel
-def test_what_has_left_the_window_does_not_matter(queries, device):
-    arguments = paged_batch(queries, [300], device, page=4)
+@pytest.mark.parametrize("size", [4, 16])
+def test_what_has_left_the_window_does_not_matter(size, queries, device):
+    arguments = paged_batch(queries, [300], device, page=size)
     expected = flash_attention_paged(**arguments, window=51)
-    page, slot = divmod(300 - queries - 50, 4)
+    page, slot = divmod(300 - queries - 50, size)
     for name in ("k_cache", "v_cache"):
         arguments[name][arguments["page_table"][0, page], :slot] = torch.nan
     arguments["page_table"][0, :page] = -1

@@ -120,9 +120,10 @@ def test_replay_follows_the_lengths(queries):
 
 
 @pytest.mark.cuda
-def test_a_step_sees_what_the_kernel_before_it_wrote():
+@pytest.mark.parametrize("keys", [500, 2000, 5000])
+def test_a_step_sees_what_the_kernel_before_it_wrote(keys):
     """Here that is the lengths and the table, with no other kernel in between."""
-    arguments = paged_batch(1, [2000] * 4, "cuda")
+    arguments = paged_batch(1, [keys] * 4, "cuda")
     width = arguments["page_table"].shape[1]
     # Indices pass for float32, so that the cache write can store them.
     stored = [torch.zeros(1, 1, 4, width, device="cuda") for _ in range(2)]
@@ -130,7 +131,7 @@ def test_a_step_sees_what_the_kernel_before_it_wrote():
     table, arguments["page_table"] = arguments["page_table"], stored[1].view(torch.int32)[0, 0]
     slot = torch.zeros(1, dtype=torch.int64, device="cuda")
     steps = [
-        (Make("cuda").integers(4, width, high=2001).int(), table.roll(step, 0))
+        (Make("cuda").integers(4, width, high=keys + 1).int(), table.roll(step, 0))
         for step in range(50)
     ]
 

@@ -122,6 +122,25 @@ def test_few_short_sequences(queries, keys, heads, dim, dtype, device):
 
 
 @pytest.mark.cuda
+@pytest.mark.sanitize
+@pytest.mark.racecheck
+@pytest.mark.parametrize(
+    ("keys", "heads", "dim", "page", "dtype"),
+    [
+        pytest.param([1, 0, 16, 77], (2, 2), 64, 16, torch.float16, id="one-block"),
+        pytest.param([200, 33], (11, 1), 128, 32, torch.bfloat16, id="wide-group"),
+        pytest.param([250], (4, 2), 256, 16, torch.float16, id="four-blocks"),
+        pytest.param([1100, 3], (8, 1), 64, 256, torch.bfloat16, id="two-rounds"),
+    ],
+)
+def test_one_query_on_brief_sequences(keys, heads, dim, page, dtype):
+    arguments = paged_batch(1, keys, "cuda", dtype, heads=heads, dim=dim, page=page)
+    check(arguments)
+    check(arguments, window=21)
+    check(arguments, window=256, scale=-0.3)
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_long_prompts(dim, dtype):

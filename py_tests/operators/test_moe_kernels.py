@@ -141,6 +141,20 @@ def test_one_token_with_more_experts_than_a_block_has_warps():
     run_on_gpu(opkiln.gguf_moe, check_layer, arguments | {"top_k": 17})
 
 
+@pytest.mark.sanitize
+@pytest.mark.parametrize(
+    ("width", "hidden", "types", "top_k"),
+    [
+        pytest.param(256, 512, [Type.Q4_K] * 3, 15, marks=pytest.mark.racecheck, id="turns"),
+        pytest.param(4608, 256, [Type.Q4_K, Type.Q4_K, Type.Q6_K], 8, id="strips"),
+        pytest.param(288, 3424, [Type.MXFP4] * 3, 4, id="phases"),
+    ],
+)
+def test_each_way_of_sharing_out_one_token(width, hidden, types, top_k):
+    arguments = layer_arguments(Make("cpu", torch.half), 1, width, hidden, types, top_k + 1)
+    run_on_gpu(opkiln.gguf_moe, check_layer, arguments | {"top_k": top_k})
+
+
 def test_a_bad_id_spoils_one_token():
     arguments = mlp_arguments(BF16, 1, 256, 256, [Type.Q4_K] * 3)
     arguments["ids"][0, 1] = 5

@@ -1,6 +1,7 @@
 #include "runtime/engine/runner.h"
 
 #include <ATen/ops/empty.h>
+#include <opkiln/gguf.h>
 
 #include <bit>
 
@@ -85,6 +86,7 @@ Step Runner::launch(std::vector<Work> works, const at::Tensor& drawn, bool is_of
 }
 
 at::Tensor Runner::run(const StepInputs& inputs) const {
+  const ConstantWeightsGuard constant;  // The upload of the inputs has come after any write.
   const MtpHead* head = drafter_ ? as_mtp_head(*drafter_) : nullptr;
   const auto draft_pass = [&] {
     return Pass{drafter_->parts().weights, model_.dtype(), cache_.draft_keys_and_values(),

@@ -7,6 +7,7 @@ namespace opkiln::kernels::attention {
 
 void launch_decode(const Params& p, const Plan& plan, Stream stream);
 void launch_cluster_decode(const Params& p, const Plan& plan, Stream stream);
+void launch_one_query(const Params& p, const Plan& plan, Stream stream);
 void launch_prepare(const Params& p, const Plan& plan, Stream stream);
 void launch_prefill(const Params& p, const Plan& plan, Stream stream);
 void launch_wgmma_prefill(const Params& p, const Plan& plan, Stream stream);

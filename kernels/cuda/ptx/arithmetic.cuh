@@ -46,4 +46,11 @@ __device__ __forceinline__ uint32_t mad_lo(uint32_t a, uint32_t b, uint32_t c) {
   return result;
 }
 
+// By an addition, since a select would take the busier integer pipe. It turns -0 into 0.
+__device__ __forceinline__ void copy_if(bool condition, float from, float& to) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; @p add.rn.f32 %0, %1, 0f00000000; }"
+      : "+f"(to)
+      : "f"(from), "r"(static_cast<uint32_t>(condition)));
+}
+
 }  // namespace opkiln::kernels::ptx

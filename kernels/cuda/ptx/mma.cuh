@@ -65,4 +65,10 @@ __device__ __forceinline__ void ldmatrix_x4_trans(uint32_t (&pairs)[4], uint32_t
                : "memory");
 }
 
+// Transposes an 8 x 8 matrix, of which lane 4 * g + t has columns 2t and 2t + 1 of row g.
+__device__ __forceinline__ uint32_t movmatrix_trans(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
+}
+
 }  // namespace opkiln::kernels::ptx

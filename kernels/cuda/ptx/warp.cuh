@@ -9,13 +9,17 @@ namespace opkiln::kernels::ptx {
 __device__ __forceinline__ int uniform(int value) { return __shfl_sync(0xffffffffu, value, 0); }
 __device__ __forceinline__ int uniform_warp_index() { return uniform(threadIdx.x / 32); }
 
-// From sm_90 on: true in one lane of a converged warp. After a test of the lane's number instead,
-// the compiler would put a loop over the lanes around each TMA copy.
+// True in one lane of a converged warp. After a test of the lane's number instead, the compiler
+// would put a loop over the lanes around each TMA copy.
 __device__ __forceinline__ bool elect_sync() {
+#if __CUDA_ARCH__ >= 900
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected != 0;
+#else
+  return threadIdx.x % 32 == 0;
+#endif
 }
 
 // A named barrier for some of a block's threads, in whole warps. Number 0 belongs to

@@ -16,6 +16,11 @@ using MultiLauncher = void(const MultiGemvParams& params, const MultiGemvPlan& p
 template <int kXRows>
 MultiLauncher launch_multi_gemv;
 
+struct OneRowPlan;
+using OneRowLauncher = void(const OneRowPlan& plan, const Gpu& gpu, Stream stream);
+template <DType kDType>
+OneRowLauncher launch_one_row;
+
 // With more than one split, these two leave partial sums in the workspace for the third.
 template <class Format>
 Launcher<GemmPlan> launch_mma_gemm;

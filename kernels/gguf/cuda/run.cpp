@@ -6,6 +6,7 @@
 #include "kernels/gguf/cuda/experts/launchers.h"
 #include "kernels/gguf/cuda/launchers.h"
 #include "kernels/gguf/cuda/transposed/launchers.h"
+#include "kernels/gguf/plan/one_row.h"
 
 namespace opkiln::kernels::gguf {
 namespace {
@@ -97,12 +98,25 @@ std::pair<GemmParams, GemmPlan> reduction_of(const TransposedParams& p,
            .splits = plan.splits}};
 }
 
+// Returns false, with nothing done, if the plan has no blocks.
+bool try_one_row(const OneRowPlan& plan, DType dtype, const Gpu& gpu, Stream stream) {
+  if (plan.blocks == 0) return false;
+  using enum DType;
+  (dtype == kFloat16 ? launch_one_row<kFloat16> : launch_one_row<kBFloat16>)(plan, gpu, stream);
+  return true;
+}
+
+void run_one_token(const ExpertParams& params, const Gpu& gpu, Stream stream) {
+  if (!try_one_row(plan_one_row(params, gpu), params.dtype, gpu, stream))
+    throw std::logic_error("opkiln: these experts have no plan for one token");
+}
+
 ExpertLauncher* launcher_for(const ExpertParams& params) {
   using enum DType;
   const bool is_half = params.dtype == kFloat16;
   switch (params.route) {
     case ExpertRoute::kOneToken:
-      return is_half ? launch_one_token<kFloat16> : launch_one_token<kBFloat16>;
+      return run_one_token;
     case ExpertRoute::kGemv:
       if (params.groups.sizes.rows[0] == 8)
         return is_half ? launch_grouped_gemv<kFloat16, 8> : launch_grouped_gemv<kBFloat16, 8>;
@@ -136,6 +150,7 @@ void run_cuda(const GemmParams& params, Stream stream) {
       if (plan.splits > 1) launch_split_k_reduce(part, plan, gpu, stream);
     });
   }
+  if (try_one_row(plan_one_row({&params, 1}, gpu), params.dtype, gpu, stream)) return;
   BuiltFormats::dispatch(params.weight.type, [&]<class Format>() {
     launch_gemv<Format>(params, plan_gemv(params, gpu), gpu, stream);
   });
@@ -168,6 +183,7 @@ void run_cuda(const TransposedParams& params, Stream stream) {
 void run_cuda(const MultiGemvParams& params, Stream stream) {
   for (const GemmParams& part : params.parts) check_is_built(part.weight.type);
   const Gpu gpu = current_gpu();
+  if (try_one_row(plan_one_row(params.parts, gpu), params.parts[0].dtype, gpu, stream)) return;
   const MultiGemvPlan plans = plan_multi_gemv(params, gpu);
   dispatch_x_rows<2>(plans[0],
                      [&]<int kXRows>() { launch_multi_gemv<kXRows>(params, plans, gpu, stream); });

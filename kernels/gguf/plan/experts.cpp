@@ -2,39 +2,26 @@
 
 #include <algorithm>
 
+#include "kernels/gguf/plan/one_row.h"
 #include "kernels/gguf/plan/route.h"
 #include "kernels/gguf/plan/transposed.h"
 
 namespace opkiln::kernels::gguf {
 namespace {
 
-constexpr int kReservedBytes = 1024;  // of shared memory, by the driver for each block
 constexpr int kTileRows = GemvPlan::kTileRows;
 // With more tokens for each expert on average, the GEMM is quicker.
 constexpr int kMaxGemvRows = 12;
 // With more, it pays to take 16 at once, though fewer warps then fit.
 constexpr int kMaxNarrowRows = 6;
-// Tiles of 16 x 256 for each SM in one token's gated product. With more, the grouped GEMV's many
-// warps make up for its three further launches.
-constexpr int kMaxOneTokenTiles = 96;
 constexpr int kMinTmaRunBytes = 256;
 
-// Of `gpu`'s shared memory, for each of so many blocks on an SM.
-int room_for(int blocks, const Gpu& gpu) {
-  return (gpu.shared_bytes + kReservedBytes) / blocks - kReservedBytes;
-}
-
-// The fewest parts that need no more rounds than `most` would.
-int even_share(int count, int most) { return ceil_div(count, ceil_div(count, most)); }
-
-// For teams of up to `warps`, and stages of up to `phase_k_tiles`.
-ExpertGemvPlan plan_steps(const ExpertParams& p, const Gpu& gpu, int teams, int warps,
-                          int phase_k_tiles) {
-  ExpertGemvPlan plan{.k_tiles = ceil_div(p.columns, kTileK), .teams = teams};
-  plan.phase_k_tiles = even_share(plan.k_tiles, phase_k_tiles);
-  plan.splits = even_share(plan.phase_k_tiles, warps);
+// For up to `warps` consumers.
+GroupedGemvPlan plan_steps(const ExpertParams& p, const Gpu& gpu, int warps) {
+  GroupedGemvPlan plan{.k_tiles = ceil_div(p.columns, kTileK)};
+  plan.splits = plan.phase_k_tiles = even_share(plan.k_tiles, warps);
   const bool has_whole_rows = plan.phase_k_tiles == plan.k_tiles;
-  const int groups = teams > 1 ? 1 : warps / plan.splits;
+  const int groups = warps / plan.splits;
   plan.warp_groups = groups;
   const int halves = p.is_gated ? 1 : 2;
   plan.quad_rows = groups;
@@ -49,7 +36,7 @@ ExpertGemvPlan plan_steps(const ExpertParams& p, const Gpu& gpu, int teams, int 
     plan.half_rows = p.is_gated ? 0 : 4;
   }
 
-  plan.stages_offset = teams * ExpertGemvPlan::kTeamBarrierBytes;
+  plan.stages_offset = GroupedGemvPlan::kBarrierBytes;
   for (int i = 0; i < 1 + p.shared.is_given(); ++i) {
     const ExpertWeight& weight = i == 0 ? p.routed : p.shared;
     const Layout& format = layout_of(weight.type);
@@ -70,19 +57,14 @@ ExpertGemvPlan plan_steps(const ExpertParams& p, const Gpu& gpu, int teams, int 
 }
 
 // Returns false unless `min_stages` fit.
-bool lay_out(ExpertGemvPlan& plan, int result_bytes, int min_stages, int max_stages, int room) {
-  const int bytes = plan.teams * plan.stage_bytes;
-  const int stages = min((room - plan.stages_offset - result_bytes) / bytes, max_stages);
-  if (stages < min_stages) return false;
-  plan.stages = stages;
-  plan.results_offset = plan.stages_offset + stages * bytes;
+bool lay_out(GroupedGemvPlan& plan, int result_bytes, int min_stages, const Gpu& gpu) {
+  plan.stages = min((gpu.shared_bytes - plan.stages_offset - result_bytes) / plan.stage_bytes,
+                    GroupedGemvPlan::kMaxStages);
+  plan.results_offset = plan.stages_offset + plan.stages * plan.stage_bytes;
   plan.shared_bytes = plan.results_offset + result_bytes;
-  return true;
-}
-
-// No second block of a launch may fit an SM, or those that PDL starts early would crowd onto a few.
-void keep_apart(ExpertGemvPlan& plan, const Gpu& gpu) {
-  if (gpu.pdl) plan.shared_bytes = max(plan.shared_bytes, room_for(2, gpu) + 128);
+  // No second block may fit an SM, or those that PDL starts early would crowd onto a few.
+  if (gpu.pdl) plan.shared_bytes = max(plan.shared_bytes, half_of_shared_bytes(gpu) + 128);
+  return plan.stages >= min_stages;
 }
 
 bool allows_gemv(const ExpertParams& p) {
@@ -92,40 +74,6 @@ bool allows_gemv(const ExpertParams& p) {
 
 }  // namespace
 
-OneTokenPlan plan_one_token(const ExpertParams& p, const Gpu& gpu) {
-  constexpr int kMaxBlockSteps = 32;
-  const int experts = p.choice.top_k + p.shared.is_given();
-  const int teams = p.is_gated ? 1 : experts;
-  const int k_tiles = ceil_div(p.columns, kTileK);
-  // The two launches divide an SM, unless the gated one needs more warps to keep x in registers.
-  const int warps =
-      p.is_gated ? std::clamp(k_tiles, 8, ExpertGemvPlan::kMaxWarps) : max(9 / teams, 1);
-  const int larger_room = gpu.shared_bytes * 53 / 100;
-  const int room = !gpu.pdl     ? gpu.shared_bytes
-                   : p.is_gated ? larger_room
-                                : gpu.shared_bytes - kReservedBytes - larger_room;
-  OneTokenPlan plan{};
-  for (int phase = min(k_tiles, 64); phase > 0; --phase) {
-    plan = {plan_steps(p, gpu, teams, p.is_gated && phase < k_tiles ? min(warps, phase) : warps,
-                       phase)};
-    const int blocks = max(p.is_gated ? gpu.sms / experts : 2 * gpu.sms, 1);
-    plan.block_steps = min(ceil_div(plan.row_steps, blocks), kMaxBlockSteps);
-    plan.blocks_per_expert = ceil_div(plan.row_steps, plan.block_steps);
-    plan.blocks = plan.blocks_per_expert * (experts / teams);
-    plan.warms_up = gpu.pdl && p.is_gated;
-    plan.phases = ceil_div(k_tiles, plan.phase_k_tiles);
-    const int steps = plan.block_steps * plan.phases;
-    const int rows = teams * plan.warp_groups * plan.block_steps * kTileRows;
-    if (!lay_out(plan, OneTokenPlan::kChoiceBytes + rows * (4 * plan.splits + 8), min(steps, 2),
-                 min(steps, ExpertGemvPlan::kMaxStages), room))
-      continue;
-    plan.producers = !p.is_gated && steps <= plan.stages ? 0 : min<int>(2, plan.stages);
-    if (p.is_gated) keep_apart(plan, gpu);
-    return plan;
-  }
-  return {};
-}
-
 GroupedGemvPlan plan_grouped_gemv(const ExpertParams& p, const Gpu& gpu) {
   const int k_tiles = ceil_div(p.columns, kTileK);
   const int blocks = max(gpu.sms, 2);
@@ -134,16 +82,13 @@ GroupedGemvPlan plan_grouped_gemv(const ExpertParams& p, const Gpu& gpu) {
   const int listed = 3 * ceil_div(p.pairs + p.shared_rows, blocks) + 3;
   // As many warps as leave room for three stages, or two if that keeps rows whole.
   for (int warps = GroupedGemvPlan::max_consumers(x_rows);; --warps) {
-    GroupedGemvPlan plan{plan_steps(p, gpu, 1, warps, warps)};
+    GroupedGemvPlan plan = plan_steps(p, gpu, warps);
     plan.blocks = blocks;
     // One warp starts a copy about every 90 ns. Many warp groups need the epilogue more.
     plan.producers = plan.uses_tma && plan.warp_groups > 2 ? 1 : 2;
-    plan.buffer_cells = plan.team_warps() * 4 * x_rows;
+    plan.buffer_cells = plan.consumers() * 4 * x_rows;
     const int result_bytes = 16 * (GroupedGemvPlan::kBuffers * (1 + plan.buffer_cells) + listed);
-    if (!lay_out(plan, result_bytes, warps == k_tiles || warps == 1 ? 2 : 3, 4, gpu.shared_bytes))
-      continue;
-    keep_apart(plan, gpu);
-    return plan;
+    if (lay_out(plan, result_bytes, warps == k_tiles || warps == 1 ? 2 : 3, gpu)) return plan;
   }
 }
 
@@ -159,14 +104,7 @@ ExpertRoute expert_route(std::span<const ExpertParams> products, const Gpu& gpu)
   if (!all([](const ExpertParams& p) { return p.columns % 8 == 0; })) return ExpertRoute::kPlain;
   if (!all(allows_gemv) || first.pairs > int64_t{kMaxGemvRows} * first.experts)
     return ExpertRoute::kGemm;
-  const auto takes_one_token = [&](const ExpertParams& p) {
-    return p.choice.top_k > 0 &&
-           p.choice.top_k + p.shared.is_given() <= ExpertGemvPlan::kMaxWarps &&
-           plan_one_token(p, gpu).blocks > 0;
-  };
-  const int64_t tiles =
-      int64_t{first.pairs} * 2 * first.rows / kTileRows * ceil_div(first.columns, kTileK);
-  return tiles <= int64_t{kMaxOneTokenTiles} * gpu.sms && all(takes_one_token)
+  return all([&](const ExpertParams& p) { return plan_one_row(p, gpu).blocks > 0; })
              ? ExpertRoute::kOneToken
              : ExpertRoute::kGemv;
 }

@@ -22,35 +22,41 @@ struct StageLayout {
   int codebook_offset;  // or 0
 };
 
-// What the two GEMVs have in common. Shared memory holds the barriers, the codebooks, each team's
-// stages, and the results.
-struct ExpertGemvPlan {
-  static constexpr int kMaxWarps = 16;
-  static constexpr int kMaxStages = 6;
-  static constexpr int kTeamBarrierBytes = 16 * kMaxStages;
+// For experts/gemv.cuh. Shared memory holds the barriers, the codebooks, the stages and the
+// results.
+struct GroupedGemvPlan {
+  static constexpr int kMaxStages = 4;
+  static constexpr int kBarrierBytes = 16 * kMaxStages;
+  static constexpr int kBuffers = 2;
+  static constexpr int kOtherWarps = 4;  // the producers, and those of the epilogue
+
+  // For the larger size of group. Sixteen rows of x take more registers.
+  OPKILN_HOST_DEVICE static constexpr int max_consumers(int rows) { return rows > 8 ? 12 : 16; }
+  static constexpr int narrow_rows(int rows) { return rows > 8 ? 8 : 2; }
 
   int k_tiles;        // of a row
   int phase_k_tiles;  // of those, in a stage
-  Divisor teams;
-  int producers;        // warps
-  Divisor warp_groups;  // of a team
-  Divisor splits;       // the warps of a group
-  int row_steps;        // of a matrix
+  int producers;      // warps
+  Divisor warp_groups;
+  Divisor splits;  // the warps of a group
+  int row_steps;   // of a matrix
   // For row_of.
   int step_shift;
   int step_rows;
   int quad_rows;
   int half_rows;
   int blocks;
-  Divisor stages;  // of each team
+  int stages;
   int stage_bytes;
   StageLayout layouts[2];  // of the routed experts, and of the shared one
   bool uses_tma;
   int stages_offset;
   int results_offset;
+  int buffer_cells;  // of four results
   int shared_bytes;
 
-  OPKILN_HOST_DEVICE int team_warps() const { return warp_groups * splits; }
+  OPKILN_HOST_DEVICE int consumers() const { return warp_groups * splits; }
+  OPKILN_HOST_DEVICE int storing_threads() const { return 32 * (kOtherWarps - producers); }
   // Row g of the first warp group's tile in a step. Each further group has the next row.
   OPKILN_HOST_DEVICE int row_of(int step, int g, bool is_lower) const {
     return (step >> step_shift) * step_rows + (step & ((1 << step_shift) - 1)) + g * quad_rows +
@@ -58,40 +64,9 @@ struct ExpertGemvPlan {
   }
 };
 
-// For experts/one_token.cuh.
-struct OneTokenPlan : ExpertGemvPlan {
-  static constexpr int kSmWarps = 20;
-  static constexpr int kChoiceBytes = 128;
-
-  Divisor phases;
-  int block_steps;
-  Divisor blocks_per_expert;
-  bool warms_up;
-
-  OPKILN_HOST_DEVICE int warp_rows() const { return GemvPlan::kTileRows * block_steps; }
-};
-
-// For experts/gemv.cuh.
-struct GroupedGemvPlan : ExpertGemvPlan {
-  static constexpr int kBuffers = 2;
-  static constexpr int kOtherWarps = 4;  // the producers, and those of the epilogue
-
-  // For the larger size of group. Sixteen rows of x take more registers.
-  OPKILN_HOST_DEVICE static constexpr int max_consumers(int rows) {
-    return rows > 8 ? 12 : kMaxWarps;
-  }
-  static constexpr int narrow_rows(int rows) { return rows > 8 ? 8 : 2; }
-
-  int buffer_cells;  // of four results
-
-  OPKILN_HOST_DEVICE int storing_threads() const { return 32 * (kOtherWarps - producers); }
-};
-
 // For experts/plain.cu.
 inline constexpr int kPlainGroupRows = 16;
 
-// It has no blocks if it does not fit.
-OneTokenPlan plan_one_token(const ExpertParams& params, const Gpu& gpu);
 GroupedGemvPlan plan_grouped_gemv(const ExpertParams& params, const Gpu& gpu);
 
 // The most groups of `rows` that there can be.

@@ -64,6 +64,12 @@ struct GemvPlan {
   }
 };
 
+// The least share of `count` that needs no more rounds than `most` would.
+inline int even_share(int count, int most) { return ceil_div(count, ceil_div(count, most)); }
+
+// Of an SM's shared memory, for each of two blocks. The driver keeps 1 KB for each.
+inline int half_of_shared_bytes(const Gpu& gpu) { return (gpu.shared_bytes - 1024) / 2; }
+
 inline int64_t tiles_of(const Weight& weight) {
   return ceil_div<int64_t>(weight.rows, GemvPlan::kTileRows);
 }

@@ -53,6 +53,14 @@ bool suits_gemv(const GemmParams& params, const Gpu& gpu) {
          (k_tiles <= 32 && plan_gemv(params, gpu).blocks <= gpu.sms);
 }
 
+// The dense route pays for writing the whole weight, where the GEMM on mma.sync pays in its SMs for
+// each row. An H100 breaks even at 128 rows. Other cards' limits are estimates from that.
+int max_mma_rows(const Gpu& gpu) {
+  constexpr double kH100BytesPerSm = 25.4e3;  // in a microsecond
+  const double slowness = kH100BytesPerSm * gpu.sms / gpu.bytes_per_microsecond;
+  return 64 * std::clamp(static_cast<int>(2 * slowness), 2, 8);
+}
+
 }  // namespace
 
 // With more rows BLAS makes up for the trip of the dequantized weight through the cache.
@@ -68,7 +76,7 @@ Route cuda_route(const GemmParams& params, const Gpu& gpu) {
   if (params.dtype == DType::kFloat32)
     return is_quantized && params.rows <= 192 ? Route::kGemv : Route::kDense;
   if (suits_gemv(params, gpu)) return Route::kGemv;
-  const int max_rows = !gpu.wgmma                                  ? 128
+  const int max_rows = !gpu.wgmma                                  ? max_mma_rows(gpu)
                        : !is_quantized                             ? 512
                        : layout_of(weight.type).codebook_bytes > 0 ? 768
                                                                    : 3072;

@@ -30,14 +30,14 @@ struct Tiling {
 
 template <class T>
 __device__ __forceinline__ void store_normed(const RouterParams& p, int64_t token, int column,
-                                             float scale) {
+                                             float scale, bool is_real = true) {
   const int64_t at = token * p.width + column;
   const auto given = cuda::Lanes<T, kOwn>::load(static_cast<const T*>(p.x) + at);
   float values[kOwn];
   load_norm<T>(p.norm, column, values);
 #pragma unroll
   for (int k = 0; k < kOwn; ++k) values[k] = values[k] * given[k] * scale;
-  cuda::Lanes<T, kOwn>::store(static_cast<T*>(p.normed) + at, values);
+  if (is_real) cuda::Lanes<T, kOwn>::store(static_cast<T*>(p.normed) + at, values);
 }
 
 __device__ __forceinline__ void prefetch_row(const void* row, int bytes) {
@@ -46,14 +46,14 @@ __device__ __forceinline__ void prefetch_row(const void* row, int bytes) {
     ptx::prefetch_l2(static_cast<const char*>(row) + at);
 }
 
-// For one token. A block has one logit, or the norm. It is small enough to start
-// beside a GEMV's block, and so to have its weights in L2 by the time that x is ready.
-constexpr int kRowWarps = 4;
+// For one token. A block has one logit, or the norm. It is small enough to start beside a GEMV's
+// block, and so to have its weights in L2 by the time that x is ready.
+constexpr int kMaxRowWarps = 16;
 
 template <class T>
-__global__ void __launch_bounds__(kRowWarps* kWarpSize, 16)
-    router_row(const __grid_constant__ RouterParams p) {
-  __shared__ float2 sums[kRowWarps];
+__global__ void __launch_bounds__(kMaxRowWarps* kWarpSize, 3)
+    router_row(const __grid_constant__ RouterParams p, bool warms_up) {
+  __shared__ float4 sums[kMaxRowWarps / 2];
   cuda::pdl_trigger();
   const int expert = int(blockIdx.x) - 1;
   const bool is_norm = expert < 0;
@@ -67,42 +67,41 @@ __global__ void __launch_bounds__(kRowWarps* kWarpSize, 16)
   prefetch_row(row, 4 * p.width);
   if (expert <= 0) prefetch_row(norm.data, norm_bytes);
   if (bias != nullptr && threadIdx.x == 0) ptx::prefetch_l2(bias);
-  cuda::pdl_wait();
-#pragma unroll 1
-  for (int column = threadIdx.x * 32; column < p.width; column += kRowWarps * kWarpSize * 32) {
-    ptx::prefetch_l1(row + column);
-    ptx::prefetch_l1(x + column);
-    ptx::prefetch_l1(static_cast<const char*>(norm.data) + column * (norm.is_float32 ? 4 : 2));
-  }
+  if (threadIdx.x < kMaxRowWarps / 2) sums[threadIdx.x] = {};
+  float* out = expert < p.experts ? p.logits + expert : p.shared_logits;
+  const float inverse_width = __fdividef(1, p.width);
 
-  constexpr int kStride = kRowWarps * kWarpSize * kOwn;
-  float2 own = {};
+  // It first warms up, as rope.cu does.
 #pragma unroll 1
-  for (int column = threadIdx.x * kOwn; column < p.width; column += kStride) {
-    const auto given = cuda::Lanes<T, kOwn>::load(x + column);
-    const auto weights = cuda::Lanes<float, kOwn>::load(row + column);
-    float values[kOwn];
-    load_norm<T>(norm, column, values);
-#pragma unroll
-    for (int k = 0; k < kOwn; ++k)
-      own = {fmaf(given[k], given[k], own.x), fmaf(given[k] * values[k], weights[k], own.y)};
-  }
-  const float added = bias == nullptr ? 0 : *bias;
-  own = {warp_sum(own.x), warp_sum(own.y)};
-  if (threadIdx.x % kWarpSize == 0) sums[threadIdx.x / kWarpSize] = own;
-  __syncthreads();
-  own = {};
-#pragma unroll
-  for (const float2 sum : sums) own = {own.x + sum.x, own.y + sum.y};
-  const float scale = rsqrtf(__fdividef(own.x, p.width) + p.epsilon);
-  if (!is_norm) {
-    float* out = expert < p.experts ? p.logits + expert : p.shared_logits;
-    if (threadIdx.x == 0) *out = fmaf(own.y, scale, added);
-    return;
-  }
+  for (bool is_real = !warms_up;; is_real = true) {
+    __syncthreads();
+    if (is_real) cuda::pdl_wait();
+    const float added = bias == nullptr ? 0 : *bias;
+    float2 own = {};
 #pragma unroll 1
-  for (int column = threadIdx.x * kOwn; column < p.width; column += kStride)
-    store_normed<T>(p, 0, column, scale);
+    for (int column = threadIdx.x * kOwn; column < p.width; column += blockDim.x * kOwn) {
+      const auto given = cuda::Lanes<T, kOwn>::load(x + column);
+      const auto weights = cuda::Lanes<float, kOwn>::load(row + column);
+      float values[kOwn];
+      load_norm<T>(norm, column, values);
+#pragma unroll
+      for (int k = 0; k < kOwn; ++k)
+        own = {fmaf(given[k], given[k], own.x), fmaf(given[k] * values[k], weights[k], own.y)};
+    }
+    own = {warp_sum(own.x), warp_sum(own.y)};
+    if (threadIdx.x % kWarpSize == 0)
+      reinterpret_cast<float2*>(sums)[threadIdx.x / kWarpSize] = own;
+    __syncthreads();
+    own = {};
+#pragma unroll
+    for (const float4 two : sums) own = {own.x + (two.x + two.z), own.y + (two.y + two.w)};
+    const float scale = rsqrtf(fmaf(own.x, inverse_width, p.epsilon));
+    if (!is_norm && threadIdx.x == 0 && is_real) *out = fmaf(own.y, scale, added);
+#pragma unroll 1
+    for (int column = threadIdx.x * kOwn; is_norm && column < p.width; column += blockDim.x * kOwn)
+      store_normed<T>(p, 0, column, scale, is_real);
+    if (is_real) return;
+  }
 }
 
 template <class T, int kM16, int kN8, int kWarps>
@@ -233,13 +232,14 @@ void run_cuda(const RouterParams& p, Stream stream) {
   const int64_t block_experts = ceil_div<int64_t>(rows, gpu.sms);
   cuda::Floats::dispatch_16_bit(p.dtype, [&]<class T>() {
     if (p.tokens == 1) {
-      return cuda::launch(router_row<T>,
-                          {.action = "gguf_moe",
-                           .stream = stream,
-                           .blocks = p.experts + 1 + (p.shared_gate != nullptr),
-                           .threads = kRowWarps * kWarpSize,
-                           .pdl = gpu.pdl},
-                          p);
+      return cuda::launch(
+          router_row<T>,
+          {.action = "gguf_moe",
+           .stream = stream,
+           .blocks = p.experts + 1 + (p.shared_gate != nullptr),
+           .threads = min(ceil_div(p.width, kOwn * kWarpSize), kMaxRowWarps) * kWarpSize,
+           .pdl = gpu.pdl},
+          p, /*warms_up=*/gpu.pdl);
     }
     if (block_experts > 24) return launch_router<T, 2, 4, 8>(p, 32, gpu, stream);
     launch_router<T, 1, 1, 16>(p, min<int>(block_experts, 8), gpu, stream);

@@ -11,6 +11,21 @@
 
 namespace opkiln {
 
+// While one exists, this thread's CUDA products with one row of x may read their `data` before the
+// kernels ahead of them have ended, which saves about 1 us each. Between the last write to such
+// data and the first product, the stream must have a copy or one of torch's own elementwise
+// kernels.
+class OPKILN_API ConstantWeightsGuard {
+ public:
+  ConstantWeightsGuard();
+  ConstantWeightsGuard(const ConstantWeightsGuard&) = delete;
+  ConstantWeightsGuard& operator=(const ConstantWeightsGuard&) = delete;
+  ~ConstantWeightsGuard();
+
+ private:
+  bool was_on_;
+};
+
 OPKILN_API at::Tensor gguf_dequantize(const at::Tensor& data, int64_t type, at::ScalarType dtype);
 
 // x * W^T + bias, where the bias is a row or has the result's shape. It is differentiable in x and

@@ -234,10 +234,8 @@ __global__ void __launch_bounds__(kProducers + kConsumers, 1)
   extern __shared__ __align__(cuda::kSmemTileAlignment) uint8_t memory[];
   auto& shared = *reinterpret_cast<Shared<kDim>*>(memory);
   cuda::pdl_trigger();
-  if (threadIdx.x == 0) {
-    shared.query_pipeline.init(kProducers + 1, kConsumers);
-    shared.entry_pipeline.init(kProducers, kConsumers);
-  }
+  shared.query_pipeline.init_by_block(kProducers + 1, kConsumers);
+  shared.entry_pipeline.init_by_block(kProducers, kConsumers);
   __syncthreads();
   cuda::pdl_wait();
 

@@ -1,7 +1,7 @@
 // The grouped GEMV, for a few rows of x in each group. It is persistent and warp-specialized.
 //
 // The row steps of all groups lie end to end, and each block takes an equal stretch. Its consumers
-// are one team. They leave a step's results in cells of four, as mma has them, for the epilogue's
+// leave a step's results in cells of four, as mma has them, for the epilogue's
 // warps, in which a thread adds up a cell over the splits of K and stores it.
 #pragma once
 
@@ -157,7 +157,7 @@ class Stretch {
 // The producers take the stages in turn.
 __device__ __forceinline__ void produce_steps(ExpertSource source, const GroupedGemvPlan& plan,
                                               Stretch stretch, uint8_t* shared, int producer) {
-  TeamPipeline pipeline(plan, shared, 0);
+  ExpertStages pipeline(plan, shared);
   int turn = producer;
   stretch.for_each_step(plan, GroupedMemory(plan, shared).groups,
                         [&](const moe::Group& group, int step) {
@@ -228,8 +228,7 @@ __global__ void __launch_bounds__(
                  const __grid_constant__ GroupedGemvPlan plan) {
   extern __shared__ __align__(16) uint8_t shared[];
   const GroupedMemory memory(plan, shared);
-  if (threadIdx.x == 0)
-    memory.pipeline.init(plan.team_warps() * cuda::kWarpSize, plan.storing_threads());
+  memory.pipeline.init_by_block(plan.consumers() * cuda::kWarpSize, plan.storing_threads());
   set_up_block(p, plan, shared);
   // After the gated product, the groups and the weights are there before x is.
   if (!p.follows_gate) cuda::pdl_wait();
@@ -238,7 +237,7 @@ __global__ void __launch_bounds__(
   __syncthreads();
   const ExpertSource source{p, plan, stretch.is_shared};
   const int warp = ptx::uniform_warp_index();
-  const int other = warp - plan.team_warps();
+  const int other = warp - plan.consumers();
   if (other >= 0 && other < plan.producers)
     return produce_steps(source, plan, stretch, shared, other);
   cuda::pdl_wait();
@@ -249,7 +248,7 @@ __global__ void __launch_bounds__(
 
   // A loop around this would have what does not change in any format hold registers in all.
   with_format(source.weight().type, [&]<class Format>() {
-    TeamPipeline pipeline(plan, shared, 0);
+    ExpertStages pipeline(plan, shared);
     GroupedConsumer<T> consumer{p, memory, plan.buffer_cells, memory.groups};
     int step = stretch.first_step;
     int left = stretch.count;
@@ -272,7 +271,13 @@ template <DType kDType, int kWide>
 void launch_grouped_gemv(const ExpertParams& params, const Gpu& gpu, Stream stream) {
   const GroupedGemvPlan plan = plan_grouped_gemv(params, gpu);
   cuda::launch(grouped_gemv<cuda::TypeOf<kDType>, kWide, GroupedGemvPlan::narrow_rows(kWide)>,
-               launch_for(plan, GroupedGemvPlan::kOtherWarps, gpu, stream), params, plan);
+               {.action = "a product with experts",
+                .stream = stream,
+                .blocks = plan.blocks,
+                .threads = (plan.consumers() + GroupedGemvPlan::kOtherWarps) * cuda::kWarpSize,
+                .shared_bytes = plan.shared_bytes,
+                .pdl = gpu.pdl},
+               params, plan);
 }
 
 }  // namespace opkiln::kernels::gguf

@@ -7,8 +7,6 @@ namespace opkiln::kernels::gguf {
 
 using ExpertLauncher = void(const ExpertParams& params, const Gpu& gpu, Stream stream);
 
-template <DType kDType>
-ExpertLauncher launch_one_token;
 template <DType kDType, int kWide>
 ExpertLauncher launch_grouped_gemv;
 ExpertLauncher launch_plain_experts;

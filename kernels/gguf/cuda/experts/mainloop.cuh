@@ -1,4 +1,4 @@
-// The main loop of the two GEMVs for experts, around the warp products of gemv/.
+// The main loop of the grouped GEMV, around the warp products of gemv/.
 //
 // The dense GEMV gives a block one job and adds up at its end. Here rows are short and a block may
 // meet several experts, so the weights stream through experts/pipeline.cuh without a pause, and
@@ -17,9 +17,9 @@
 namespace opkiln::kernels::gguf {
 
 // By the whole block, before a block barrier.
-__device__ __forceinline__ void set_up_block(const ExpertParams& p, const ExpertGemvPlan& plan,
+__device__ __forceinline__ void set_up_block(const ExpertParams& p, const GroupedGemvPlan& plan,
                                              uint8_t* shared) {
-  TeamPipeline::init(plan, shared);
+  ExpertStages(plan, shared).init();
 #pragma unroll 1
   for (int i = 0; i < 2; ++i) {
     if (plan.layouts[i].codebook_offset == 0) continue;
@@ -54,16 +54,16 @@ __device__ __forceinline__ void load_x(Mma& mma, const Kernel& kernel, int k_til
   mma.prepare();
 }
 
-// `warp` counts within the team. `Kernel` supplies what differs between the two GEMVs:
+// `Kernel` supplies:
 //
 //   x_row(row)                                a row of x, or null
 //   add(mma, upper, lower, is_first)          a product, which may be the first of its row step
 //   end_rows()                                after the warp's last product of a row step
 template <class Format, class T, class Mma, class Kernel>
 __device__ __forceinline__ void multiply_steps(ExpertSource source, int warp,
-                                               TeamPipeline& pipeline, ExpertJob job,
+                                               ExpertStages& pipeline, ExpertJob job,
                                                const uint8_t* shared, Kernel& kernel) {
-  const ExpertGemvPlan& plan = source.plan;
+  const GroupedGemvPlan& plan = source.plan;
   const StageLayout layout = source.layout();
   const int warp_group = warp / plan.splits;
   const int split = warp - warp_group * plan.splits;
@@ -110,16 +110,6 @@ __device__ __forceinline__ void multiply_steps(ExpertSource source, int warp,
     phase = end == plan.k_tiles ? 0 : end;
     step += phase == 0;
   }
-}
-
-inline cuda::Launch launch_for(const ExpertGemvPlan& plan, int more_warps, const Gpu& gpu,
-                               Stream stream) {
-  return {.action = "a product with experts",
-          .stream = stream,
-          .blocks = plan.blocks,
-          .threads = (plan.teams * plan.team_warps() + more_warps) * cuda::kWarpSize,
-          .shared_bytes = plan.shared_bytes,
-          .pdl = gpu.pdl};
 }
 
 }  // namespace opkiln::kernels::gguf

@@ -1,6 +1,6 @@
-// How the two GEMVs for experts bring their weights to shared memory.
+// How the grouped GEMV brings its weights to shared memory.
 //
-// A team of warps shares a pipeline. A stage holds the rows of one step, a tile for each warp
+// A stage holds the rows of one step, a tile for each warp
 // group, in 16 runs: row g of a tile's upper half comes from run g, and of its lower half from run
 // 8 + g. The halves are the same rows of gate and of up, if the product is gated. With 2 groups:
 //
@@ -23,7 +23,7 @@ namespace opkiln::kernels::gguf {
 // The routed experts' weight, or the shared one's.
 struct ExpertSource {
   const ExpertParams& p;
-  const ExpertGemvPlan& plan;
+  const GroupedGemvPlan& plan;
   bool is_shared;
 
   __device__ const ExpertWeight& weight() const { return is_shared ? p.shared : p.routed; }
@@ -48,30 +48,19 @@ struct ExpertSource {
   }
 };
 
-// One warp's view of its team's cuda::Pipeline.
-class TeamPipeline {
+// One warp's view of cuda::Pipeline.
+class ExpertStages {
  public:
-  using Barriers = cuda::Pipeline<ExpertGemvPlan::kMaxStages>;
-  static_assert(sizeof(Barriers) == ExpertGemvPlan::kTeamBarrierBytes);
+  using Barriers = cuda::Pipeline<GroupedGemvPlan::kMaxStages>;
+  static_assert(sizeof(Barriers) == GroupedGemvPlan::kBarrierBytes);
 
-  // By the block's first threads, before a block barrier.
-  __device__ static void init(const ExpertGemvPlan& plan, uint8_t* shared) {
-    const int team = threadIdx.x / ExpertGemvPlan::kMaxStages;
-    if (team >= plan.teams) return;
-    reinterpret_cast<Barriers*>(shared)[team].init_stage(threadIdx.x % ExpertGemvPlan::kMaxStages,
-                                                         plan.uses_tma ? 1 : cuda::kWarpSize,
-                                                         plan.team_warps() * cuda::kWarpSize);
-    ptx::fence_proxy_async();
+  __device__ ExpertStages(const GroupedGemvPlan& plan, uint8_t* shared)
+      : plan_(plan), shared_(shared) {}
+
+  __device__ void init() const {
+    barriers().init_by_block(plan_.uses_tma ? 1 : cuda::kWarpSize,
+                             plan_.consumers() * cuda::kWarpSize);
   }
-
-  __device__ TeamPipeline(const ExpertGemvPlan& plan, uint8_t* shared, int team)
-      : plan_(plan), shared_(shared), team_(team) {}
-  // At the stage that the team's step of this number takes.
-  __device__ TeamPipeline(const ExpertGemvPlan& plan, uint8_t* shared, int team, int turn)
-      : plan_(plan),
-        shared_(shared),
-        team_(team),
-        state_{turn % plan.stages, unsigned(turn / plan.stages % 2)} {}
 
   __device__ void advance() { state_.advance(plan_.stages); }
 
@@ -117,10 +106,9 @@ class TeamPipeline {
   }
 
  private:
-  __device__ Barriers& barriers() const { return reinterpret_cast<Barriers*>(shared_)[team_]; }
+  __device__ Barriers& barriers() const { return *reinterpret_cast<Barriers*>(shared_); }
   __device__ uint8_t* stage() const {
-    return shared_ + plan_.stages_offset +
-           (team_ * plan_.stages + state_.stage) * plan_.stage_bytes;
+    return shared_ + plan_.stages_offset + state_.stage * plan_.stage_bytes;
   }
 
   // Eight lanes copy each of the runs that the first lanes have.
@@ -137,9 +125,8 @@ class TeamPipeline {
     }
   }
 
-  const ExpertGemvPlan& plan_;
+  const GroupedGemvPlan& plan_;
   uint8_t* const shared_;
-  const int team_;
   Barriers::State state_;
 };
 

@@ -74,11 +74,8 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
          const __grid_constant__ typename Mma::Source source) {
   extern __shared__ __align__(cuda::kSmemTileAlignment) uint8_t tile_bytes[];
   auto& memory = *reinterpret_cast<GemmStorage<Format, Mma>*>(tile_bytes);
-  if (threadIdx.x == 0) {
-    memory.stage_pipeline.init(kWeightProducers, kConsumerWarps * cuda::kWarpSize);
-    memory.smem_tile_pipeline.init(Mma::kProducers, kConsumerWarps * cuda::kWarpSize);
-    ptx::fence_proxy_async();
-  }
+  memory.stage_pipeline.init_by_block(kWeightProducers, kConsumerWarps * cuda::kWarpSize);
+  memory.smem_tile_pipeline.init_by_block(Mma::kProducers, kConsumerWarps * cuda::kWarpSize);
   __syncthreads();
   if (p.groups.list != nullptr) await_inputs(p);
   cuda::pdl_trigger();

@@ -29,12 +29,13 @@ struct alignas(2 * sizeof(Word)) XShare {
   Word first;
   Word second;
 
-  __device__ __forceinline__ static XShare load(const void* row, int k16) {
+  __device__ __forceinline__ static XShare load(const void* row, int k16,
+                                                unsigned quarter = threadIdx.x % 4) {
     if constexpr (kShare == Share::kAdjacent)
-      return static_cast<const XShare*>(row)[4 * k16 + threadIdx.x % 4];
+      return static_cast<const XShare*>(row)[4 * k16 + quarter];
     if constexpr (kShare == Share::kEights)
-      return static_cast<const XShare*>(row)[k16 / 2 * 8 + threadIdx.x % 4 * 2 + k16 % 2];
-    const Word* own = static_cast<const Word*>(row) + 8 * k16 + threadIdx.x % 4;
+      return static_cast<const XShare*>(row)[k16 / 2 * 8 + quarter * 2 + k16 % 2];
+    const Word* own = static_cast<const Word*>(row) + 8 * k16 + quarter;
     return {own[0], own[4]};
   }
 };

@@ -27,12 +27,9 @@ class GemvStages {
   __device__ GemvStages(uint8_t* shared, int codebook_bytes, const GemvPlan& plan)
       : shared_(shared), codebook_bytes_(codebook_bytes), plan_(plan) {}
 
-  // By the block's first threads.
   __device__ void init() const {
-    if (threadIdx.x >= plan_.stages) return;
-    pipeline().init_stage(threadIdx.x, plan_.uses_tma ? 1 : GemvPlan::kCpAsyncThreads,
-                          plan_.warps() * 32);
-    ptx::fence_proxy_async();
+    pipeline().init_by_block(plan_.uses_tma ? 1 : GemvPlan::kCpAsyncThreads, plan_.warps() * 32,
+                             plan_.stages);
   }
 
   __device__ uint8_t* codebook() const { return shared_ + GemvPlan::kFixedBytes; }
