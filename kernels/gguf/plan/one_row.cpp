@@ -140,7 +140,8 @@ Plan finished(Plan plan, const Gpu& gpu) {
   }
   plan.warms_up = gpu.pdl && !plan.reads_weights_early;
   plan.shared_bytes = plan.table_offset + table_bytes(plan.warp_phases);
-  return plan;
+  // One part's stages may not fit beside another's table.
+  return plan.shared_bytes <= gpu.shared_bytes ? plan : Plan{};
 }
 
 Plan plan_gated_experts(Plan plan, const Gpu& gpu) {
