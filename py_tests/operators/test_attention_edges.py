@@ -143,8 +143,8 @@ def test_more_queries_than_promised(device):
 @each_kernel
 def test_nan_in_a_query_stays_in_its_row(queries, device):
     arguments = paged_batch(queries, [700], device)
-    arguments["q"][0, 1, 2, 5] = torch.nan
+    arguments["q"][0, -1, 2, 5] = torch.nan
     out, lse = flash_attention_paged(**arguments)
-    assert_nan((out, lse), (0, 1, 2))
+    assert_nan((out, lse), (0, -1, 2))
     assert out.isnan().sum() == 64
     assert lse.isnan().sum() == 1

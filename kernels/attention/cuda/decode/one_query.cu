@@ -117,6 +117,7 @@ struct Place {
     heads = (kv_head + 1) * p.group - first_head;
   }
 
+  __device__ int owner() const { return warp & (size - 1); }  // of this warp's columns
   __device__ int quad() const { return lane / 4; }
   __device__ int quarter() const { return lane % 4; }
 
@@ -188,23 +189,42 @@ __device__ __forceinline__ void store_weights(Storage<kDim>& memory, const Place
   if (at.quad() == 0) memory.states[at.warp][at.quarter()] = {top.x, top.y, sum.x, sum.y};
 }
 
-// Sends the warp's columns to the block that has them, and there merges and stores them.
-template <class T, int kDim, int kM16>
-__device__ __forceinline__ void merge_blocks(const Params& p, Storage<kDim>& memory,
-                                             const Place& at, const Running<kM16>& own,
-                                             bool is_bad) {
-  const int owner = at.warp & (at.size - 1);
-  auto* parts = memory.parts + (at.warp - owner);
-  const uint32_t to = ptx::mapa_shared(owner, ptx::shared_address(&parts[at.rank][0][at.lane]));
-  const uint32_t arrived = ptx::mapa_shared(owner, memory.arrived[at.warp].address());
+// Sends the warp's columns to the block that has them.
+template <int kDim, int kM16>
+__device__ __forceinline__ void send_part(Storage<kDim>& memory, const Place& at,
+                                          const Running<kM16>& own) {
+  auto* part = memory.parts[at.warp - at.owner() + at.rank];
+  const uint32_t to = ptx::mapa_shared(at.owner(), ptx::shared_address(&part[0][at.lane]));
+  const uint32_t arrived = ptx::mapa_shared(at.owner(), memory.arrived[at.warp].address());
   ptx::st_async(to, own.state, arrived);
 #pragma unroll
   for (int m16 = 0; m16 < kM16; ++m16) {
     const float* acc = own.acc[m16];
-    ptx::st_async(to + (1 + m16) * sizeof(parts[0][0]), {acc[0], acc[1], acc[2], acc[3]}, arrived);
+    ptx::st_async(to + (1 + m16) * sizeof(part[0]), {acc[0], acc[1], acc[2], acc[3]}, arrived);
   }
-  if (owner != at.rank) return;
+}
 
+// Merges what the other blocks have sent.
+template <int kDim, int kM16>
+__device__ __forceinline__ void receive_parts(Storage<kDim>& memory, const Place& at,
+                                              Running<kM16>& all) {
+  const auto* parts = memory.parts + (at.warp - at.rank);
+  memory.arrived[at.warp].wait(0);
+  const auto other = [&](int i) { return parts[at.rank ^ (i + 1)]; };
+  float4 states[kWarps - 1];
+#pragma unroll
+  for (int i = 0; i < kWarps - 1; ++i)
+    states[i] = i + 1 < at.size ? other(i)[0][at.lane] : float4{-INFINITY, -INFINITY};
+  all.merge(states, [&](int i, int m16, float(&part)[4]) {
+    const float4 four = i + 1 < at.size ? other(i)[1 + m16][at.lane] : float4{};
+    part[0] = four.x, part[1] = four.y, part[2] = four.z, part[3] = four.w;
+  });
+}
+
+// By the warp that owns the columns.
+template <class T, int kDim, int kM16>
+__device__ __forceinline__ void store_columns(const Params& p, Storage<kDim>& memory,
+                                              const Place& at, Running<kM16>& all, bool is_bad) {
   const int head = at.first_head + 2 * at.quarter();  // and the next
   const int heads = at.heads - 2 * at.quarter();
   float sinks[2] = {};
@@ -212,18 +232,7 @@ __device__ __forceinline__ void merge_blocks(const Params& p, Storage<kDim>& mem
   for (int i = 0; i < 2; ++i) {
     if (p.sinks != nullptr && i < heads) sinks[i] = p.sinks[head + i];
   }
-  memory.arrived[at.warp].wait(0);
-  float4 states[kWarps];
-#pragma unroll
-  for (int i = 0; i < kWarps; ++i) {
-    states[i] = parts[i & (at.size - 1)][0][at.lane];
-    if (i >= at.size) states[i].x = states[i].y = -INFINITY;
-  }
-  Running<kM16> all;
-  all.merge(states, [&](int i, int m16, float(&part)[4]) {
-    const float4 four = i < at.size ? parts[i][1 + m16][at.lane] : float4{};
-    part[0] = four.x, part[1] = four.y, part[2] = four.z, part[3] = four.w;
-  });
+  if (at.size > 1) receive_parts(memory, at, all);
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     const float sum = i == 0 ? all.state.z : all.state.w;
@@ -256,7 +265,7 @@ __global__ void __maxnreg__(96)
   const Place at(p, plan);
   if (ptx::elect_sync()) {
     memory.arrived[at.warp].init(1);
-    memory.arrived[at.warp].arrive_expect_tx(at.size * sizeof(memory.parts[0]));
+    memory.arrived[at.warp].arrive_expect_tx((at.size - 1) * sizeof(memory.parts[0]));
     ptx::fence_mbarrier_init();
   }
   ptx::barrier_cluster_arrive();
@@ -351,7 +360,9 @@ __global__ void __maxnreg__(96)
     if (!has_more) break;
     __syncthreads();
   }
-  if (has_columns) merge_blocks<T>(p, memory, at, running, walk.end < 0);
+  if (!has_columns) return;
+  if (at.owner() != at.rank) return send_part(memory, at, running);
+  store_columns<T>(p, memory, at, running, walk.end < 0);
 }
 
 }  // namespace
