@@ -43,7 +43,7 @@ def test_every_type(type, dtype):
     [
         pytest.param(Type.Q4_K, 6, 512, id="part-of-a-strip"),
         pytest.param(Type.Q4_K, 6400, 256, id="teams"),
-        pytest.param(Type.Q6_K, 16, 14336, id="ring-wraps-around"),
+        pytest.param(Type.Q6_K, 16, 12288, id="ring-wraps-around"),
         pytest.param(Type.MXFP4, 48, 2880, id="ragged-last-tile"),
         pytest.param(Type.IQ2_XS, 48, 1024, id="codebook"),
     ],

@@ -14,7 +14,8 @@ constexpr int kRingBytes = 76 * 1024;
 constexpr int kGatedExtraBytes = 24 * 1024;
 // In a product with more rounds, starting and ending count for little, and gemv/'s 16 warps unpack
 // faster. That leaves formats that are quick to unpack, if they can be read early.
-constexpr int kMaxBriefRounds = 6;
+constexpr int kMaxBriefRounds = 4;
+constexpr int kMaxEarlyRounds = 6;
 constexpr int kMinQuickKTileBytes = 136;
 constexpr int kMinTmaBytes = 256;
 // Past this, a block's offsets would overflow.
@@ -244,7 +245,7 @@ Plan plan_one_row(std::span<const GemmParams> products, const Gpu& gpu) {
     if (!plan_teams(plan, part, divide_rows(part, sms[i]), gpu)) return {};
     const bool streams =
         is_early && part.k_tile_bytes >= kMinQuickKTileBytes && part.blocks <= sms[i];
-    if (rounds_of(part) > kMaxBriefRounds && !streams) return {};
+    if (rounds_of(part) > (is_early ? kMaxEarlyRounds : kMaxBriefRounds) && !streams) return {};
     part.first_block = plan.blocks;
     plan.blocks += part.blocks;
   }

@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(Shape<sizeof(T), kDim>::kTiling.warps* cuda::k
   parts.lse = reinterpret_cast<float*>(shared);
   parts.out = reinterpret_cast<float*>(shared + kTiling.tile_bytes()) - kTiling.rows * kDim;
   const Task task = own_task(p, plan, kTiling.rows);
-  run_task<T, kDim, Own, kIsFloat8>(p, parts, task, plan.is_aligned, shared);
+  run_task<T, kDim, Own, kIsFloat8>(p, parts, task, plan.is_aligned, shared,
+                                    ptx::createpolicy(plan.reads_keys_once));
   if (Cluster::size() == 1) return;
 
   Cluster::sync();

@@ -209,6 +209,8 @@ template <int kDim, int kM16>
 __device__ __forceinline__ void receive_parts(Storage<kDim>& memory, const Place& at,
                                               Running<kM16>& all) {
   const auto* parts = memory.parts + (at.warp - at.rank);
+  if (ptx::elect_sync()) memory.arrived[at.warp].arrive_expect_tx((at.size - 1) * sizeof(*parts));
+  __syncwarp();
   memory.arrived[at.warp].wait(0);
   const auto other = [&](int i) { return parts[at.rank ^ (i + 1)]; };
   float4 states[kWarps - 1];
@@ -265,7 +267,6 @@ __global__ void __maxnreg__(96)
   const Place at(p, plan);
   if (ptx::elect_sync()) {
     memory.arrived[at.warp].init(1);
-    memory.arrived[at.warp].arrive_expect_tx((at.size - 1) * sizeof(memory.parts[0]));
     ptx::fence_mbarrier_init();
   }
   ptx::barrier_cluster_arrive();
