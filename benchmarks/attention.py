@@ -17,15 +17,15 @@ from benchmarks.report import GRID
 
 # Microseconds of FlashInfer's paged kernels, by batch and keys.
 FLASHINFER_DECODE = {
-    (1, 1024): 9.9,
-    (1, 8192): 21.7,
-    (1, 32768): 57,
-    (16, 1024): 35,
-    (16, 4096): 102,
-    (64, 4096): 362,
-    (256, 1024): 368,
+    (1, 1024): 9.4,
+    (1, 8192): 21.2,
+    (1, 32768): 54.4,
+    (16, 1024): 33.2,
+    (16, 4096): 97,
+    (64, 4096): 350.8,
+    (256, 1024): 355.6,
 }
-FLASHINFER_PREFILL_TFLOPS = {(4, 2048): 284, (1, 8192): 309}
+FLASHINFER_PREFILL_TFLOPS = {(4, 2048): 421.5, (1, 8192): 510.3}
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Seven models' shapes beside llama.cpp: whole on a GPU, and their first layers on the CPU."""
 
+import dataclasses
 import gc
 import statistics
 from collections.abc import Callable, Iterator
@@ -101,7 +102,10 @@ def _cpu_rows() -> Iterator[Row]:
             if hasattr(config, "layer_types"):
                 shallow.layer_types = config.layer_types[:layers]
             with generated(name, write, "cpu", shallow) as path:
-                yield from Subject(path, "cpu").rows(f"{name}: tokens per second", CPU_SIZES)
+                for row in Subject(path, "cpu").rows(
+                    "Shallow models: tokens per second", CPU_SIZES
+                ):
+                    yield dataclasses.replace(row, label=f"{name}, {row.label}")
 
 
 def rows(device: str) -> Iterator[Row]:

@@ -239,6 +239,8 @@ def full_report(families: list[str]) -> str:
 def _section(family: str) -> str:
     if family == "losses":
         lines = _loss_table(list(PATHS), LOSS_THAT_MATTERS, shown=1)
+    elif family == "cpu" and (run := load("models", "cpu")):
+        lines = _tables(run)
     elif run := load(family, "hopper"):
         headlines = [row for row in run.rows if row.table.startswith(HEADLINES)]
         lines = _tables(Run(headlines, run.caption), load(family, "portable"))

@@ -41,7 +41,7 @@ def check(type, data, rows, dtype, has_bias=True):
 def test_each_side_of_each_switch_in_rows(type, dtype, device):
     data = random_weight(type, 264, 2304).to(device)
     switches = (
-        (1, 2, 8, 16, 32, 64, 96, 128, 192, 256, 512, 3072) if device == "cuda" else (1, 3, 48)
+        (1, 2, 8, 16, 32, 64, 96, 128, 192, 256, 512, 3072) if device == "cuda" else (1, 3, 48, 256)
     )
     for rows in switches:
         check(type, data, rows, dtype)
