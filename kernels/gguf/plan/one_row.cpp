@@ -17,7 +17,7 @@ constexpr int kGatedExtraBytes = 24 * 1024;
 constexpr int kMaxBriefRounds = 4;
 constexpr int kMaxEarlyRounds = 6;
 constexpr int kMinQuickKTileBytes = 136;
-constexpr int kMinTmaBytes = 256;
+constexpr int kMinTmaPitch = 256;
 // Past this, a block's offsets would overflow.
 constexpr int64_t kMaxRowStride = 1 << 22;
 
@@ -80,7 +80,7 @@ void lay_out_stage(OneRowPart& part, int splits, const Gpu& gpu) {
   part.pitch = pitch_for(bytes << part.joins_pairs, layout_of(part.type).alignment);
   part.lower_offset = part.joins_pairs ? bytes : Plan::kStripPairs * part.pitch;
   part.stage_bytes = (part.joins_pairs ? 1 : 2) * Plan::kStripPairs * part.pitch;
-  part.uses_tma = gpu.tma && part.pitch >= kMinTmaBytes;
+  part.uses_tma = gpu.tma && part.pitch >= kMinTmaPitch;
 }
 
 // Returns its end.
