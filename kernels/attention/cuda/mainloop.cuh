@@ -126,24 +126,30 @@ __device__ __forceinline__ void run_task(const Params& p, const Pass& pass, Task
     __syncthreads();
     mma.take_queries(shared);
   }
-  Mask masks[kBands];
   Softmax softmax[kBands];
   typename Mma::Accumulators acc = {};
-#pragma unroll
-  for (int band = 0; band < kBands; ++band) masks[band] = Mask(p, task, first_row + 16 * band);
+  // The tiles that start here need neither a mask nor a scale in this warp.
+  const Range plain{
+      ptx::uniform(task.keys_of(p, first_row + 16 * kBands - 1).begin - first_key),
+      ptx::uniform(scoring.defers() ? task.keys_of(p, first_row).end - first_key - kKeys + 1 : 0)};
 
-  const bool has_rows = first_row < task.rows.count;
+  const bool has_rows = ptx::uniform(first_row < task.rows.count);
   for (int key = task.keys.begin; key < task.keys.end; key += kTiling.keys) {
     typename Mma::Scores scores = {};
     const uint8_t* k = await_entry(0, key == task.keys.begin);
     if (has_rows) {
       mma.add_scores(scores, shared, first_row, k, first_key);
+      if (key < plain.begin || key >= plain.end) {
 #pragma unroll
-      for (int band = 0; band < kBands; ++band) {
-        scoring.apply(scores[band]);
-        masks[band].apply(scores[band], key + first_key);
-        softmax[band].update(scores[band], scoring.unit()).apply(acc[band]);
+        for (int band = 0; band < kBands; ++band) {
+          scoring.apply(scores[band]);
+          Mask(p, task, first_row + 16 * band).apply(scores[band], key + first_key);
+        }
       }
+      Softmax::Rescale rescales[kBands];
+      Softmax::update<kBands>(softmax, scores, scoring.unit(), rescales);
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) rescales[band].apply(acc[band]);
     }
     const uint8_t* v = await_entry(1, false) + first_column * sizeof(T) * kTiling.keys;
     if (has_rows) mma.add_values(acc, scores, v, first_key);

@@ -43,9 +43,9 @@ class Scoring {
     for (int i = 0; i < kCount; ++i) scores[i] = p_.softcap * tanhf(scores[i]);
   }
 
- private:
   __device__ bool defers() const { return p_.softcap == 0 && scale_ > 0; }
 
+ private:
   const Params& p_;
   const float scale_;
 };
@@ -104,6 +104,49 @@ struct Softmax {
   // Replaces the scores by their weights.
   template <int kCount>
   __device__ __forceinline__ Rescale update(float (&scores)[kCount], float unit) {
+    Rescale rescale;
+    update<1>(this, &scores, unit, &rescale);
+    return rescale;
+  }
+
+  // The same for several bands. They share the one branch, so that their latencies overlap.
+  template <int kBands, int kCount>
+  __device__ __forceinline__ static void update(Softmax* bands, float (*scores)[kCount], float unit,
+                                                Rescale* rescales) {
+    float shifts[kBands][2];
+    float largest = 0;
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+      rescales[band] = bands[band].raise_to_scores(scores[band], unit);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        shifts[band][half] = bands[band].row_max[half] * unit;
+        largest = fmaxf(largest, fabsf(shifts[band][half]));
+      }
+    }
+    // One fused instruction scales and shifts a score, but the shift has been rounded. Where that
+    // error could show, the subtraction comes first.
+    if (__any_sync(cuda::kAllLanes, largest > 1024)) {
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) scores[band][i] -= bands[band].row_max[half_of(i)];
+        shifts[band][0] = shifts[band][1] = 0;
+      }
+    }
+#pragma unroll
+    for (int band = 0; band < kBands; ++band) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        float& score = scores[band][i];
+        score = ptx::ex2_approx_ftz(fmaf(score, unit, -shifts[band][half_of(i)]));
+        bands[band].row_sum[half_of(i)] += score;
+      }
+    }
+  }
+
+  template <int kCount>
+  __device__ __forceinline__ Rescale raise_to_scores(const float (&scores)[kCount], float unit) {
     const auto larger = [](float a, float b) { return fmaxf(a, b); };
     // Four, to hide their latency.
     float chains[4] = {row_max[0], scores[1], row_max[1], scores[3]};
@@ -111,22 +154,7 @@ struct Softmax {
     for (int i = 0; i < kCount; ++i) chains[i % 4] = larger(chains[i % 4], scores[i]);
     const float new_max[2] = {across_row(larger(chains[0], chains[1]), larger),
                               across_row(larger(chains[2], chains[3]), larger)};
-    const Rescale rescale = raise(new_max, unit);
-
-    // One fused instruction scales and shifts a score, but the shift has been rounded. Where that
-    // error could show, the subtraction comes first.
-    float shift[2] = {row_max[0] * unit, row_max[1] * unit};
-    if (__any_sync(cuda::kAllLanes, fmaxf(fabsf(shift[0]), fabsf(shift[1])) > 1024)) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] -= row_max[half_of(i)];
-      shift[0] = shift[1] = 0;
-    }
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      scores[i] = ptx::ex2_approx_ftz(fmaf(scores[i], unit, -shift[half_of(i)]));
-      row_sum[half_of(i)] += scores[i];
-    }
-    return rescale;
+    return raise(new_max, unit);
   }
 
   // To maxima that are no lower.
