@@ -8,6 +8,7 @@
 #include "kernels/norm/rms_norm.h"
 #include "ops/backend.h"
 #include "ops/checks.h"
+#include "ops/operands.h"
 
 namespace opkiln::ops {
 namespace {
@@ -80,20 +81,14 @@ void add_two_branches(const Tensor& out, const std::array<Tensor, 2>& branches,
   if (out.is_cuda() && out.element_size() == 2 && width % 8 == 0 &&
       width <= TwoBranchParams::kMaxWidth && std::ranges::all_of(weights, &Tensor::defined)) {
     const c10::cuda::CUDAGuard guard(out.device());
-    c10::SmallVector<Tensor, 6> kept;
-    const auto data_of = [&](const Tensor& tensor) {
-      return kept.emplace_back(aligned_dense(tensor)).const_data_ptr();
-    };
-    const auto weight_of = [&](const Tensor& weight) {
-      return kernels::norm::NormWeight{data_of(weight), weight.scalar_type() == at::kFloat};
-    };
+    Operands kept;
     return run_on_current_gpu(TwoBranchParams{
         .dtype = dtype_of(out),
         .rows = out.numel() / width,
         .width = static_cast<int>(width),
-        .branches = {data_of(branches[0]), data_of(branches[1])},
-        .residual = data_of(residual),
-        .weights = {weight_of(weights[0]), weight_of(weights[1]), weight_of(weights[2])},
+        .branches = {kept.data_of(branches[0]), kept.data_of(branches[1])},
+        .residual = kept.data_of(residual),
+        .weights = {kept.norm_of(weights[0]), kept.norm_of(weights[1]), kept.norm_of(weights[2])},
         .epsilon = static_cast<float>(epsilon),
         .factor = scale.defined() ? scale.const_data_ptr<float>() : nullptr,
         .out = out.mutable_data_ptr()});
