@@ -2,6 +2,7 @@
 
 #include <ATen/core/CachingHostAllocator.h>
 #include <ATen/ops/add.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/from_blob.h>
 #include <ATen/ops/zeros.h>
@@ -27,34 +28,58 @@ Tensor pinned_like(const Tensor& tensor) {
   return at::empty(tensor.sizes(), at::dtype(tensor.dtype()).pinned_memory(true));
 }
 
-void copy_by_kernel(const Tensor& on_device, const Tensor& pinned, bool is_upload) {
-  const at::Device device = on_device.device();
-  const Tensor mapped = at::for_blob(pinned.mutable_data_ptr(), pinned.sizes())
-                            .options(on_device.options())
-                            .target_device(device)
-                            .make_tensor();
-  Tensor to = is_upload ? on_device : mapped;
-  at::add_out(to, is_upload ? mapped : on_device, at::zeros({}, at::dtype(pinned.dtype())));
+// Calls `launch` with the pinned memory as a tensor on the device.
+template <class Launch>
+void with_mapped(const Tensor& pinned, at::Device device, Launch launch) {
+  launch(at::for_blob(pinned.mutable_data_ptr(), pinned.sizes())
+             .options(at::dtype(pinned.dtype()).device(device))
+             .target_device(device)
+             .make_tensor());
   // The allocator must not give the memory to anything else before the kernel has run.
   at::getHostAllocator(device.type())
       ->record_event(pinned.mutable_data_ptr(), pinned.storage().data_ptr().get_context(),
                      current_stream(device));
 }
 
+void copy_by_kernel(Tensor to, const Tensor& from) {
+  at::add_out(to, from, at::zeros({}, at::dtype(from.dtype())));
+}
+
 }  // namespace
 
-void upload(const Tensor& to, const void* from) {
+void upload(const Tensor& to, const void* from, const Tensor& patch, int64_t at) {
   if (to.numel() == 0) return;
   const Tensor host = to.is_cpu() ? to : pinned_like(to);
   std::memcpy(host.mutable_data_ptr(), from, to.nbytes());
-  if (!to.is_cpu()) copy_by_kernel(to, host, /*is_upload=*/true);
+  if (to.is_cpu()) {
+    if (patch.defined()) to.narrow(0, at, patch.numel()).copy_(patch);
+    return;
+  }
+  with_mapped(host, to.device(), [&](const Tensor& mapped) {
+    if (!patch.defined()) return copy_by_kernel(to, mapped);
+    Tensor out = to;
+    at::cat_out(out, {mapped.slice(0, 0, at), patch, mapped.slice(0, at + patch.numel())});
+  });
 }
 
 Tensor download(const Tensor& from) {
   if (from.is_cpu()) return from.contiguous();
   Tensor host = pinned_like(from);
-  if (from.numel() > 0) copy_by_kernel(from, host, /*is_upload=*/false);
+  if (from.numel() > 0)
+    with_mapped(host, from.device(), [&](const Tensor& mapped) { copy_by_kernel(mapped, from); });
   return host;
+}
+
+std::pair<Tensor, Tensor> download(const Tensor& first, const Tensor& second) {
+  if (first.is_cpu()) return {first, second};
+  const Tensor narrowed = first.view(second.scalar_type());
+  const Tensor host =
+      at::empty({narrowed.numel() + second.numel()}, at::dtype(second.dtype()).pinned_memory(true));
+  with_mapped(host, first.device(), [&](Tensor mapped) {
+    at::cat_out(mapped, {narrowed, second});
+  });
+  return {host.slice(0, 0, narrowed.numel()).view(first.scalar_type()),
+          host.slice(0, narrowed.numel())};
 }
 
 int64_t free_memory([[maybe_unused]] at::Device device) {

@@ -6,6 +6,7 @@
 
 #include <functional>
 #include <memory>
+#include <utility>
 
 namespace opkiln::runtime {
 
@@ -18,9 +19,12 @@ int64_t free_memory(at::Device device);
 
 // These copy without waiting. On a GPU a kernel does it through pinned memory, since a turn of the
 // copy engine between two steps would leave the GPU idle for 10 us.
-void upload(const at::Tensor& to, const void* from);
+// Each is one launch. A `patch` on the device takes the place of the elements of `to` from `at` on.
+void upload(const at::Tensor& to, const void* from, const at::Tensor& patch = {}, int64_t at = 0);
 // The result is valid once the current stream has got this far.
 at::Tensor download(const at::Tensor& from);
+// For two dense vectors. The first one's elements are no smaller.
+std::pair<at::Tensor, at::Tensor> download(const at::Tensor& first, const at::Tensor& second);
 
 // While it lives, this thread's CUDA calls neither fail for another thread's capture nor spoil it.
 std::shared_ptr<void> tolerate_captures(at::Device device);

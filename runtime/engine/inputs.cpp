@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <span>
 
 #include "runtime/engine/device.h"
 
@@ -192,9 +193,14 @@ void StepInputs::write_sampler(const std::vector<Work>& works) {
 
 void StepInputs::send(const at::Tensor& buffer, const at::Tensor& drawn) {
   buffer_ = buffer.narrow(0, 0, words());
-  upload(buffer_, words_.data());
+  const auto rows = std::span(words_).subspan(drawn_rows_.start, drawn_rows_.size);
+  const bool is_run = !rows.empty() && std::ranges::adjacent_find(rows, [](int64_t a, int64_t b) {
+                                         return b != a + 1;
+                                       }) == rows.end();
+  upload(buffer_, words_.data(), is_run ? drawn.narrow(0, rows[0], drawn_rows_.size) : at::Tensor(),
+         tokens_.start);
   if (draft_places_.size > 0) tokens().index_copy_(0, view(draft_places_), drawn);
-  if (drawn_rows_.size == 0) return;
+  if (rows.empty() || is_run) return;
   at::Tensor first = view({tokens_.start, drawn_rows_.size});
   at::index_select_out(first, drawn, 0, view(drawn_rows_));
 }

@@ -161,8 +161,7 @@ void Draw::draw(bool keeps_states) {
   std::tie(tokens_, filtered) =
       sample_seeded(logits, inputs.seeds(), inputs.offsets(), inputs.temperature(), inputs.top_k(),
                     inputs.top_p(), inputs.min_p());
-  drawn_ = download(tokens_);
-  drawn_logprobs_ = download(filtered);
+  std::tie(drawn_, drawn_logprobs_) = download(tokens_, filtered);
 
   if (asking.empty()) return;
   logprobs_ = download(logprobs.gather(1, tokens_.index_select(0, asking_rows).unsqueeze(1)));
