@@ -22,9 +22,9 @@ struct MXFP4 {
   template <class Block>
   OPKILN_HOST_DEVICE static ScaleMinFor<Block> scale_min(Block block, unsigned /*group*/) {
     // Half of it, as two factors, since the smallest are subnormal.
-    const auto exponent = block.byte(0);
-    return {block.from_float((exponent / 2 + 63) << 23) *
-            block.from_float(((exponent + 1) / 2 + 63) << 23)};
+    const auto mean = (block.byte(0) + 126) << 22;
+    const auto lesser = mean & 0x7f800000u;
+    return {block.from_float(lesser) * block.from_float(mean - lesser + mean)};
   }
 };
 
