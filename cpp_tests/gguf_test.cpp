@@ -43,6 +43,10 @@ void expect_sound(const GemvPlan& plan, const GemmParams& params, const Gpu& gpu
   ASSERT_GE(plan.stages, 2);
   ASSERT_GE(plan.stages, plan.steps_in_flight);
   ASSERT_GE(plan.x_rows_per_step, 1);
+  if (plan.reads_early) {
+    const int x_steps = ceil_div(min<int>(params.rows, 8 * plan.n8_tiles), plan.x_rows_per_step);
+    ASSERT_LE(x_steps + min(plan.first_steps, plan.tiles + (plan.longer_blocks > 0)), plan.stages);
+  }
   ASSERT_GE(plan.tiles, 1);
   ASSERT_GE(plan.warps(), 1);
   ASSERT_LE(plan.warps(), GemvPlan::max_warps(size_of(params.dtype), plan.n8_tiles, plan.uses_tma));
@@ -57,7 +61,10 @@ void expect_sound(const GemvPlan& plan, const GemmParams& params, const Gpu& gpu
   ASSERT_LT(int64_t{plan.splits - 1} * plan.split_columns, params.weight.columns);
 }
 
-void expect_sound(const GemmPlan& plan, const GemmParams& params) {
+void expect_sound(const GemmPlan& plan, const GemmParams& params, const Gpu& gpu) {
+  ASSERT_TRUE(!plan.is_clustered ||
+              (plan.splits > 1 && plan.splits <= gpu.max_cluster_size &&
+               plan.blocks == plan.weight_tiles * plan.x_tiles * plan.splits));
   ASSERT_LE(split_k_bytes(params, plan), 32 << 20);
   ASSERT_GE(int64_t{plan.splits} * plan.k_tiles_per_split * kTileK, params.weight.columns);
   ASSERT_LT(int64_t{plan.splits - 1} * plan.k_tiles_per_split * kTileK, params.weight.columns);
@@ -73,13 +80,13 @@ TEST(GgufPlan, EveryPlanCoversItsProductAndFitsItsCard) {
   for (int trial = 0; trial < 400000; ++trial) {
     const Layout& layout = layouts()[random() % layouts().size()];
     const Gpu& gpu = kCards[random() % std::size(kCards)];
-    const GemmParams params =
-        params_of(layout, static_cast<DType>(random() % 4), up_to_power(12), up_to_power(22),
-                  up_to_power(10) * max(layout.block_values, 8));
+    GemmParams params = params_of(layout, static_cast<DType>(random() % 4), up_to_power(12),
+                                  up_to_power(22), up_to_power(10) * max(layout.block_values, 8));
+    params.has_constant_weight = trial % 2 == 0;
     const Route route = cuda_route(params, gpu);
     ASSERT_TRUE(params.dtype != DType::kFloat64 || route == Route::kDense);
     if (route == Route::kGemv) expect_sound(plan_gemv(params, gpu), params, gpu);
-    if (route == Route::kGemm) expect_sound(plan_gemm(params, gpu), params);
+    if (route == Route::kGemm) expect_sound(plan_gemm(params, gpu), params, gpu);
     ASSERT_FALSE(HasFatalFailure()) << layout.name << ", " << params.rows << " x "
                                     << params.weight.rows << " x " << params.weight.columns;
   }
@@ -91,17 +98,18 @@ void expect_sound(const OneRowPlan& plan, const Gpu& gpu) {
   ASSERT_LE(plan.warp_phases, OneRowPlan::kMaxPhases);
   for (const OneRowPart& part : std::span(plan.parts, plan.part_count)) {
     ASSERT_EQ(part.block_pairs * part.blocks + part.longer_blocks, part.pairs);
-    ASSERT_GE(part.strips * OneRowPlan::kStripPairs, ceil_div<int>(part.pairs, part.blocks));
-    ASSERT_LE(part.strips, OneRowPlan::kMaxStrips);
-    ASSERT_EQ(part.strips % part.strip_step, 0);
+    ASSERT_GE(part.tiles * OneRowPlan::kTilePairs, ceil_div<int>(part.pairs, part.blocks));
+    ASSERT_LE(part.tiles, OneRowPlan::kMaxTiles);
+    ASSERT_EQ(part.tiles % part.tile_step, 0);
     ASSERT_EQ(part.phases, ceil_div<int>(plan.k_tiles, part.splits));
-    ASSERT_LE(part.teams * part.splits, plan.warps);
-    ASSERT_LE(part.teams * part.stages, OneRowPlan::kMaxStages);
+    ASSERT_LE(part.warp_groups * part.splits, plan.warps);
+    ASSERT_LE(part.warp_groups * part.stages, OneRowPlan::kMaxStages);
     ASSERT_TRUE(part.stages > 1 ||
-                (part.stages == 1 && part.strips == part.strip_step && part.phases == 1));
+                (part.stages == 1 && part.tiles == part.tile_step && part.phases == 1));
     ASSERT_GE(part.stage_offset,
-              OneRowPlan::kBarrierBytes + part.strips * OneRowPlan::kStripSumBytes);
-    ASSERT_LE(part.stage_offset + part.teams * part.stages * part.stage_bytes, plan.table_offset);
+              OneRowPlan::kBarrierBytes + part.tiles * OneRowPlan::kTileSumBytes);
+    ASSERT_LE(part.stage_offset + part.warp_groups * part.stages * part.stage_bytes,
+              plan.table_offset);
     ASSERT_TRUE(gpu.tma || !part.uses_tma);
   }
 }
@@ -222,7 +230,7 @@ TEST(GgufPlan, SlowMemoryKeepsTheWeightPackedForMoreRows) {
 }
 
 TEST(GgufPlan, AFullCardTakesThePortableTileThatJustHoldsX) {
-  for (const int rows : {32, 48, 64, 96}) {
+  for (const int rows : {32, 48, 64, 96, 128}) {
     const GemmParams params = params_of(layout_of(12), DType::kBFloat16, rows, 10000, kTileK);
     EXPECT_EQ(plan_gemm(params, kRtx3090).x_rows, rows);
   }
@@ -288,21 +296,34 @@ TEST(GgufTiers, AllThatThisMachineHasAgreeAndStayWithinTheWeight) {
 }
 
 // Small whole numbers make every order of summing exact.
-TEST(GgufCuda, ConstantWeightsChangeNoResult) {
-  if (!has_cuda() || !at::hasCUDA()) GTEST_SKIP() << "needs a GPU";
+void expect_no_change_from_constant_weights(int64_t outputs, int64_t columns) {
   constexpr int64_t kQ8_0 = 8;
-  const auto chars = at::TensorOptions(at::kCUDA).dtype(at::kChar);
-  for (const auto& [outputs, columns] : {std::pair{64, 256}, {28672, 4096}, {4096, 14336}}) {
-    const at::Tensor codes = at::randint(-1, 2, {outputs, columns / 32, 32}, chars);
-    const at::Tensor scales = at::ones({outputs, columns / 32, 1}, chars.dtype(at::kHalf));
-    const at::Tensor data = at::cat({scales.view(at::kChar), codes}, 2).flatten(1).view(at::kByte);
-    const at::Tensor x = at::randint(-1, 2, {1, columns}, chars).to(at::kHalf);
-    const at::Tensor expected = x.to(at::kFloat).mm(codes.flatten(1).to(at::kFloat).t());
-    const at::Tensor gated = opkiln::gguf_gated_linear(x, data, kQ8_0);
+  const at::Tensor codes = at::randint(-1, 2, {outputs, columns / 32, 32}, at::kChar);
+  const at::Tensor scales = at::ones({outputs, columns / 32, 1}, at::kHalf);
+  const at::Tensor data =
+      at::cat({scales.view(at::kChar), codes}, 2).flatten(1).view(at::kByte).cuda();
+  const at::Tensor all = at::randint(-1, 2, {40, columns}, at::kFloat);
+  const at::Tensor expected = all.mm(codes.flatten(1).to(at::kFloat).t());
+  for (const int rows : {1, 2, 7, 16, 40}) {
+    const at::Tensor x = all.slice(0, 0, rows).to(at::kHalf).cuda();
+    const at::Tensor gated = opkiln::gguf_gated_linear(x, data, kQ8_0).cpu();
     const ConstantWeightsGuard constant;
-    EXPECT_TRUE(opkiln::gguf_linear(x, data, kQ8_0).to(at::kFloat).equal(expected));
-    EXPECT_TRUE(at::allclose(opkiln::gguf_gated_linear(x, data, kQ8_0), gated, 2e-3, 1e-4));
+    EXPECT_TRUE(
+        opkiln::gguf_linear(x, data, kQ8_0).cpu().to(at::kFloat).equal(expected.slice(0, 0, rows)));
+    EXPECT_TRUE(at::allclose(opkiln::gguf_gated_linear(x, data, kQ8_0).cpu(), gated, 2e-3, 1e-4));
   }
+}
+
+TEST(GgufCuda, SmallConstantWeightsChangeNoResult) {
+  if (!has_cuda() || !at::hasCUDA()) GTEST_SKIP() << "needs a GPU";
+  for (const auto& [outputs, columns] : {std::pair{64, 256}, {4400, 768}, {32, 8192}})
+    expect_no_change_from_constant_weights(outputs, columns);
+}
+
+TEST(GgufCuda, LargeConstantWeightsChangeNoResult) {
+  if (!has_cuda() || !at::hasCUDA()) GTEST_SKIP() << "needs a GPU";
+  for (const auto& [outputs, columns] : {std::pair{28672, 4096}, {4096, 14336}})
+    expect_no_change_from_constant_weights(outputs, columns);
 }
 
 TEST(GgufApi, LinearHasGradientsForInputAndBias) {

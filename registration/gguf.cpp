@@ -28,8 +28,9 @@ Tensor gguf_dequantize(const Tensor& data, int64_t type, at::ScalarType dtype) {
 }
 
 Tensor gguf_linear(const Tensor& x, const Tensor& data, int64_t type,
-                   const std::optional<Tensor>& bias, const std::optional<Tensor>& scale) {
-  return call<ops::gguf_linear>("opkiln::gguf_linear", x, data, type, bias, scale);
+                   const std::optional<Tensor>& bias, const std::optional<Tensor>& scale,
+                   const std::optional<Tensor>& residual) {
+  return call<ops::gguf_linear>("opkiln::gguf_linear", x, data, type, bias, scale, residual);
 }
 
 Tensor gguf_gated_linear(const Tensor& x, const Tensor& data, int64_t type,
@@ -97,16 +98,19 @@ namespace {
 
 struct GgufLinear : Derivative<GgufLinear, gguf_linear> {
   static Tensor forward(AutogradContext* context, const Tensor& x, const Tensor& data, int64_t type,
-                        const std::optional<Tensor>& bias, const std::optional<Tensor>& scale) {
+                        const std::optional<Tensor>& bias, const std::optional<Tensor>& scale,
+                        const std::optional<Tensor>& residual) {
     save_weight(context, "gguf_linear", x, data, type, scale);
     context->saved_data["has_bias"] = bias.has_value() && bias->defined();
     context->saved_data["is_bias_a_row"] = bias.has_value() && bias->defined() && bias->dim() == 1;
-    return compute(x, data, type, bias, scale);
+    context->saved_data["has_residual"] = residual.has_value() && residual->defined();
+    return compute(x, data, type, bias, scale, residual);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& grads) {
     const Tensor& grad = grads[0];
-    variable_list gradients(5);
+    variable_list gradients(6);
+    if (context->saved_data["has_residual"].toBool()) gradients[5] = grad;
     if (context->needs_input_grad(0)) {
       const variable_list saved = context->get_saved_variables();
       gradients[0] = opkiln::gguf_linear_backward(grad, saved[0],
@@ -203,9 +207,10 @@ Tensor gated_in_lower_precision(const Tensor& x, const Tensor& data, int64_t typ
 template <c10::DeviceType kDevice>
 Tensor linear_in_lower_precision(const Tensor& x, const Tensor& data, int64_t type,
                                  const std::optional<Tensor>& bias,
-                                 const std::optional<Tensor>& scale) {
+                                 const std::optional<Tensor>& scale,
+                                 const std::optional<Tensor>& residual) {
   const LowerPrecision cast(kDevice);
-  return opkiln::gguf_linear(cast(x), data, type, cast(bias), scale);
+  return opkiln::gguf_linear(cast(x), data, type, cast(bias), scale, cast(residual));
 }
 
 // AOTInductor hands an operator the wrong ScalarType, so the two that take one are composites over
@@ -249,7 +254,7 @@ void register_gguf(torch::Library& library) {
 
   define<ops::gguf_linear>(library,
                            "gguf_linear(Tensor x, Tensor data, int type, Tensor? bias=None, "
-                           "Tensor? scale=None) -> Tensor",
+                           "Tensor? scale=None, Tensor? residual=None) -> Tensor",
                            GgufLinear::kernel());
   library.impl("gguf_linear", torch::dispatch(c10::DispatchKey::AutocastCPU,
                                               &linear_in_lower_precision<at::kCPU>));

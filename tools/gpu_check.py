@@ -32,6 +32,8 @@ PYTEST = [
     "no:cacheprovider",
     "--show-capture=no",
 ]
+# Of what Python cannot reach.
+SMALL_CPP_TESTS = ["build/bin/opkiln_tests", "--gtest_filter=*Cuda.Small*"]
 SUMMARY = re.compile(
     r"\d+ (passed|failed).*|FAILED \S+|\[ +(PASSED|FAILED) +\].*|(ERROR|RACECHECK) SUMMARY.*"
 )
@@ -110,6 +112,8 @@ def steps_for(path: str, pytest: list[str], workers: int) -> list[Step]:
             tests = [*pytest, "py_tests", "-m", f"cuda and {marker}", f"--shard={shard}"]
             command = ["compute-sanitizer", "--tool", tool, *common, *options, *tests]
             steps.append(Step(f"{path}: {tool} {shard}", command, uncached))
+        command = ["compute-sanitizer", "--tool", tool, *common, *options, *SMALL_CPP_TESTS]
+        steps.append(Step(f"{path}: {tool}, C++", command, uncached))
     return steps
 
 

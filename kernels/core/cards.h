@@ -2,9 +2,18 @@
 // Kernels and planners never compare against these: they ask core/gpu.h for features.
 #pragma once
 
+#include <iterator>
+
 #include "kernels/core/gpu.h"
 
 namespace opkiln::kernels {
+
+// Counting only the SMs that every group has.
+constexpr auto clusters_in(int groups, int group_sms) {
+  decltype(Gpu::resident_clusters) counts{};
+  for (int size = 2; size < std::ssize(counts); ++size) counts[size] = groups * (group_sms / size);
+  return counts;
+}
 
 inline constexpr Gpu kA100{
     .sms = 108, .shared_bytes = 163 * 1024, .bytes_per_microsecond = 2.039e6};
@@ -16,18 +25,21 @@ inline constexpr Gpu kH100{.sms = 132,
                            .pdl = true,
                            .tma = true,
                            .max_cluster_size = 16,
-                           .wgmma = true};
+                           .wgmma = true,
+                           .resident_clusters = clusters_in(8, 16)};
 inline constexpr Gpu kB200{.sms = 148,
                            .shared_bytes = 227 * 1024,
                            .bytes_per_microsecond = 8e6,
                            .pdl = true,
                            .tma = true,
-                           .max_cluster_size = 16};
+                           .max_cluster_size = 16,
+                           .resident_clusters = clusters_in(8, 18)};
 inline constexpr Gpu kRtx5090{.sms = 170,
                               .shared_bytes = kPortableSharedBytes,
                               .bytes_per_microsecond = 1.792e6,
                               .pdl = true,
                               .tma = true,
-                              .max_cluster_size = 8};
+                              .max_cluster_size = 8,
+                              .resident_clusters = clusters_in(11, 14)};
 
 }  // namespace opkiln::kernels

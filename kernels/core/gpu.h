@@ -1,6 +1,8 @@
 // What launch planning knows of a card: its features and limits, never its name.
 #pragma once
 
+#include <array>
+
 namespace opkiln::kernels {
 
 // A feature is on only if the card has it and this build has code that uses it there.
@@ -12,6 +14,9 @@ struct Gpu {
   bool tma = false;
   int max_cluster_size = 1;  // of blocks that take all of `shared_bytes`
   bool wgmma = false;
+  // By their size, how many clusters of two or more such blocks run at once. Each lies within one
+  // group of SMs.
+  std::array<int, 9> resident_clusters = {};
 
   constexpr bool has_clusters() const { return max_cluster_size > 1; }
 };

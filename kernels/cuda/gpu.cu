@@ -18,8 +18,9 @@ constexpr const char* kAction = "reading the GPU's properties";
 // instructions those were compiled with: PTX for sm_80 has no TMA, even on a card that does.
 __global__ void probe() {}
 
-int largest_cluster(int shared_bytes) {
+void describe_clusters(Gpu& gpu) {
   constexpr int kWanted = 16;
+  const int shared_bytes = gpu.shared_bytes;
   cuda::check(
       cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes),
       kAction);
@@ -29,7 +30,16 @@ int largest_cluster(int shared_bytes) {
       {.action = kAction, .blocks = kWanted, .threads = 256, .shared_bytes = shared_bytes});
   int size = 1;
   cuda::check(cudaOccupancyMaxPotentialClusterSize(&size, probe, config.get()), kAction);
-  return max(1, min(size, kWanted));
+  gpu.max_cluster_size = max(1, min(size, kWanted));
+  for (size = 2; size <= min<int>(gpu.max_cluster_size, gpu.resident_clusters.size() - 1); ++size) {
+    const cuda::LaunchConfig cluster({.action = kAction,
+                                      .blocks = size,
+                                      .threads = 256,
+                                      .shared_bytes = shared_bytes,
+                                      .cluster_size = size});
+    cuda::check(cudaOccupancyMaxActiveClusters(&gpu.resident_clusters[size], probe, cluster.get()),
+                kAction);
+  }
 }
 
 Gpu describe(int device) {
@@ -45,15 +55,14 @@ Gpu describe(int device) {
   // The clock is in kHz, with two transfers in each cycle. A card that states none gets a slow one.
   const double bandwidth =
       2e-3 * attribute(cudaDevAttrMemoryClockRate) * attribute(cudaDevAttrGlobalMemoryBusWidth) / 8;
-  return {.sms = attribute(cudaDevAttrMultiProcessorCount),
+  Gpu gpu{.sms = attribute(cudaDevAttrMultiProcessorCount),
           .shared_bytes = shared_bytes,
           .bytes_per_microsecond = max(bandwidth, 1e5),
           .pdl = has_sm90_code,
           .tma = has_sm90_code,
-          .max_cluster_size = has_sm90_code && attribute(cudaDevAttrClusterLaunch) != 0
-                                  ? largest_cluster(shared_bytes)
-                                  : 1,
           .wgmma = OPKILN_WITH_WGMMA && attribute(cudaDevAttrComputeCapabilityMajor) == 9};
+  if (has_sm90_code && attribute(cudaDevAttrClusterLaunch) != 0) describe_clusters(gpu);
+  return gpu;
 }
 
 // `other`, as far as `real` can run its plans. No kernel needs all of its blocks to be resident, so
@@ -64,6 +73,7 @@ Gpu emulating(const Gpu& real, Gpu other) {
   other.tma &= real.tma;
   other.max_cluster_size = min(other.max_cluster_size, real.max_cluster_size);
   other.wgmma &= real.wgmma;
+  if (!real.has_clusters()) other.resident_clusters = {};
   return other;
 }
 

@@ -109,7 +109,8 @@ struct GemmParams {
   void* out;
   int64_t out_stride;
   int64_t bias_stride = 0;  // if each row of x has a bias of its own, as a residual; never if gated
-  const float* scale = nullptr;  // a factor for each row of the weight
+  const void* residual = nullptr;  // where fuses_residual, a second bias
+  const float* scale = nullptr;    // a factor for each row of the weight
   math::Gate<float> gate;
   // Where fuses_norm: x first goes through an RMS norm with this weight, which is dense and starts
   // at a multiple of 16.

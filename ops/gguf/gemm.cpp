@@ -188,6 +188,21 @@ void multiply(const Tensor& out, const Tensor& x, const GgufWeight& weight, cons
   if (is_widened) out.copy_(results);
 }
 
+void multiply(const Tensor& out, const Tensor& x, const GgufWeight& weight, const Tensor& bias,
+              const Tensor& residual) {
+#if OPKILN_WITH_CUDA
+  if (x.is_cuda() && x.size(0) == 1 && weight.is_readable()) {
+    const c10::cuda::CUDAGuard guard(x.device());
+    const Tensor row = with_aligned_rows(x);
+    const Tensor added = bias.contiguous();
+    GemmParams params = describe(route_for(x, weight), out, 0, row, weight, added, 0);
+    params.residual = residual.const_data_ptr();
+    if (fuses_residual(params, kernels::current_gpu())) return run_on_current_gpu(params);
+  }
+#endif
+  multiply(out, x, weight, ops::vector_add(residual, bias.expand_as(residual)));
+}
+
 void multiply_together(std::span<const Product> products) {
   std::vector<GemmParams> packed;
   for (const auto& [out, x, part] : products) {

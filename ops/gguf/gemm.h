@@ -14,6 +14,9 @@ namespace opkiln::ops {
 // out = x * weight^T + bias, where the bias may be undefined, a row or a matrix.
 void multiply(const at::Tensor& out, const at::Tensor& x, const GgufWeight& weight,
               const at::Tensor& bias);
+// The same with a dense matrix added, besides a bias.
+void multiply(const at::Tensor& out, const at::Tensor& x, const GgufWeight& weight,
+              const at::Tensor& bias, const at::Tensor& residual);
 
 struct WeightPart {
   GgufWeight weight;

@@ -25,7 +25,8 @@ at::Tensor dequant_gguf_q4k_batched(const at::Tensor& packed, const at::Tensor& 
 kernels::math::Activation activation_named(Operator op, std::string_view name);
 at::Tensor gguf_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
                        const std::optional<at::Tensor>& bias,
-                       const std::optional<at::Tensor>& scale);
+                       const std::optional<at::Tensor>& scale,
+                       const std::optional<at::Tensor>& residual);
 at::Tensor gguf_gated_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
                              const std::optional<at::Tensor>& bias, std::string_view activation,
                              const std::optional<at::Tensor>& scale);

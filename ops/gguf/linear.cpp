@@ -134,17 +134,32 @@ Activation activation_named(Operator op, std::string_view name) {
 }
 
 Tensor gguf_linear(const Tensor& x, const Tensor& data, int64_t type,
-                   const std::optional<Tensor>& bias, const std::optional<Tensor>& scale) {
+                   const std::optional<Tensor>& bias, const std::optional<Tensor>& scale,
+                   const std::optional<Tensor>& given_residual) {
   const Operator op{"gguf_linear"};
   const GgufWeight weight = check_linear(op, x, data, type, scale);
-  const Tensor added = bias.value_or(Tensor());
+  Tensor added = bias.value_or(Tensor());
+  Tensor residual = given_residual.value_or(Tensor());
   if (added.defined()) check_bias(op, {"bias", added}, x, data, /*may_be_whole=*/true);
 
   Tensor out = empty_with_width(x, data.sym_size(0));
+  if (residual.defined()) {
+    check_same_dtype(op, {"residual", residual}, {"x", x});
+    check_same_device(op, {"residual", residual}, {"x", x});
+    TORCH_CHECK(have_same_sizes(residual.sym_sizes(), out.sym_sizes()), op,
+                "residual must have the result's shape ", out.sym_sizes(), ", but has shape ",
+                residual.sym_sizes());
+  }
   if (!has_work(out)) return out;
-  if (x.size(-1) == 0) return added.defined() ? out.copy_(added) : out.zero_();
-  multiply(as_rows(out), as_rows(x), weight,
-           added.defined() && added.dim() > 1 ? as_rows(added) : added);
+  if (!added.defined()) std::swap(added, residual);
+  if (x.size(-1) == 0) {
+    if (!added.defined()) return out.zero_();
+    return residual.defined() ? out.copy_(added).add_(residual) : out.copy_(added);
+  }
+  if (added.defined() && added.dim() > 1) added = as_rows(added);
+  residual.defined()
+      ? multiply(as_rows(out), as_rows(x), weight, added, as_rows(residual).contiguous())
+      : multiply(as_rows(out), as_rows(x), weight, added);
   return out;
 }
 

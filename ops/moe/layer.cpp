@@ -7,6 +7,7 @@
 #include "ops/gguf/gguf.h"
 #include "ops/moe/experts.h"
 #include "ops/moe/moe.h"
+#include "ops/operands.h"
 #include "ops/rms_norm.h"
 
 namespace opkiln::ops {
@@ -77,10 +78,10 @@ Routed route_in_steps(const Tensor& x, const Router& router) {
   const bool is_reused = x.scalar_type() == at::kFloat && router.own_norm.is_same(router.norm);
   Routed routed{is_reused ? wide : ops::rms_norm(x, router.norm, router.epsilon),
                 ops::gguf_linear(wide, router.weight.data(), router.weight.layout().id,
-                                 as_float32(router.bias), {})};
+                                 as_float32(router.bias), {}, {})};
   if (router.shared_gate.defined()) {
     routed.shared_logits =
-        ops::gguf_linear(wide, as_float32(router.shared_gate).unsqueeze(0), kF32, {}, {});
+        ops::gguf_linear(wide, as_float32(router.shared_gate).unsqueeze(0), kF32, {}, {}, {});
   }
   return routed;
 }
@@ -90,29 +91,23 @@ Routed route_tokens(const Tensor& x, const Router& router) {
   if (x.is_cuda() && x.element_size() == 2 && router.weight.layout().id == kF32 &&
       x.size(1) % 32 == 0) {
     const c10::cuda::CUDAGuard guard(x.device());
-    c10::SmallVector<Tensor, 6> kept;
-    const auto data_of = [&](const Tensor& tensor) {
-      return tensor.defined() ? kept.emplace_back(aligned_dense(tensor)).const_data_ptr() : nullptr;
-    };
-    const auto norm_of = [&](const Tensor& weight) {
-      return kernels::norm::NormWeight{data_of(weight), weight.scalar_type() == at::kFloat};
-    };
+    Operands kept;
     const int64_t experts = router.weight.data().size(0);
     Routed routed{at::empty(x.sizes(), x.options()),
                   at::empty({x.size(0), experts}, x.options().dtype(at::kFloat)),
                   at::empty({x.size(0), 1}, x.options().dtype(at::kFloat))};
     run_on_current_gpu(kernels::moe::RouterParams{
         .dtype = dtype_of(x),
-        .x = data_of(x),
+        .x = kept.data_of(x),
         .tokens = static_cast<int>(x.size(0)),
         .width = static_cast<int>(x.size(1)),
         .experts = static_cast<int>(experts),
-        .norm = norm_of(router.norm),
-        .router_norm = norm_of(router.own_norm),
+        .norm = kept.norm_of(router.norm),
+        .router_norm = kept.norm_of(router.own_norm),
         .epsilon = static_cast<float>(router.epsilon),
-        .router = static_cast<const float*>(data_of(router.weight.data())),
-        .bias = static_cast<const float*>(data_of(as_float32(router.bias))),
-        .shared_gate = static_cast<const float*>(data_of(as_float32(router.shared_gate))),
+        .router = static_cast<const float*>(kept.data_of(router.weight.data())),
+        .bias = static_cast<const float*>(kept.data_of(as_float32(router.bias))),
+        .shared_gate = static_cast<const float*>(kept.data_of(as_float32(router.shared_gate))),
         .normed = routed.normed.mutable_data_ptr(),
         .logits = routed.logits.mutable_data_ptr<float>(),
         .shared_logits = routed.shared_logits.mutable_data_ptr<float>()});
@@ -135,7 +130,7 @@ Tensor SharedExpert::apply(const Tensor& x, kernels::math::Activation activation
   const Tensor hidden = gate_and_up.data().size(0) == 0
                             ? x.new_empty({x.size(0), 0})
                             : multiply_gated(x, {gate_and_up}, activation);
-  return ops::gguf_linear(hidden, down.data(), down.layout().id, {}, {});
+  return ops::gguf_linear(hidden, down.data(), down.layout().id, {}, {}, {});
 }
 
 Tensor gguf_moe(const Tensor& x, const Tensor& norm_weight, double epsilon, const Tensor& router,

@@ -62,12 +62,13 @@ def test_each_side_of_each_switch_in_rows(type, dtype, device):
 @pytest.mark.parametrize(
     ("outputs", "columns"),
     [
-        pytest.param(4400, 4096, id="teams"),
+        pytest.param(4400, 4096, id="warp-groups"),
         pytest.param(4400, 4352, id="uneven-phases"),
         pytest.param(4400, 2560, id="ten-warps"),
         pytest.param(130, 14336, id="split-depth"),
         pytest.param(70001, 512, id="several-waves"),
         pytest.param(17000, 1792, id="unsplit-tiles"),
+        pytest.param(19000, 2816, id="whole-rows"),
     ],
 )
 def test_each_way_of_sharing_out_the_weight(outputs, columns, type, dtype):
@@ -190,6 +191,34 @@ def test_rings_wrap_around(type):
     data = random_weight(type, 24, 17 * 1024, "cuda")
     for rows in (2, 3, 40):
         check(type, data, rows, torch.bfloat16)
+
+
+@pytest.mark.cuda
+@pytest.mark.sanitize
+@pytest.mark.racecheck
+@pytest.mark.parametrize("type", [Type.Q4_K, Type.Q8_0], ids=lambda type: type.name)
+def test_split_tiles_meet_each_epilogue(type):
+    """Where there are clusters, these sums never leave shared memory."""
+    make = Make("cuda", torch.bfloat16)
+    for rows, outputs, columns in ((17, 134, 768), (70, 6, 4352)):
+        x, data = make.normal(rows, columns), random_weight(type, outputs, columns, "cuda")
+        whole, row = make.normal(rows, outputs), make.normal(outputs)
+        check_linear(opkiln.gguf_linear(x, data, type, whole), x, data, type, whole)
+        check_gated(opkiln.gguf_gated_linear(x, data, type, row), x, data, type, row)
+
+
+def test_a_residual_has_a_gradient(device):
+    data = random_weight(Type.Q4_K, 6, 256).to(device)
+    x, bias, residual = (
+        torch.randn(shape, device=device, dtype=torch.float64, requires_grad=True)
+        for shape in ((2, 256), (6,), (2, 6))
+    )
+    for added in (bias, None):
+        torch.autograd.gradcheck(
+            lambda x, bias, residual: opkiln.gguf_linear(x, data, 12, bias, residual=residual),
+            (x, added, residual),
+            fast_mode=True,
+        )
 
 
 @each_dtype

@@ -23,7 +23,8 @@ def check_parts(make, types, outputs, columns, gated=False):
 def check_each_epilogue(make, type, outputs, columns):
     data = random_weight(type, outputs, columns, "cuda")
     plain = (make.normal(1, columns), data, type)
-    for arguments in (plain, (*plain, make.normal(outputs), Make("cuda").normal(outputs))):
+    whole = (*plain, make.normal(outputs), Make("cuda").normal(outputs))
+    for arguments in (plain, whole, (*whole, make.normal(1, outputs))):
         check_linear(opkiln.gguf_linear(*arguments), *arguments)
     for gated in (False, True):
         check_parts(make, [type], [outputs], columns, gated)
@@ -41,8 +42,8 @@ def test_every_type(type, dtype):
 @pytest.mark.parametrize(
     ("type", "outputs", "columns"),
     [
-        pytest.param(Type.Q4_K, 6, 512, id="part-of-a-strip"),
-        pytest.param(Type.Q4_K, 6400, 256, id="teams"),
+        pytest.param(Type.Q4_K, 6, 512, id="part-of-a-tile"),
+        pytest.param(Type.Q4_K, 6400, 256, id="warp-groups"),
         pytest.param(Type.Q6_K, 16, 12288, id="ring-wraps-around"),
         pytest.param(Type.MXFP4, 48, 2880, id="ragged-last-tile"),
         pytest.param(Type.IQ2_XS, 48, 1024, id="codebook"),

@@ -146,7 +146,7 @@ def test_one_token_with_more_experts_than_a_block_has_warps():
     ("width", "hidden", "types", "top_k"),
     [
         pytest.param(256, 512, [Type.Q4_K] * 3, 15, marks=pytest.mark.racecheck, id="turns"),
-        pytest.param(4608, 256, [Type.Q4_K, Type.Q4_K, Type.Q6_K], 8, id="strips"),
+        pytest.param(4608, 256, [Type.Q4_K, Type.Q4_K, Type.Q6_K], 8, id="tiles"),
         pytest.param(288, 3424, [Type.MXFP4] * 3, 4, id="phases"),
     ],
 )

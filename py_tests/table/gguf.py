@@ -96,8 +96,15 @@ def _linear(make, rows, columns):
     return {"x": x, **_weight(make, 11, columns), "bias": make.normal(11)}
 
 
-def check_linear(result, x, data, type, bias=None, scale=None):
-    assert_product(result, x, _scaled(data, type, scale), bias)
+def check_linear(result, x, data, type, bias=None, scale=None, residual=None):
+    weight = _scaled(data, type, scale)
+    if bias is None or residual is None:
+        assert_product(result, x, weight, residual if bias is None else bias)
+        return
+    added = bias.detach().double() + residual.detach()
+    exact, bound = product_and_bound(x, weight, added)
+    assert (result.dtype, result.shape) == (x.dtype, exact.shape)
+    assert ((result - exact).abs() <= bound + torch.finfo(x.dtype).eps / 2 * added.abs()).all()
 
 
 def _invalid_linear(make):
@@ -108,9 +115,14 @@ def _invalid_linear(make):
     yield {"x": make.integers(4, 32)}, "x must be .*float64, but is int64"
     yield {"bias": make.normal(11).half()}, r"bias must have the dtype of x \(float32\)"
     yield {"bias": make.normal(1, 11)}, r"bias must have one value for each of the 11 rows"
+    yield {"residual": make.normal(11)}, r"residual must have the result's shape .* \[11\]"
+    yield {"residual": make.normal(4, 11).half()}, "residual must have the dtype of x"
 
 
 def _linear_variants(make):
+    yield _linear(make, 3, 64) | {"residual": make.normal(3, 11)}
+    yield _linear(make, 3, 0) | {"residual": make.normal(3, 11)}
+    yield {"x": make.normal(2, 3, 64), **_weight(make, 7, 64), "residual": make.normal(2, 3, 7)}
     yield _linear(make, 3, 64) | _scale(make, 11)
     yield {"x": make.normal(3, 64), **_weight(make, 0, 64)}
     yield {"x": make.normal(256), **_weight(make, 5, 256, Type.Q6_K), "bias": make.normal(5)}

@@ -16,13 +16,18 @@ def gguf_dequantize(data: Tensor, type: int, dtype: torch.dtype) -> Tensor:
 
 
 def gguf_linear(
-    x: Tensor, data: Tensor, type: int, bias: Tensor | None = None, scale: Tensor | None = None
+    x: Tensor,
+    data: Tensor,
+    type: int,
+    bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    residual: Tensor | None = None,
 ) -> Tensor:
-    """x @ W.T + bias, where the bias is a row or has the result's shape.
+    """x @ W.T + bias + residual, where the bias is a row or has the result's shape.
 
-    It is differentiable in x and bias, and casts them under autocast.
+    It is differentiable in x, bias and residual, and casts them under autocast.
     """
-    return torch.ops.opkiln.gguf_linear(x, data, type, bias, scale)
+    return torch.ops.opkiln.gguf_linear(x, data, type, bias, scale, residual)
 
 
 def gguf_gated_linear(

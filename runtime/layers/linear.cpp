@@ -128,13 +128,12 @@ Tensor LoraSite::add(const Pass& pass, const Tensor& y, const Tensor& x, const R
 }
 
 Tensor Linear::operator()(const Pass& pass, const Tensor& x, const Tensor& residual) const {
-  std::optional<Tensor> added;
-  if (product_.bias) added = pass[product_.bias].to(pass.dtype);
-  if (residual.defined())
-    added = added ? vector_add(residual, added->expand_as(residual)) : residual;
+  const Tensor bias = product_.bias ? pass[product_.bias].to(pass.dtype) : Tensor();
   const Tensor scale = product_.scale ? pass[product_.scale] : Tensor();
-  return lora_.add(
-      pass, gguf_linear(x, pass[product_.weight], product_.type, added, if_defined(scale)), x);
+  return lora_.add(pass,
+                   gguf_linear(x, pass[product_.weight], product_.type, if_defined(bias),
+                               if_defined(scale), if_defined(residual)),
+                   x);
 }
 
 Tensor Linear::operator()(const Pass& pass, const Tensor& x, const RmsNorm& norm,

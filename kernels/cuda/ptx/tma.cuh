@@ -40,6 +40,10 @@ __device__ __forceinline__ void cp_async_bulk_prefetch(const void* global, uint3
                "r"(bytes), "l"(policy));
 }
 
+__device__ __forceinline__ void prefetch_tensormap(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
 // Copies a box of the tensor that cuda/tensor_map.h describes. The whole box counts toward `done`,
 // and is zero outside the tensor. `map` is a __grid_constant__ parameter.
 __device__ __forceinline__ void cp_async_bulk_tensor_2d(void* shared, const CUtensorMap& map,

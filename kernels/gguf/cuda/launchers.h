@@ -21,7 +21,7 @@ using OneRowLauncher = void(const OneRowPlan& plan, const Gpu& gpu, Stream strea
 template <DType kDType>
 OneRowLauncher launch_one_row;
 
-// With more than one split, these two leave partial sums in the workspace for the third.
+// With several splits and no clusters, these two leave partial sums in the workspace for the third.
 template <class Format>
 Launcher<GemmPlan> launch_mma_gemm;
 template <class Format>

@@ -94,33 +94,37 @@ __device__ __forceinline__ uint32_t look_up(Levels levels, uint32_t nibbles) {
   return zero + upper - ptx::prmt(zero - a, zero - b, nibbles);
 }
 
-// Pair i is the low nibbles, or the high ones, of the two bytes `nibbles[i]`. The other nibbles
-// belong to other pairs, and the compiler shares the lookups with those.
-template <class Format, bool kKeepsSigns>
-__device__ __forceinline__ auto look_up_pairs(Levels levels, const uint32_t (&nibbles)[2],
+// Four FP4 values. Pair i is the low nibbles, or the high ones, of two bytes that are sign-extended
+// to 16 bits.
+struct Fp4Pairs {
+  uint32_t bytes[2];
+  unsigned is_high[2];
+};
+
+// Pair i is the low nibbles, or the high ones, of the two bytes from `at[i]`. The other nibbles
+// belong to other pairs, and the compiler shares the work with those.
+template <class Format, Share kShare, bool kKeepsSigns>
+__device__ __forceinline__ auto look_up_pairs(Reader<Format, kShare, kKeepsSigns> block,
+                                              Levels levels, const unsigned (&at)[2],
                                               const unsigned (&is_high)[2]) {
   if constexpr (kKeepsSigns) {
-    const auto pair = [&](int i) {
-      constexpr uint32_t kZeros = Format::kZero * 0x01010101u;
-      const uint32_t magnitudes =
-          ptx::prmt(levels.words[0] - kZeros, levels.words[1] - kZeros, nibbles[i] & 0x7777);
-      return ptx::prmt(magnitudes, nibbles[i] * 0x100001 & 0x80808080u,
-                       is_high[i] ? 0x5341 : 0x7260);
+    const auto extended = [&](int first) {
+      return kAlignment<Format> == 1 ? ptx::prmt(block.byte(first), block.byte(first + 1), 0xc480)
+                                     : ptx::prmt(block.halfword(first), 0, 0x9180);
     };
-    return SignedPairs{{pair(0), pair(1)}};
+    return Fp4Pairs{{extended(at[0]), extended(at[1])}, {is_high[0], is_high[1]}};
   } else {
-    return SpacedQuants{{look_up(levels, nibbles[0]), look_up(levels, nibbles[1])},
-                        {is_high[0], is_high[1]}};
+    return SpacedQuants{
+        {look_up(levels, block.halfword(at[0])), look_up(levels, block.halfword(at[1]))},
+        {is_high[0], is_high[1]}};
   }
 }
 
 template <class Format, Share kShare, bool kKeepsSigns>
 __device__ __forceinline__ auto levels_of_16_bytes(Reader<Format, kShare, kKeepsSigns> block,
                                                    Levels levels, int at, unsigned is_high) {
-  const auto nibbles = [&](int i) {
-    return block.halfword(at + start_of_pair<kShare>(block.quarter, i));
-  };
-  return look_up_pairs<Format, kKeepsSigns>(levels, {nibbles(0), nibbles(1)}, {is_high, is_high});
+  const auto start = [&](int i) { return at + start_of_pair<kShare>(block.quarter, i); };
+  return look_up_pairs(block, levels, {start(0), start(1)}, {is_high, is_high});
 }
 
 template <class Format, Share kShare, bool kKeepsSigns>
@@ -130,8 +134,8 @@ __device__ __forceinline__ auto levels_of_8_bytes(Reader<Format, kShare, kKeepsS
     return levels_of_16_bytes(decltype(block){block.start, block.quarter % 2}, levels, at,
                               block.quarter / 2);
   } else {
-    const uint32_t nibbles = block.halfword(at + 2 * block.quarter);
-    return look_up_pairs<Format, kKeepsSigns>(levels, {nibbles, nibbles}, {0, 1});
+    const unsigned start = at + 2 * block.quarter;
+    return look_up_pairs(block, levels, {start, start}, {0, 1});
   }
 }
 

@@ -23,9 +23,12 @@ concept PairsHalves = Format::kPairsHalves;
 template <class Format>
 concept SharesSigns = sizeof(typename decltype(Format::kCodebook)::Entry) == 4;
 
-// The share that takes fewer instructions, for a kernel that has the choice.
+// The share that takes fewer instructions, for a kernel that has the choice. With single bytes they
+// are the same, and a fragment's loads span fewer banks.
 template <class Format>
-inline constexpr Share kBestShare = PairsHalves<Format>   ? Share::kFragment
+inline constexpr Share kBestShare = PairsHalves<Format> ||
+                                            (HasLevels<Format> && kAlignment<Format> == 1)
+                                        ? Share::kFragment
                                     : SharesSigns<Format> ? Share::kEights
                                                           : Share::kAdjacent;
 
@@ -41,8 +44,8 @@ struct Signs {
   bool is_reversed;
 };
 
-// With kKeepsSigns, a format that HasSigns gives SignedPairs in the place of quants, and its
-// codebook lacks kZero.
+// With kKeepsSigns, a format that HasSigns gives SignedPairs or Fp4Pairs in the place of quants,
+// and its codebook lacks kZero.
 template <class Format, Share kShare, bool kKeepsSigns = false>
 struct Reader {
   const uint8_t* start;

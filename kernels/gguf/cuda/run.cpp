@@ -147,7 +147,7 @@ void run_cuda(const GemmParams& params, Stream stream) {
   if (params.route == Route::kGemm) {
     return for_each_launch(params, gpu, [&](const GemmParams& part, const GemmPlan& plan) {
       launch_gemm(part, plan, gpu, stream);
-      if (plan.splits > 1) launch_split_k_reduce(part, plan, gpu, stream);
+      if (plan.splits > 1 && !plan.is_clustered) launch_split_k_reduce(part, plan, gpu, stream);
     });
   }
   if (try_one_row(plan_one_row({&params, 1}, gpu), params.dtype, gpu, stream)) return;

@@ -44,12 +44,13 @@ struct GemmJob {
   int first_column;
   int end_column;  // a whole number of K tiles on
 
-  // Weight tiles change fastest: they are the smaller thing to read again.
-  __device__ GemmJob(const GemmParams& p, const GemmPlan& plan, int index)
-      : first_row(int64_t{index % plan.weight_tiles} * GemmPlan::kWeightRows),
-        first_x_row(int64_t{index / plan.weight_tiles / plan.splits} * plan.x_rows),
+  // The splits of a tile are neighbours. Then come the weight's tiles, which are the smaller thing
+  // to read again.
+  __device__ GemmJob(const GemmParams& p, const GemmPlan& plan, unsigned index)
+      : first_row(int64_t{index / plan.splits % plan.weight_tiles} * GemmPlan::kWeightRows),
+        first_x_row(int64_t{index / plan.splits / plan.weight_tiles} * plan.x_rows),
         x_rows(min<int64_t>(p.rows - first_x_row, plan.x_rows)),
-        split(index / plan.weight_tiles % plan.splits),
+        split(index % plan.splits),
         first_column(split * plan.k_tiles_per_split * kTileK),
         end_column(min(first_column + plan.k_tiles_per_split * kTileK,
                        round_up<int>(p.weight.columns, kTileK))) {}

@@ -62,8 +62,7 @@ bool lay_out(GroupedGemvPlan& plan, int result_bytes, int min_stages, const Gpu&
                     GroupedGemvPlan::kMaxStages);
   plan.results_offset = plan.stages_offset + plan.stages * plan.stage_bytes;
   plan.shared_bytes = plan.results_offset + result_bytes;
-  // No second block may fit an SM, or those that PDL starts early would crowd onto a few.
-  if (gpu.pdl) plan.shared_bytes = max(plan.shared_bytes, half_of_shared_bytes(gpu) + 128);
+  if (gpu.pdl) plan.shared_bytes = max(plan.shared_bytes, over_half_of_shared_bytes(gpu));
   return plan.stages >= min_stages;
 }
 

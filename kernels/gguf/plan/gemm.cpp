@@ -12,18 +12,25 @@ namespace {
 constexpr double kJobMicroseconds = 2;
 constexpr double kLaunchMicroseconds = 1;
 constexpr double kSplitMicroseconds = 2.5;
-constexpr double kMemoryEfficiency =
-    0.895;  // the share of the peak bandwidth that partial sums get
+constexpr double kClusterMicrosecondsPerRow = 0.033;  // of the tile
+constexpr double kPartialSumTrips = 1.45;  // to memory, at its peak bandwidth; L2 keeps some
 constexpr int64_t kMaxSplitKBytes = int64_t{32} << 20;
 
 double k_tile_microseconds(int x_rows, const Gpu& gpu) {
-  return gpu.wgmma ? 1.1 + 0.0065 * x_rows : 0.8 + 0.026 * x_rows;
+  return gpu.wgmma ? 1.1 + 0.0065 * x_rows : 1.05 + 0.019 * x_rows;
+}
+
+double reduction_microseconds(const GemmParams& params, const GemmPlan& plan, const Gpu& gpu) {
+  if (plan.splits == 1) return 0;
+  if (plan.is_clustered) return kClusterMicrosecondsPerRow * plan.x_rows;
+  return kSplitMicroseconds +
+         kPartialSumTrips * split_k_bytes(params, plan) / gpu.bytes_per_microsecond;
 }
 
 }  // namespace
 
 bool has_gemm_tile(int x_rows, const Gpu& gpu) {
-  return gpu.wgmma ? x_rows % 48 != 0 : x_rows <= 96;
+  return gpu.wgmma ? x_rows % 48 != 0 : x_rows <= 128;
 }
 
 GemmPlan plan_gemm(const GemmParams& params, const Gpu& gpu) {
@@ -38,16 +45,16 @@ GemmPlan plan_gemm(const GemmParams& params, const Gpu& gpu) {
     for (int splits = 1; splits <= min(k_tiles, 32); ++splits) {
       plan.k_tiles_per_split = ceil_div(k_tiles, splits);
       plan.splits = ceil_div(k_tiles, plan.k_tiles_per_split);
-      const int64_t partial_bytes = split_k_bytes(params, plan);
-      if (partial_bytes > kMaxSplitKBytes) break;
-      const int jobs = plan.weight_tiles * plan.x_tiles * plan.splits;
+      const int64_t tiles = int64_t{plan.weight_tiles} * plan.x_tiles;
+      plan.is_clustered = plan.splits < std::ssize(gpu.resident_clusters) &&
+                          tiles <= gpu.resident_clusters[plan.splits];
+      if (split_k_bytes(params, plan) > kMaxSplitKBytes) break;
+      const int jobs = tiles * plan.splits;
       plan.blocks = min(jobs, gpu.sms);
       const double time =
           ceil_div(jobs, plan.blocks) *
               (kJobMicroseconds + plan.k_tiles_per_split * k_tile_microseconds(x_rows, gpu)) +
-          (splits > 1 ? kSplitMicroseconds +
-                            2 * partial_bytes / (kMemoryEfficiency * gpu.bytes_per_microsecond)
-                      : 0);
+          reduction_microseconds(params, plan, gpu);
       if (time >= least) continue;
       least = time;
       best = plan;

@@ -16,7 +16,8 @@ constexpr int kBytesInFlightForTwoN8Tiles = 48 * 1024;  // where phases may be w
 constexpr int kMinTmaBytes = 768;
 // Of a row in one stage. Unquantized formats would otherwise leave room for a single stage.
 constexpr int kMaxRowBytes = 2304;
-constexpr int kAccumulatorBytes = 128;  // of one warp, tile and pair of rows of x
+constexpr int kMaxWholeRowBytes = 3328;  // where that saves a second phase
+constexpr int kAccumulatorBytes = 128;   // of one warp, tile and pair of rows of x
 
 // TMA copies widen each row to multiples of 16 bytes, and cannot fill up a K tile with zeros.
 bool allows_tma(const Weight& weight, const Layout& layout) {
@@ -76,8 +77,11 @@ bool plan_phases(GemvPlan& plan, const GemmParams& params, const Gpu& gpu, int64
   const bool is_one_phase = row_k_tiles <= max_warps && k_tile_bytes < 256;
   const bool is_wide = plan.x_pairs == 1 ? !is_brief && (is_one_phase || k_tile_bytes < 200)
                                          : is_one_phase && share > 8;
-  const int widest = min(is_wide || needs_more_warps ? max_warps : 8,
-                         k_tile_bytes < 256 ? max_warps : kMaxRowBytes / k_tile_bytes);
+  const bool streams_whole_rows = plan.x_pairs == 1 && share > 8 && holds_wide_phases(gpu) &&
+                                  row_k_tiles * k_tile_bytes <= kMaxWholeRowBytes;
+  const int widest =
+      min(is_wide || needs_more_warps || streams_whole_rows ? max_warps : 8,
+          k_tile_bytes < 256 || streams_whole_rows ? max_warps : kMaxRowBytes / k_tile_bytes);
   plan.k_tiles = ceil_div(row_k_tiles, ceil_div(row_k_tiles, widest));
   plan.x_pitch = (plan.k_tiles * kTileK + 16) * element_bytes;  // the padding avoids bank conflicts
   const int copied = pitch_for(plan.k_tiles * k_tile_bytes, layout.alignment);
@@ -111,9 +115,10 @@ GemvPlan plan_blocks(const GemmParams& params, const Gpu& gpu, int splits) {
   const int step_bytes =
       GemvPlan::kTileRows * pitch_for(plan.k_tiles * k_tile_bytes_of(layout), layout.alignment);
   const int fixed_bytes = GemvPlan::kFixedBytes + layout.codebook_bytes;
-  const int tile_bytes = plan.warps() * plan.x_pairs * kAccumulatorBytes;
+  const bool has_phases = plan.k_tiles * kTileK < plan.split_columns;
+  plan.terms = has_phases ? plan.warps() : plan.k_tiles;
+  const int tile_bytes = plan.terms * plan.x_pairs * kAccumulatorBytes;
   plan.x_rows_per_step = stage_bytes / plan.x_pitch;
-  plan.steps_prefetched = share > 4 && 3 * step_bytes <= kBytesInFlight ? 3 : 2;
   const int in_flight =
       holds_wide_phases(gpu) && plan.n8_tiles == 2 ? kBytesInFlightForTwoN8Tiles : kBytesInFlight;
   plan.steps_in_flight =
@@ -122,7 +127,6 @@ GemvPlan plan_blocks(const GemmParams& params, const Gpu& gpu, int splits) {
   // Where x comes again and again, it has stages of its own. The pipeline gives up most of its
   // stages if the accumulators of one wave then fit, and otherwise a quarter of the room.
   const int x_rows = min<int>(params.rows, 8 * plan.n8_tiles);
-  const bool has_phases = plan.k_tiles * kTileK < plan.split_columns;
   const int spare = (has_phases ? ceil_div(x_rows, plan.x_rows_per_step) + 1 : 0) +
                     (holds_wide_phases(gpu) ? 1 : 0);
   const int wanted = max(plan.steps_in_flight + spare, plan.warp_groups + 1);
@@ -132,6 +136,10 @@ GemvPlan plan_blocks(const GemmParams& params, const Gpu& gpu, int splits) {
   const int reserved = min<int64_t>(fits_one_wave ? room : room / 4, share * tile_bytes);
   plan.stages = std::min({wanted, GemvPlan::kMaxStages, (room - reserved) / stage_bytes});
   plan.steps_in_flight = min(plan.steps_in_flight, plan.stages);
+  const int free_stages = plan.stages - ceil_div(x_rows, plan.x_rows_per_step);
+  plan.reads_early =
+      params.has_constant_weight && plan.uses_tma && free_stages >= min<int>(share, 2);
+  plan.first_steps = !plan.reads_early && share > 4 && 3 * step_bytes <= kBytesInFlight ? 3 : 2;
   const int max_tiles = (room - plan.stages * stage_bytes) / tile_bytes;
 
   plan.blocks = min(tiles, ceil_div(tiles, max_tiles * wave) * wave);

@@ -1,6 +1,7 @@
 #include "kernels/gguf/plan/one_row.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace opkiln::kernels::gguf {
 namespace {
@@ -63,13 +64,23 @@ bool ends_aligned(const OneRowPart& part) {
   return (reinterpret_cast<uintptr_t>(part.rows[1]) + bytes) % 16 == 0;
 }
 
-// Returns the most strips that a block has.
+// Returns the most tiles that a block has.
 int divide_rows(OneRowPart& part, int sms) {
-  const int waves = ceil_div(part.pairs, sms * Plan::kMaxStrips * Plan::kStripPairs);
-  part.blocks = min(waves * sms, ceil_div(part.pairs, Plan::kStripPairs / 2));
+  const int waves = ceil_div(part.pairs, sms * Plan::kMaxTiles * Plan::kTilePairs);
+  part.blocks = min(waves * sms, ceil_div(part.pairs, Plan::kTilePairs / 2));
   part.block_pairs = part.pairs / part.blocks;
   part.longer_blocks = part.pairs % part.blocks;
-  return ceil_div(part.block_pairs + (part.longer_blocks > 0), Plan::kStripPairs);
+  return ceil_div(part.block_pairs + (part.longer_blocks > 0), Plan::kTilePairs);
+}
+
+// Pairs keep their offsets from multiples of 16, so their loads could meet in a bank. With this
+// pitch the offsets fall from bank to bank in the smallest steps, which leaves the most room.
+int spread_pitch(int least, int pair_stride) {
+  const int shift = pair_stride % 16;
+  const int step = std::gcd(shift, 16);
+  int pitch = least;
+  while ((pitch / 16 * shift + step) % min(8 * step, 16) != 0) pitch += 32;
+  return pitch;
 }
 
 void lay_out_stage(OneRowPart& part, int splits, const Gpu& gpu) {
@@ -78,8 +89,9 @@ void lay_out_stage(OneRowPart& part, int splits, const Gpu& gpu) {
   part.phases = ceil_div(part.row_bytes, bytes);
   part.joins_pairs = bytes == part.row_bytes && part.rows[1] == part.rows[0] + bytes;
   part.pitch = pitch_for(bytes << part.joins_pairs, layout_of(part.type).alignment);
-  part.lower_offset = part.joins_pairs ? bytes : Plan::kStripPairs * part.pitch;
-  part.stage_bytes = (part.joins_pairs ? 1 : 2) * Plan::kStripPairs * part.pitch;
+  if (layout_of(part.type).alignment == 1) part.pitch = spread_pitch(part.pitch, part.pair_stride);
+  part.lower_offset = part.joins_pairs ? bytes : Plan::kTilePairs * part.pitch;
+  part.stage_bytes = (part.joins_pairs ? 1 : 2) * Plan::kTilePairs * part.pitch;
   part.uses_tma = gpu.tma && part.pitch >= kMinTmaPitch;
 }
 
@@ -90,34 +102,34 @@ int place_codebook(OneRowPart& part, int offset) {
   return offset + bytes;
 }
 
-int rounds_of(const OneRowPart& part) { return part.strips / part.teams * part.phases; }
+int rounds_of(const OneRowPart& part) { return part.tiles / part.warp_groups * part.phases; }
 
 // Of a round in which each warp has a K tile, on an H100.
 int round_nanoseconds(const OneRowPart& part) {
-  const int multiplying = 270 + 160 * ceil_div(part.teams * part.splits, 4);
-  const int copying = 20 * part.teams * part.stage_bytes / part.pitch;
+  const int multiplying = 270 + 160 * ceil_div(part.warp_groups * part.splits, 4);
+  const int copying = 20 * part.warp_groups * part.stage_bytes / part.pitch;
   return max(multiplying, copying) + copying / 4;
 }
 
-// Teams take the strips in turn. Of the shapes that fit, the quickest wins.
-bool plan_teams(Plan& plan, OneRowPart& part, int strips, const Gpu& gpu) {
+// Warp groups take the tiles in turn. Of the shapes that fit, the quickest wins.
+bool plan_warp_groups(Plan& plan, OneRowPart& part, int tiles, const Gpu& gpu) {
   OneRowPart best{};
   int least = 0;
   for (int splits = min(plan.k_tiles, Plan::kMaxWarps); splits > 0; --splits) {
     if (even_share(plan.k_tiles, splits) < splits) continue;
     lay_out_stage(part, splits, gpu);
-    for (int teams = min(strips, Plan::kMaxWarps / splits); teams > 0; --teams) {
-      part.teams = part.strip_step = teams;
-      part.strips = round_up(strips, teams);
+    for (int warp_groups = min(tiles, Plan::kMaxWarps / splits); warp_groups > 0; --warp_groups) {
+      part.warp_groups = part.tile_step = warp_groups;
+      part.tiles = round_up(tiles, warp_groups);
       part.stage_offset =
-          place_codebook(part, Plan::kBarrierBytes + part.strips * Plan::kStripSumBytes);
+          place_codebook(part, Plan::kBarrierBytes + part.tiles * Plan::kTileSumBytes);
       const int room = room_of(plan, gpu) - part.stage_offset - table_bytes(part.phases);
       const int rounds = rounds_of(part);
-      const int bytes = teams * part.stage_bytes;
+      const int bytes = warp_groups * part.stage_bytes;
       const int wanted =
           plan.reads_weights_early && plan.is_gated ? rounds : max(kRingBytes / bytes, 3);
-      part.stages = std::min({rounds, wanted, room / bytes, Plan::kMaxStages / teams});
-      const bool fits = part.stages >= min(rounds, 2) && part.strips <= Plan::kMaxStrips &&
+      part.stages = std::min({rounds, wanted, room / bytes, Plan::kMaxStages / warp_groups});
+      const bool fits = part.stages >= min(rounds, 2) && part.tiles <= Plan::kMaxTiles &&
                         part.phases <= Plan::kMaxPhases;
       const int time = rounds * round_nanoseconds(part) * (part.stages < min(rounds, 3) ? 11 : 10);
       if (!fits || (least > 0 && time >= least)) continue;
@@ -128,9 +140,9 @@ bool plan_teams(Plan& plan, OneRowPart& part, int strips, const Gpu& gpu) {
   if (least == 0) return false;
   part = best;
   plan.warp_phases = max<int>(plan.warp_phases, part.phases);
-  plan.warps = max(plan.warps, part.teams * part.splits);
+  plan.warps = max(plan.warps, part.warp_groups * part.splits);
   plan.table_offset =
-      max(plan.table_offset, part.stage_offset + part.teams * part.stages * part.stage_bytes);
+      max(plan.table_offset, part.stage_offset + part.warp_groups * part.stages * part.stage_bytes);
   return true;
 }
 
@@ -148,30 +160,32 @@ Plan finished(Plan plan, const Gpu& gpu) {
 Plan plan_gated_experts(Plan plan, const Gpu& gpu) {
   const int sms = max(gpu.sms / (plan.choice.top_k + plan.part_count - 1), 1);
   for (OneRowPart& part : std::span(plan.parts, plan.part_count)) {
-    if (!plan_teams(plan, part, divide_rows(part, sms), gpu)) return {};
+    if (!plan_warp_groups(plan, part, divide_rows(part, sms), gpu)) return {};
     part.first_block = plan.blocks;
     plan.blocks += part.blocks * (plan.blocks == 0 ? plan.choice.top_k : 1);
   }
   return finished(plan, gpu);
 }
 
-// The shared expert has a team of its own, after the others.
-bool plan_sum_teams(Plan& plan, int most_teams, int first_offset, const Gpu& gpu) {
+// The shared expert has a warp group of its own, after the others.
+bool plan_sum_warp_groups(Plan& plan, int most_warp_groups, int first_offset, const Gpu& gpu) {
   OneRowPart& routed = plan.parts[0];
   OneRowPart& shared = plan.parts[1];
-  routed.teams = even_share(plan.choice.top_k, most_teams);
-  shared.teams = plan.part_count - 1;
+  routed.warp_groups = even_share(plan.choice.top_k, most_warp_groups);
+  shared.warp_groups = plan.part_count - 1;
   shared.uses_tma = routed.uses_tma;
-  plan.warp_phases = routed.phases * ceil_div(plan.choice.top_k, routed.teams);
-  const int teams = routed.teams + shared.teams;
-  const int bytes = routed.teams * routed.stage_bytes + shared.teams * shared.stage_bytes;
+  plan.warp_phases = routed.phases * ceil_div(plan.choice.top_k, routed.warp_groups);
+  const int warp_groups = routed.warp_groups + shared.warp_groups;
+  const int bytes =
+      routed.warp_groups * routed.stage_bytes + shared.warp_groups * shared.stage_bytes;
   const int room = room_of(plan, gpu) - first_offset - table_bytes(plan.warp_phases);
-  const int rounds = routed.strips * plan.warp_phases;
-  routed.stages = shared.stages = std::min({rounds, room / bytes, Plan::kMaxStages / teams});
+  const int rounds = routed.tiles * plan.warp_phases;
+  routed.stages = shared.stages =
+      std::min({rounds, max(kRingBytes / bytes, 3), room / bytes, Plan::kMaxStages / warp_groups});
   routed.stage_offset = first_offset;
-  shared.stage_offset = first_offset + routed.stages * routed.teams * routed.stage_bytes;
+  shared.stage_offset = first_offset + routed.stages * routed.warp_groups * routed.stage_bytes;
   plan.table_offset = first_offset + routed.stages * bytes;
-  plan.warps = teams * routed.splits;
+  plan.warps = warp_groups * routed.splits;
   return routed.stages >= min(rounds, 2) && plan.warp_phases <= Plan::kMaxPhases;
 }
 
@@ -179,18 +193,19 @@ bool plan_sum_teams(Plan& plan, int most_teams, int first_offset, const Gpu& gpu
 Plan plan_expert_sum(Plan plan, const Gpu& gpu) {
   const std::span parts(plan.parts, plan.part_count);
   for (OneRowPart& part : parts) {
-    part.strips = divide_rows(part, gpu.sms);
-    part.strip_step = 1;
+    part.tiles = divide_rows(part, gpu.sms);
+    part.tile_step = 1;
   }
   plan.blocks = parts[0].blocks;
   plan.last_scale = plan.experts * 2 * parts[0].pairs - 1;
-  int offset = Plan::kBarrierBytes + parts[0].strips * Plan::kStripSumBytes;
+  int offset = Plan::kBarrierBytes + parts[0].tiles * Plan::kTileSumBytes;
   for (OneRowPart& part : parts) offset = place_codebook(part, offset);
   for (int most = min(plan.k_tiles, Plan::kMaxWarps / plan.part_count); most > 0; --most) {
     const int splits = even_share(plan.k_tiles, most);
     for (OneRowPart& part : parts) lay_out_stage(part, splits, gpu);
-    for (int teams = Plan::kMaxWarps / splits - (plan.part_count - 1); teams > 0; --teams) {
-      if (plan_sum_teams(plan, teams, offset, gpu)) return finished(plan, gpu);
+    for (int warp_groups = Plan::kMaxWarps / splits - (plan.part_count - 1); warp_groups > 0;
+         --warp_groups) {
+      if (plan_sum_warp_groups(plan, warp_groups, offset, gpu)) return finished(plan, gpu);
     }
   }
   return {};
@@ -230,6 +245,7 @@ Plan plan_one_row(std::span<const GemmParams> products, const Gpu& gpu) {
             .x = first.x,
             .norm_weight = first.norm_weight,
             .epsilon = first.epsilon,
+            .residual = first.residual,
             .gate = first.gate};
   for (int i = 0; i < count; ++i) {
     const GemmParams& p = products[i];
@@ -242,7 +258,7 @@ Plan plan_one_row(std::span<const GemmParams> products, const Gpu& gpu) {
   const auto sms = share_sms({plan.parts, products.size()}, gpu.sms);
   for (int i = 0; i < count; ++i) {
     OneRowPart& part = plan.parts[i];
-    if (!plan_teams(plan, part, divide_rows(part, sms[i]), gpu)) return {};
+    if (!plan_warp_groups(plan, part, divide_rows(part, sms[i]), gpu)) return {};
     const bool streams =
         is_early && part.k_tile_bytes >= kMinQuickKTileBytes && part.blocks <= sms[i];
     if (rounds_of(part) > (is_early ? kMaxEarlyRounds : kMaxBriefRounds) && !streams) return {};

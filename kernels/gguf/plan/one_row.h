@@ -10,7 +10,8 @@ namespace opkiln::kernels::gguf {
 enum class OneRowMode : uint8_t {
   kDense,        // a block has some rows of one part
   kGatedExpert,  // a block has some rows of one chosen expert
-  kExpertSum,    // a block has the same rows of every chosen expert, which its teams take in turn
+  kExpertSum,    // a block has the same rows of every chosen expert, which its warp groups take in
+                 // turn
 };
 
 // When a block lets the next launch start.
@@ -24,13 +25,13 @@ struct OneRowPart {
   Divisor blocks;     // for each expert
   int block_pairs;    // that a block has
   int longer_blocks;  // the first so many have one more
-  int teams;
-  Divisor splits;       // the warps of a team, and the K tiles of a phase
-  int stages;           // of each team
-  int strips;           // of a block, with any empty ones that make the teams' turns equal
-  int strip_step;       // between the turns of a team
+  int warp_groups;
+  Divisor splits;       // the warps of a warp group, and the K tiles of a phase
+  int stages;           // of each warp group
+  int tiles;            // of a block, with any empty ones that make the warp groups' turns equal
+  int tile_step;        // between the turns of a warp group
   int codebook_offset;  // or 0
-  int stage_offset;     // of the first team's first
+  int stage_offset;     // of the first warp group's first
   int stage_bytes;
   int type;
   bool uses_tma;
@@ -64,14 +65,14 @@ struct OneRowPlan {
   static constexpr int kProducers = 2;  // warps; one starts a TMA copy every 40 ns
   static constexpr int kSmWarps = 32;   // for which an SM has registers
   static constexpr int kMaxExperts = 16;
-  static constexpr int kMaxStages = 32;  // of all teams
-  static constexpr int kMaxStrips = 16;
+  static constexpr int kMaxStages = 32;  // of all warp groups
+  static constexpr int kMaxTiles = 16;
   static constexpr int kMaxPhases = 32;  // of a warp
-  static constexpr int kStripPairs = 8;
-  static constexpr int kBarrierBytes = 16 * kMaxStages + 8 * kMaxStrips;
+  static constexpr int kTilePairs = 8;
+  static constexpr int kBarrierBytes = 16 * kMaxStages + 8 * kMaxTiles;
   // Two sums for each of 16 warps. The padding avoids bank conflicts.
   static constexpr int kPairSumBytes = 8 * 16 + 16;
-  static constexpr int kStripSumBytes = kStripPairs * kPairSumBytes;
+  static constexpr int kTileSumBytes = kTilePairs * kPairSumBytes;
   static constexpr int kPhaseBytes = 16;
 
   OneRowMode mode;

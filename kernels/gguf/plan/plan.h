@@ -43,12 +43,15 @@ struct GemvPlan {
   int split_columns;
   int k_tiles;  // in a phase, one for each warp of a warp group
   int warp_groups;
-  int blocks;         // in each pass and split
-  int tiles;          // that a block has
+  int terms;   // accumulators for each result: one for each K tile of a phase, or for each warp
+  int blocks;  // in each pass and split
+  int tiles;   // that a block has
   int longer_blocks;  // the first so many have one more
   int stages;
   int steps_in_flight;
-  int steps_prefetched;  // to L2, while the previous kernel ends
+  // While the previous kernel ends, the first steps are read, or else prefetched to L2.
+  int first_steps;
+  bool reads_early;
   int pitch;
   int x_pitch;
   int x_rows_per_step;
@@ -69,6 +72,10 @@ inline int even_share(int count, int most) { return ceil_div(count, ceil_div(cou
 
 // Of an SM's shared memory, for each of two blocks. The driver keeps 1 KB for each.
 inline int half_of_shared_bytes(const Gpu& gpu) { return (gpu.shared_bytes - 1024) / 2; }
+
+// So much keeps a second block of a launch off an SM. Those that PDL starts early would otherwise
+// crowd onto the SMs that come free first.
+inline int over_half_of_shared_bytes(const Gpu& gpu) { return half_of_shared_bytes(gpu) + 128; }
 
 inline int64_t tiles_of(const Weight& weight) {
   return ceil_div<int64_t>(weight.rows, GemvPlan::kTileRows);
@@ -102,6 +109,7 @@ struct GemmPlan {
   int x_tiles;
   int splits;  // of K
   int k_tiles_per_split;
+  bool is_clustered;  // whether the splits of a tile are a cluster, and each block has one job
   int blocks;
   double microseconds;  // an estimate
 };
@@ -116,7 +124,7 @@ GemmParams rows_of(GemmParams params, int64_t first, int64_t count);
 
 // The float32 partial sums of each split, with rows padded to whole tiles.
 inline int64_t split_k_bytes(const GemmParams& params, const GemmPlan& plan) {
-  return plan.splits == 1
+  return plan.splits == 1 || plan.is_clustered
              ? 0
              : plan.splits * params.rows * plan.weight_tiles * GemmPlan::kWeightRows * 4;
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "kernels/gguf/plan/one_row.h"
 #include "kernels/gguf/plan/plan.h"
 
 namespace opkiln::kernels::gguf {
@@ -33,10 +34,10 @@ bool suits_gemv(const GemmParams& params, const Gpu& gpu) {
   const int64_t tiles = tiles_of(params.weight);
   const int k_tiles = k_tiles_of(params.weight);
   if (params.rows > 16) {
-    // A small weight has SMs to spare for further passes.
+    // A small weight has SMs to spare for further passes. But clusters split the GEMM's K cheaply.
     const int64_t blocks = tiles * ceil_div<int64_t>(params.rows, 16);
-    return blocks <= 2 * gpu.sms && k_tiles <= (holds_wide_phases(gpu) ? 16 : 8) &&
-           params.rows <= 128;
+    return !gpu.has_clusters() && blocks <= 2 * gpu.sms &&
+           k_tiles <= (holds_wide_phases(gpu) ? 16 : 8) && params.rows <= 128;
   }
   // With little shared memory, the pipeline has few stages if K tiles are large, or if many
   // accumulators take its room. And without clusters to split K, a weight of long rows and few
@@ -87,6 +88,10 @@ Route cuda_route(const GemmParams& params, const Gpu& gpu) {
 // In float16, x times the norm's weight could overflow before it is scaled.
 bool fuses_norm(const GemmParams& params, const Gpu& gpu) {
   return params.dtype == DType::kBFloat16 && suits_gemv(params, gpu);
+}
+
+bool fuses_residual(const GemmParams& params, const Gpu& gpu) {
+  return params.route == Route::kGemv && plan_one_row({&params, 1}, gpu).blocks > 0;
 }
 
 // Whichever route would suit a small part alone, here it costs only the SMs that it takes.

@@ -17,5 +17,7 @@ bool has_gemm_tile(int x_rows, const Gpu& gpu);
 bool fuses_norm(const GemmParams& params, const Gpu& gpu);
 // The same for all parts in one launch.
 bool shares_launch(const MultiGemvParams& params, const Gpu& gpu);
+// Whether its kernel can add a residual besides the bias. It needs all of `params`.
+bool fuses_residual(const GemmParams& params, const Gpu& gpu);
 
 }  // namespace opkiln::kernels::gguf

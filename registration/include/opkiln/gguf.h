@@ -28,11 +28,12 @@ class OPKILN_API ConstantWeightsGuard {
 
 OPKILN_API at::Tensor gguf_dequantize(const at::Tensor& data, int64_t type, at::ScalarType dtype);
 
-// x * W^T + bias, where the bias is a row or has the result's shape. It is differentiable in x and
-// bias, and casts them under autocast.
+// x * W^T + bias + residual, where the bias is a row or has the result's shape. It is
+// differentiable in x, bias and residual, and casts them under autocast.
 OPKILN_API at::Tensor gguf_linear(const at::Tensor& x, const at::Tensor& data, int64_t type,
                                   const std::optional<at::Tensor>& bias = std::nullopt,
-                                  const std::optional<at::Tensor>& scale = std::nullopt);
+                                  const std::optional<at::Tensor>& scale = std::nullopt,
+                                  const std::optional<at::Tensor>& residual = std::nullopt);
 
 // activation(x * gate^T) * (x * up^T), where the rows of `data` and the values of `bias` are those
 // of gate and up in turn. The activation is "silu", "gelu_tanh" or "clamped_swiglu".

@@ -114,6 +114,8 @@ class ExpertStages {
   // Eight lanes copy each of the runs that the first lanes have.
   __device__ __forceinline__ static void copy_runs(uint8_t* into, int pitch, int runs,
                                                    const uint8_t* own, int own_bytes) {
+    const uint64_t policy = ptx::createpolicy(/*is_last_use=*/true);
+    into = ptx::non_uniform(into);
 #pragma unroll 1
     for (int run = threadIdx.x % cuda::kWarpSize / 8; run < runs; run += 4) {
       const auto* from = reinterpret_cast<const uint8_t*>(
@@ -121,7 +123,7 @@ class ExpertStages {
       const int bytes = __shfl_sync(cuda::kAllLanes, own_bytes, run);
 #pragma unroll 4
       for (int at = threadIdx.x % 8 * 16; at < bytes; at += 128)
-        ptx::cp_async(into + run * pitch + at, from + at, 16);
+        ptx::cp_async_cache_hint(into + run * pitch + at, from + at, policy);
     }
   }
 

@@ -6,31 +6,34 @@
 //   warp 11      producer of x, the B operand (cp.async or TMA)
 //
 // An `Mma` supplies what differs between mma.sync and wgmma: how x arrives, and the instruction.
+// Its `add` takes a batch of k16s.
 // K is a multiple of 8, and the rows of x start at multiples of 16 bytes.
 #pragma once
 
 #include "kernels/cuda/ptx/warp.cuh"
 #include "kernels/gguf/cuda/gemm/a_operand.cuh"
 #include "kernels/gguf/cuda/gemm/producer.cuh"
-#include "kernels/gguf/cuda/gemm/store.cuh"
+#include "kernels/gguf/cuda/gemm/split_k.cuh"
 
 namespace opkiln::kernels::gguf {
 
 template <class Format, class T, class Mma, class Memory>
 __device__ __forceinline__ void consume(const GemmParams& p, const GemmPlan& plan, Memory& memory) {
+  constexpr int kXStageK16 = Mma::kXStageTiles * kK16PerSmemTile;
+  static_assert(Mma::kXRows * kSumPitch * sizeof(float) <= offsetof(Memory, codebook));
   copy_codebook<Format>(memory.codebook, kConsumerWarps * cuda::kWarpSize);
   await_inputs(p);
   const int my_row = threadIdx.x / 4 * 2;
   typename decltype(memory.stage_pipeline)::State stage;
-  typename decltype(memory.smem_tile_pipeline)::State smem_tile;
+  typename decltype(memory.x_pipeline)::State x_stage;
   for_each_job(p, plan, [&](const GemmJob& job) {
-    if (p.bias_stride != 0 && plan.splits == 1) prefetch_bias<T>(p, job);
+    if (p.bias_stride != 0 && (plan.splits == 1 || plan.is_clustered)) prefetch_bias<T>(p, job);
     Mma mma;
     // Only the low bits of these addresses count.
     const int skipped = job.first_column / Format::kValues * Format::kBytes;
     const uint8_t* source = weight_row(p, job.expert, job.first_row + my_row) + skipped;
     const int64_t to_odd_row = p.groups.has_two_tensors ? p.groups.up_offset : p.weight.row_stride;
-    auto previous = smem_tile;
+    auto previous = x_stage;
     for (int column = job.first_column; column < job.end_column; column += kTileK) {
 #pragma unroll
       for (int part = 0; part < kTileK; part += Memory::kStageColumns) {
@@ -46,24 +49,29 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemmPlan& pla
         memory.stage_pipeline.consumer_release(stage);
         stage.advance();
 #pragma unroll
-        for (int k16 = 0; k16 < Memory::kStageColumns / kK16; ++k16) {
-          if (k16 % kK16PerSmemTile == 0) memory.smem_tile_pipeline.consumer_wait(smem_tile);
-          mma.add(memory.smem_tiles[smem_tile.stage], k16 % kK16PerSmemTile, [&](uint32_t(&a)[4]) {
-            const uint2 first = shares[0].pairs(k16);
-            const uint2 second = shares[1].pairs(k16);
+        for (int k16 = 0; k16 < Memory::kStageColumns / kK16; k16 += Mma::kBatch) {
+          const int in_k_tile = part / kK16 + k16;
+          const int in_x_stage = in_k_tile % kXStageK16;
+          if (in_x_stage == 0) memory.x_pipeline.consumer_wait(x_stage);
+          mma.add(memory.x_stages[x_stage.stage], in_x_stage, [&](uint32_t(&a)[4], int i) {
+            const uint2 first = shares[0].pairs(k16 + i);
+            const uint2 second = shares[1].pairs(k16 + i);
             a[0] = first.x, a[1] = second.x, a[2] = first.y, a[3] = second.y;
           });
-          if (k16 % kK16PerSmemTile == Mma::kMmasInFlight - 1 &&
-              (part > 0 || k16 >= kK16PerSmemTile || column > job.first_column))
-            memory.smem_tile_pipeline.consumer_release(previous);
-          if (k16 % kK16PerSmemTile < kK16PerSmemTile - 1) continue;
-          previous = smem_tile;
-          smem_tile.advance();
+          if (in_x_stage == (Mma::kBatchesInFlight - 1) * Mma::kBatch &&
+              (in_k_tile >= kXStageK16 || column > job.first_column))
+            memory.x_pipeline.consumer_release(previous);
+          if (in_x_stage + Mma::kBatch < kXStageK16) continue;
+          previous = x_stage;
+          x_stage.advance();
         }
       }
     }
     mma.finish();
-    memory.smem_tile_pipeline.consumer_release(previous);
+    memory.x_pipeline.consumer_release(previous);
+    if (plan.is_clustered)
+      return reduce_in_cluster<T>(p, plan, job, mma, reinterpret_cast<float*>(&memory),
+                                  kConsumerWarps);
     store_results<T>(p, plan, job, job.first_row + my_row, mma);
   });
 }
@@ -75,7 +83,7 @@ __global__ void __launch_bounds__(kGemmThreads, 1)
   extern __shared__ __align__(cuda::kSmemTileAlignment) uint8_t tile_bytes[];
   auto& memory = *reinterpret_cast<GemmStorage<Format, Mma>*>(tile_bytes);
   memory.stage_pipeline.init_by_block(kWeightProducers, kConsumerWarps * cuda::kWarpSize);
-  memory.smem_tile_pipeline.init_by_block(Mma::kProducers, kConsumerWarps * cuda::kWarpSize);
+  memory.x_pipeline.init_by_block(Mma::kProducers, kConsumerWarps * cuda::kWarpSize);
   __syncthreads();
   if (p.groups.list != nullptr) await_inputs(p);
   cuda::pdl_trigger();
@@ -104,6 +112,7 @@ void launch_gemm(const GemmParams& params, const GemmPlan& plan, const Gpu& gpu,
                 .blocks = plan.blocks,
                 .threads = kGemmThreads,
                 .shared_bytes = sizeof(GemmStorage<Format, Mma>),
+                .cluster_size = plan.is_clustered ? plan.splits : 0,
                 .pdl = gpu.pdl},
                params, plan, Mma::source_of(params));
 }

@@ -13,20 +13,23 @@ class MmaSync {
  public:
   static constexpr int kXRows = kRows;
   static constexpr int kSharedBytes = kPortableSharedBytes;
-  static constexpr int kMinSmemTiles = 3;
-  static constexpr int kMmasInFlight = 1;
+  static constexpr int kXStageTiles = 1;
+  static constexpr int kMinXStages = 3;
+  static constexpr int kBatch = 1;
+  static constexpr int kBatchesInFlight = 1;
   static constexpr int kProducers = cuda::kWarpSize;
 
   struct Source {};
   static Source source_of(const GemmParams&) { return {}; }
 
+  __device__ static void prefetch(Source) {}
   __device__ static bool copies_x() { return true; }
   __device__ static void become_producer() {}
   __device__ static void become_consumer() {}
 
   // Rows that x lacks stay as they are: each reaches only results that are not stored.
-  __device__ static void copy_smem_tile(const GemmParams& p, Source, uint8_t* smem_tile,
-                                        const GemmJob& job, int first_column, ptx::Mbarrier& full) {
+  __device__ static void copy_x(const GemmParams& p, Source, uint8_t* smem_tile, const GemmJob& job,
+                                int first_column, ptx::Mbarrier& full) {
     const int lane = threadIdx.x % cuda::kWarpSize;
     const int column = first_column + lane % 8 * 8;
     const int bytes = column < p.weight.columns ? 16 : 0;
@@ -49,7 +52,7 @@ class MmaSync {
                                  cuda::swizzled(lane / 16 * 8 + lane % 8, 2 * k16 + lane / 8 % 2));
     }
     uint32_t a[4];
-    make_a(a);
+    make_a(a, 0);
 #pragma unroll
     for (int i = 0; i < kXRows / 8; ++i)
       ptx::mma<T>(acc_ + 4 * i, a, b[i / 2][i % 2 * 2], b[i / 2][i % 2 * 2 + 1]);
@@ -69,7 +72,8 @@ void launch_mma_gemm(const GemmParams& params, const GemmPlan& plan, const Gpu& 
     const auto launch = plan.x_rows == 32   ? launch_gemm<Format, T, MmaSync<T, 32>>
                         : plan.x_rows == 48 ? launch_gemm<Format, T, MmaSync<T, 48>>
                         : plan.x_rows == 64 ? launch_gemm<Format, T, MmaSync<T, 64>>
-                                            : launch_gemm<Format, T, MmaSync<T, 96>>;
+                        : plan.x_rows == 96 ? launch_gemm<Format, T, MmaSync<T, 96>>
+                                            : launch_gemm<Format, T, MmaSync<T, 128>>;
     launch(params, plan, gpu, stream);
   });
 }

@@ -6,7 +6,7 @@
 //                 place   0   1   2  ...  63 | 64  65  ... 127
 //                 row     0   2   4  ... 126 |  1   3  ... 127
 //
-//   smem_tiles  64 columns of x, in the layout of cuda/swizzle.cuh
+//   x_stages    one or more shared-memory tiles of x, in the layout of cuda/swizzle.cuh
 #pragma once
 
 #include "kernels/cuda/launch.cuh"
@@ -34,17 +34,18 @@ struct GemmStorage {
   static constexpr int kRowBytes = kStageColumns / Format::kValues * Format::kBytes;
   static constexpr int kPitch = pitch_for(kRowBytes, kAlignment<Format>);
   static constexpr int kStageBytes = GemmPlan::kWeightRows * kPitch;
-  static constexpr int kSmemTileBytes = Mma::kXRows * cuda::kSmemTileRowBytes;
+  static constexpr int kXStageBytes = Mma::kXStageTiles * Mma::kXRows * cuda::kSmemTileRowBytes;
   static constexpr int kRoom = Mma::kSharedBytes - kCodebookBytes<Format> - 512;  // and barriers
   static constexpr int kStages =
-      max(2, min(4, (kRoom - Mma::kMinSmemTiles * kSmemTileBytes) / kStageBytes));
-  static constexpr int kSmemTiles = min(12, (kRoom - kStages * kStageBytes) / kSmemTileBytes);
-  static_assert(kSmemTiles >= 2);
+      max(kRoom >= 2 * (kStageBytes + kXStageBytes) ? 2 : 1,
+          min(4, (kRoom - Mma::kMinXStages * kXStageBytes) / kStageBytes));
+  static constexpr int kXStages = min(12, (kRoom - kStages * kStageBytes) / kXStageBytes);
+  static_assert(kXStages >= 2);
 
-  uint8_t smem_tiles[kSmemTiles][kSmemTileBytes];
+  uint8_t x_stages[kXStages][kXStageBytes];
   uint8_t stages[kStages][kStageBytes];
   uint8_t codebook[max(kCodebookBytes<Format>, 16)];
-  cuda::Pipeline<kSmemTiles> smem_tile_pipeline;
+  cuda::Pipeline<kXStages> x_pipeline;
   cuda::Pipeline<kStages> stage_pipeline;
 
   __device__ uint8_t* row(int stage, int index) {
@@ -70,10 +71,11 @@ __device__ __forceinline__ void produce_weights(const GemmParams& p, const GemmP
     ptx::prefetch_l2(first);
     ptx::prefetch_l2(first + min(row_bytes - skipped, Memory::kRowBytes) - 1);
   }
-  await_inputs(p);
+  if (!p.has_constant_weight) await_inputs(p);
 
   const int my_row = thread / kPieces;
   const int at = thread % kPieces * 16;
+  const uint64_t policy = ptx::createpolicy(/*is_last_use=*/plan.x_tiles == 1);
   const int64_t step = (kRowsAtOnce >> p.groups.has_two_tensors) * weight.row_stride;
   typename decltype(memory.stage_pipeline)::State state;
   for_each_job(p, plan, [&](const GemmJob& job) {
@@ -84,15 +86,16 @@ __device__ __forceinline__ void produce_weights(const GemmParams& p, const GemmP
     for (int column = job.first_column; column < job.end_column; column += Memory::kStageColumns) {
       const uint8_t* first = start + bytes_before(column);
       const int bytes = row_bytes - bytes_before(column);
-      uint8_t* into = memory.row(state.stage, my_row);
+      uint8_t* into =
+          ptx::non_uniform(memory.row(state.stage, 0)) + (memory.row(0, my_row) - memory.row(0, 0));
       memory.stage_pipeline.producer_acquire(state);
       if (bytes >= 16 * kPieces) {
         const uint8_t* piece = first + at;
 #pragma unroll
         for (int row = 0; row < GemmPlan::kWeightRows; row += kRowsAtOnce) {
           if (row < rows)
-            ptx::cp_async(into + at + row / 2 * Memory::kPitch,
-                          piece - shift_of<kAlignment<Format>>(piece), 16);
+            ptx::cp_async_cache_hint(into + at + row / 2 * Memory::kPitch,
+                                     piece - shift_of<kAlignment<Format>>(piece), policy);
           piece += step;
           ptx::make_opaque(piece);  // or each address costs a 64-bit product
         }
@@ -114,13 +117,15 @@ __device__ __forceinline__ void produce_weights(const GemmParams& p, const GemmP
 template <class Mma, class Memory>
 __device__ __forceinline__ void produce_x(const GemmParams& p, const GemmPlan& plan,
                                           const typename Mma::Source& source, Memory& memory) {
+  Mma::prefetch(source);
   await_inputs(p);
-  typename decltype(memory.smem_tile_pipeline)::State state;
+  typename decltype(memory.x_pipeline)::State state;
   for_each_job(p, plan, [&](const GemmJob& job) {
-    for (int column = job.first_column; column < job.end_column; column += cuda::kSmemTileColumns) {
-      memory.smem_tile_pipeline.producer_acquire(state);
-      Mma::copy_smem_tile(p, source, memory.smem_tiles[state.stage], job, column,
-                          memory.smem_tile_pipeline.full[state.stage]);
+    for (int column = job.first_column; column < job.end_column;
+         column += Mma::kXStageTiles * cuda::kSmemTileColumns) {
+      memory.x_pipeline.producer_acquire(state);
+      Mma::copy_x(p, source, memory.x_stages[state.stage], job, column,
+                  memory.x_pipeline.full[state.stage]);
       state.advance();
     }
   });

@@ -1,9 +1,8 @@
-// The GEMM's split-K reduction. A thread adds up the partial sums of four neighbouring weight rows,
-// in the order of the splits, and takes them through the epilogue.
+// The split-K reduction of gemm/split_k.cuh as a launch of its own, from the workspace.
 
 #include "kernels/cuda/launch.cuh"
 #include "kernels/cuda/types.cuh"
-#include "kernels/gguf/cuda/epilogue.cuh"
+#include "kernels/gguf/cuda/gemm/split_k.cuh"
 #include "kernels/gguf/cuda/launchers.h"
 
 namespace opkiln::kernels::gguf {
@@ -20,24 +19,10 @@ __global__ void __launch_bounds__(kThreads)
   const int x_row = index / stride;
   const int first = index % stride;
   cuda::pdl_wait();
-  if (x_row >= p.rows || first >= p.weight.rows) return;
-
-  const bool has_both = first + 2 < p.weight.rows;
-  const Epilogue<T> low(p, x_row, first);
-  const Epilogue<T> high(p, x_row, has_both ? first + 2 : first);
-  const auto low_bias = low.load_bias(0);
-  const auto high_bias = high.load_bias(0);
-  Four total = {};
-#pragma unroll 4
-  for (int split = 0; split < splits; ++split) {
-    const Four part =
-        cuda::load_pack(static_cast<const float*>(p.workspace) + split * p.rows * stride + index);
-#pragma unroll
-    for (int i = 0; i < Four::kSize; ++i) total.values[i] += part.values[i];
-  }
-  low.store(0, low.values({total.values[0], total.values[1]}, low.load_scale(), low_bias));
-  if (has_both)
-    high.store(0, high.values({total.values[2], total.values[3]}, high.load_scale(), high_bias));
+  if (x_row >= p.rows) return;
+  reduce_four<T>(p, x_row, first, splits, [&](int split) {
+    return static_cast<const float*>(p.workspace) + split * p.rows * stride + index;
+  });
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Takes a GEMM tile's accumulators to the epilogue, or to the workspace if K is split.
+// Takes a GEMM tile's accumulators to the epilogue, or to the workspace if K is split without a
+// cluster.
 //
 // Lane 4 * g + t of a warp has its weight rows 2g and 2g + 1, and in each n8 tile the rows 2t and
 // 2t + 1 of x:
@@ -14,6 +15,13 @@
 #include "kernels/gguf/cuda/scheduler.cuh"
 
 namespace opkiln::kernels::gguf {
+
+// The i-th row of x that a lane has, counted from its first, and its accumulators for that row.
+__device__ constexpr int lane_x_row(int i) { return i / 2 * 8 + i % 2; }
+template <class Mma>
+__device__ __forceinline__ float2 lane_sums(const Mma& mma, int i) {
+  return {mma.result(i / 2 * 4 + i % 2), mma.result(i / 2 * 4 + i % 2 + 2)};
+}
 
 // A thread takes one row of x.
 template <class T>
@@ -31,14 +39,10 @@ __device__ __forceinline__ void store_results(const GemmParams& p, const GemmPla
                                               const GemmJob& job, int64_t row, const Mma& mma) {
   const int64_t first_x_row = job.first_x_row + threadIdx.x % 4 * 2;
   const int x_rows = job.x_rows - threadIdx.x % 4 * 2;
-  const auto x_row_of = [](int i) { return i / 2 * 8 + i % 2; };
-  const auto acc_of = [&](int i) {
-    return float2{mma.result(i / 2 * 4 + i % 2), mma.result(i / 2 * 4 + i % 2 + 2)};
-  };
   const auto for_each_x_row = [&](auto store, int begin = 0, int end = Mma::kXRows / 4) {
 #pragma unroll
     for (int i = begin; i < end; ++i) {
-      if (x_row_of(i) < x_rows) store(x_row_of(i), acc_of(i));
+      if (lane_x_row(i) < x_rows) store(lane_x_row(i), lane_sums(mma, i));
     }
   };
   if (plan.splits > 1) {
@@ -58,12 +62,12 @@ __device__ __forceinline__ void store_results(const GemmParams& p, const GemmPla
     float results[Mma::kXRows / 4];
 #pragma unroll
     for (int i = 0; i < Mma::kXRows / 4; ++i) {
-      results[i] = epilogue.gated(epilogue.values(acc_of(i), scale, bias));
+      results[i] = epilogue.gated(epilogue.values(lane_sums(mma, i), scale, bias));
       ptx::make_opaque(results[i]);
     }
 #pragma unroll
     for (int i = 0; i < Mma::kXRows / 4; ++i) {
-      if (x_row_of(i) < x_rows) epilogue.store_gated(x_row_of(i), results[i]);
+      if (lane_x_row(i) < x_rows) epilogue.store_gated(lane_x_row(i), results[i]);
     }
     return;
   }
@@ -80,8 +84,8 @@ __device__ __forceinline__ void store_results(const GemmParams& p, const GemmPla
     cuda::Half2<T> biases[kBatch] = {};
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (x_row_of(begin + i) < biased_rows)
-        biases[i] = epilogue.load_bias_vector(x_row_of(begin + i));
+      if (lane_x_row(begin + i) < biased_rows)
+        biases[i] = epilogue.load_bias_vector(lane_x_row(begin + i));
     }
     for_each_x_row(
         [&](int x_row, float2 acc) {

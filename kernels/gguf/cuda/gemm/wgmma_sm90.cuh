@@ -15,8 +15,11 @@ class Wgmma {
  public:
   static constexpr int kXRows = kRows;
   static constexpr int kSharedBytes = 227 * 1024;
-  static constexpr int kMinSmemTiles = 4;
-  static constexpr int kMmasInFlight = 2;
+  // Barriers and fences cost instructions, which set the pace unless the tile is wide.
+  static constexpr int kXStageTiles = min(4, 256 / kXRows);
+  static constexpr int kMinXStages = kXStageTiles == 1 ? 4 : 3;
+  static constexpr int kBatch = kXRows < 256 ? 4 : 1;  // k16s between fences
+  static constexpr int kBatchesInFlight = kBatch == 1 ? 2 : 1;
   static constexpr int kProducers = 1;
 
   using Source = CUtensorMap;
@@ -25,30 +28,46 @@ class Wgmma {
         p.x, {{p.weight.columns, 2, cuda::kSmemTileColumns}, {p.rows, 2 * p.x_stride, kXRows}});
   }
 
+  __device__ static void prefetch(const Source& x) { ptx::prefetch_tensormap(x); }
   __device__ static bool copies_x() { return ptx::elect_sync(); }
   __device__ static void become_producer() { ptx::setmaxnreg_dec<56>(); }
   __device__ static void become_consumer() { ptx::setmaxnreg_inc<224>(); }
 
-  __device__ static void copy_smem_tile(const GemmParams&, const Source& x, uint8_t* smem_tile,
-                                        const GemmJob& job, int first_column, ptx::Mbarrier& full) {
-    full.arrive_expect_tx(kXRows * cuda::kSmemTileRowBytes);
-    ptx::cp_async_bulk_tensor_2d(smem_tile, x, first_column, job.first_x_row, full);
+  __device__ static void copy_x(const GemmParams&, const Source& x, uint8_t* stage,
+                                const GemmJob& job, int first_column, ptx::Mbarrier& full) {
+    full.arrive_expect_tx(kXStageTiles * kSmemTileBytes);
+#pragma unroll
+    for (int i = 0; i < kXStageTiles; ++i) {
+      ptx::cp_async_bulk_tensor_2d(stage + i * kSmemTileBytes, x,
+                                   first_column + i * cuda::kSmemTileColumns, job.first_x_row,
+                                   full);
+    }
   }
 
   template <class MakeA>
-  __device__ __forceinline__ void add(const uint8_t* smem_tile, int k16, MakeA make_a) {
-    uint32_t a[4];
-    make_a(a);
+  __device__ __forceinline__ void add(const uint8_t* stage, int first_k16, MakeA make_a) {
+    uint32_t a[kBatch][4];
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i) make_a(a[i], i);
+#pragma unroll
+    for (int i = 0; i < 4 * kBatch; ++i) ptx::make_opaque(a[i / 4][i % 4]);
     ptx::wgmma_fence();
-    ptx::wgmma<T>(acc_, a, ptx::SmemDescriptor::smem_tile(smem_tile).descriptor(k16 * kK16 * 2));
+#pragma unroll
+    for (int k16 = first_k16; k16 < first_k16 + kBatch; ++k16) {
+      const int offset = k16 / kK16PerSmemTile * kSmemTileBytes + k16 % kK16PerSmemTile * kK16 * 2;
+      ptx::wgmma<T>(acc_, a[k16 - first_k16],
+                    ptx::SmemDescriptor::smem_tile(stage).descriptor(offset));
+    }
     ptx::wgmma_commit_group();
-    ptx::wgmma_wait_group<kMmasInFlight>();
+    ptx::wgmma_wait_group<kBatchesInFlight>();
   }
 
   __device__ void finish() { ptx::wgmma_wait_group<0>(acc_); }
   __device__ float result(int index) const { return acc_.values[index]; }
 
  private:
+  static constexpr int kSmemTileBytes = kXRows * cuda::kSmemTileRowBytes;
+
   // Starting from the bias instead makes ptxas serialize the wgmmas.
   ptx::AccumulatorsOf<kXRows> acc_ = {};
 };

@@ -13,7 +13,7 @@
 // In each phase producer.cuh passes first x and then the tiles through a pipeline. Each warp keeps
 // its own accumulators, which reduce.cuh adds in a fixed order.
 //
-// With PDL a block starts as soon as the previous kernel leaves it room, and has L2 fetch its first
+// With PDL a block starts as soon as the previous kernel leaves it room, and asks for its first
 // tiles while that kernel ends. Where x would be as much to read as the tiles, a cluster of two
 // blocks shares twice as many, and each takes half of their K (split-K).
 #pragma once
@@ -41,11 +41,15 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
   const int k_tile = warp % plan.k_tiles;
   int steps_to_skip = warp / plan.k_tiles;
   const int quad = threadIdx.x % cuda::kWarpSize / 4;
+  // In a single phase only one warp group meets a tile, so the groups need no terms of their own.
+  const bool shares_terms = plan.terms < plan.warps();
+  const int term = shares_terms ? k_tile : warp;
 #pragma unroll 1
-  for (int tile = 0; tile < job.tiles; ++tile) {
+  for (int tile = shares_terms ? steps_to_skip : 0; tile < job.tiles;
+       tile += shares_terms ? plan.warp_groups : 1) {
 #pragma unroll
     for (int n8 = 0; n8 < kN8Tiles; ++n8) {
-      if (acc.has(n8)) acc.at(tile, warp, n8) = {};
+      if (acc.has(n8)) acc.at(tile, term, n8) = {};
     }
   }
 
@@ -108,7 +112,7 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
       if (is_my_turn && has_k_tile) {
         const GemvRow<Format> lower = upper.skip(to_lower);
         if constexpr (kXRows == 2) {
-          acc.single(tile, warp) += mma.multiply(upper, lower) * Mma::kUnit;
+          acc.single(tile, term) += mma.multiply(upper, lower) * Mma::kUnit;
         } else {
           float products[kN8Tiles][4];
           mma.multiply(upper, lower, products);
@@ -117,11 +121,11 @@ __device__ __forceinline__ void consume(const GemmParams& p, const GemvPlan& pla
             // Only the last n8 tile can be partial. A branch for the first costs Q4_0 5% at 16
             // rows.
             if (n8 == kN8Tiles - 1 && !acc.has(n8)) continue;
-            WarpAccumulators::Four total = acc.at(tile, warp, n8);
+            WarpAccumulators::Four total = acc.at(tile, term, n8);
 #pragma unroll
             for (int i = 0; i < 4; ++i)
               total.values[i] = fmaf(products[n8][i], Mma::kUnit, total.values[i]);
-            acc.at(tile, warp, n8) = total;
+            acc.at(tile, term, n8) = total;
           }
         }
       }
@@ -143,7 +147,12 @@ __device__ __forceinline__ void run_block(const GemmParams& p, const GemvPlan& p
 
   const GemvJob job = gemv_job<kXRows>(p, plan, index);
   const int warp = ptx::uniform_warp_index();
-  if (warp < plan.warps()) return consume<Format, T, kXRows>(p, plan, job, pipeline, norm);
+  if (warp < plan.warps()) {
+#if __CUDA_ARCH__ >= 900
+    if (plan.uses_tma && ptx::elect_sync()) start_weights<Format>(p, plan, job, pipeline, warp);
+#endif
+    return consume<Format, T, kXRows>(p, plan, job, pipeline, norm);
+  }
   if (warp * cuda::kWarpSize >= plan.threads()) return;
 #if __CUDA_ARCH__ >= 900
   if (plan.uses_tma) {

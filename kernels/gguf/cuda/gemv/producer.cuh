@@ -5,11 +5,11 @@
 // A stage holds either a phase's K tiles of 16 weight rows, or the same columns of some rows of x.
 //
 // The copies have threads of their own, since their address arithmetic would be a third of the
-// consumers' instructions. TMA marks the weight for early eviction from L2, which saves 1.5 us;
-// with cp.async neither that nor prefetching helps.
+// consumers' instructions. They mark the weight for early eviction from L2, which then keeps a
+// model's instructions and activations. Before sm_90 a prefetch has no such mark, and so loses.
 //
-// Before pdl_wait() the weight is only prefetched, since the previous kernel may write it. Reading
-// it then would save under 1 us. Prefetching the next GEMV's weight from this one gains nothing: L2
+// Before pdl_wait() the weight is only prefetched, unless no kernel can be writing it. More than
+// two or three steps hold up x. Prefetching the next GEMV's weight from this one gains nothing: L2
 // delivers only 5 TB/s, and the small kernels between would wait behind it.
 #pragma once
 
@@ -35,6 +35,7 @@ class GemvStages {
   __device__ uint8_t* codebook() const { return shared_ + GemvPlan::kFixedBytes; }
   __device__ uint8_t* end() const { return stage(plan_.stages); }
   __device__ ptx::Mbarrier& full() const { return pipeline().full[state_.stage]; }
+  __device__ void go_to(int stage) { state_.stage = stage; }
   __device__ void advance() { state_.advance(plan_.stages); }
 
   __device__ uint8_t* producer_acquire() const {
@@ -103,7 +104,9 @@ __device__ __forceinline__ void copy_with_tma(const Step& step, uint8_t* stage, 
 template <int kAlignment>
 __device__ __forceinline__ void copy_with_cp_async(const Step& step, uint8_t* stage, int pitch,
                                                    ptx::Mbarrier& full, int lanes_log2,
-                                                   const uint8_t* end) {
+                                                   const uint8_t* end, bool is_last_use) {
+  const uint64_t policy = ptx::createpolicy(is_last_use);
+  stage = ptx::non_uniform(stage);
   const int thread = threadIdx.x % GemvPlan::kCpAsyncThreads;  // each number once, in some order
 #pragma unroll 1
   for (int row = thread >> lanes_log2; row < step.rows;
@@ -114,7 +117,7 @@ __device__ __forceinline__ void copy_with_cp_async(const Step& step, uint8_t* st
     int at = (thread & ((1 << lanes_log2) - 1)) * 16;
 #pragma unroll 4
     for (; at < whole; at += 16 << lanes_log2)
-      ptx::cp_async(stage + row * pitch + at, first - shift + at, 16);
+      ptx::cp_async_cache_hint(stage + row * pitch + at, first - shift + at, policy);
 #pragma unroll 1
     for (; at < shift + step.bytes; at += 16 << lanes_log2)
       copy_piece<kAlignment>(stage + row * pitch, at, first, step.bytes_left, end);
@@ -122,34 +125,45 @@ __device__ __forceinline__ void copy_with_cp_async(const Step& step, uint8_t* st
   full.cp_async_arrive();
 }
 
+template <class Format>
+__device__ __forceinline__ Step weight_step(const GemmParams& p, const GemvPlan& plan,
+                                            const GemvJob& job, int column, int tile) {
+  const int64_t row = job.first_row + tile * GemvPlan::kTileRows;
+  const unsigned left = job.end_column - column;
+  return {
+      p.weight.data + row * p.weight.row_stride + unsigned(column) / kTileK * kKTileBytes<Format>,
+      p.weight.row_stride, int(min<int64_t>(GemvPlan::kTileRows, p.weight.rows - row)),
+      int(min<unsigned>(plan.k_tiles, ceil_div<unsigned>(left, kTileK)) * kKTileBytes<Format>),
+      int(left / Format::kValues * Format::kBytes)};
+}
+
+// By one thread of each consumer warp, before pdl_wait(). The first stages are left for x.
+template <class Format>
+__device__ __forceinline__ void start_weights(const GemmParams& p, const GemvPlan& plan,
+                                              const GemvJob& job, GemvStages pipeline, int warp) {
+  const uint64_t policy = ptx::createpolicy(plan.passes == 1);
+#pragma unroll 1
+  for (int i = warp; i < plan.first_steps; i += plan.warps()) {
+    const int column = job.first_column + i / job.tiles * plan.k_tiles * kTileK;
+    if (column >= job.end_column) return;
+    const Step step = weight_step<Format>(p, plan, job, column, i % job.tiles);
+    if (plan.reads_early && i < job.tiles) {
+      pipeline.go_to(ceil_div(job.x_rows, plan.x_rows_per_step) + i);
+      copy_with_tma<kAlignment<Format>>(step, pipeline.producer_acquire(), plan.pitch,
+                                        pipeline.full(), plan.passes == 1);
+    } else {
+      for_each_widened_row<kAlignment<Format>>(step, [&](int, const uint8_t* first, int bytes) {
+        ptx::cp_async_bulk_prefetch(first, bytes, policy);
+      });
+    }
+  }
+}
+
 template <class Format, class T, bool kUsesTma>
 __device__ __forceinline__ void produce(const GemmParams& p, const GemvPlan& plan,
                                         const GemvJob& job, GemvStages pipeline) {
-  constexpr int kTileRows = GemvPlan::kTileRows;
   const int columns = job.end_column;
   const int phase_columns = plan.k_tiles * kTileK;
-  const auto weight_step = [&](int column, int tile) {
-    const int64_t row = job.first_row + tile * kTileRows;
-    const unsigned left = columns - column;
-    return Step{
-        p.weight.data + row * p.weight.row_stride + unsigned(column) / kTileK * kKTileBytes<Format>,
-        p.weight.row_stride, int(min<int64_t>(kTileRows, p.weight.rows - row)),
-        int(min<unsigned>(plan.k_tiles, ceil_div<unsigned>(left, kTileK)) * kKTileBytes<Format>),
-        int(left / Format::kValues * Format::kBytes)};
-  };
-
-  if constexpr (kUsesTma) {
-    const uint64_t policy = ptx::createpolicy(plan.passes == 1);
-#pragma unroll 1
-    for (int i = 0; i < plan.steps_prefetched; ++i) {
-      const int column = job.first_column + i / job.tiles * phase_columns;
-      if (column >= columns) break;
-      for_each_widened_row<kAlignment<Format>>(weight_step(column, i % job.tiles),
-                                               [&](int, const uint8_t* first, int bytes) {
-                                                 ptx::cp_async_bulk_prefetch(first, bytes, policy);
-                                               });
-    }
-  }
   // After each step that it starts, the producer waits until at most so many are on their way.
   auto await_at_most = [oldest = pipeline, flying = 0](int steps) mutable {
     for (++flying; flying > steps; --flying, oldest.advance()) oldest.consumer_wait();
@@ -171,21 +185,23 @@ __device__ __forceinline__ void produce(const GemmParams& p, const GemvPlan& pla
       if constexpr (kUsesTma) {
         copy_with_tma<16>(step, stage, plan.x_pitch, pipeline.full(), false);
       } else {
-        copy_with_cp_async<16>(step, stage, plan.x_pitch, pipeline.full(), 7, nullptr);
+        copy_with_cp_async<16>(step, stage, plan.x_pitch, pipeline.full(), 7, nullptr, false);
       }
       pipeline.advance();
       await_at_most(plan.stages - 1);
     }
 #pragma unroll 1
     for (int tile = 0; tile < job.tiles; ++tile) {
-      const Step step = weight_step(column, tile);
+      const Step step = weight_step<Format>(p, plan, job, column, tile);
       uint8_t* stage = pipeline.producer_acquire();
       if constexpr (kUsesTma) {
-        copy_with_tma<kAlignment<Format>>(step, stage, plan.pitch, pipeline.full(),
-                                          plan.passes == 1);
+        if (!plan.reads_early || tile >= plan.first_steps || column > job.first_column) {
+          copy_with_tma<kAlignment<Format>>(step, stage, plan.pitch, pipeline.full(),
+                                            plan.passes == 1);
+        }
       } else {
         copy_with_cp_async<kAlignment<Format>>(step, stage, plan.pitch, pipeline.full(), 3,
-                                               end_of<Format>(p.weight));
+                                               end_of<Format>(p.weight), plan.passes == 1);
       }
       pipeline.advance();
       await_at_most(plan.steps_in_flight - 1);

@@ -9,7 +9,7 @@
 
 namespace opkiln::kernels::gguf {
 
-// For each tile, pair of rows of x and warp, the four results of eight lanes. Only pairs that exist
+// For each tile, pair of rows of x and term, the four results of eight lanes. Only pairs that exist
 // have a place, which leaves more room for the pipeline.
 class WarpAccumulators {
  public:
@@ -19,17 +19,17 @@ class WarpAccumulators {
       : all_(reinterpret_cast<Four*>(shared)), plan_(plan) {}
 
   __device__ bool has(int n8) const { return own_x_pair(n8) < plan_.x_pairs; }
-  __device__ Four& at(int tile, int warp, int n8) const {
-    return first(tile, threadIdx.x / 4, own_x_pair(n8))[kLanes * warp];
+  __device__ Four& at(int tile, int term, int n8) const {
+    return first(tile, threadIdx.x / 4, own_x_pair(n8))[kLanes * term];
   }
 
   // For TwoRowMma, whose lanes have one value each.
-  __device__ float& single(int tile, int warp) const {
-    return all_[(tile * plan_.warps() + warp) * kLanes + threadIdx.x / 4 % kLanes]
+  __device__ float& single(int tile, int term) const {
+    return all_[(tile * plan_.terms + term) * kLanes + threadIdx.x / 4 % kLanes]
         .values[threadIdx.x % 4];
   }
 
-  // The first warp's accumulators for one row of a tile with a pair of rows of x.
+  // The first term's accumulators for one row of a tile with a pair of rows of x.
   __device__ float2* column(int tile, unsigned row, int pair) const {
     return reinterpret_cast<float2*>(first(tile, row, pair)) + row / kLanes;
   }
@@ -38,9 +38,9 @@ class WarpAccumulators {
   __device__ __forceinline__ float2 total(const float2* column) const {
     float2 acc[2] = {};
 #pragma unroll
-    for (int warp = 0; warp < kMaxWarps; ++warp) {
-      const float2 more = warp < plan_.warps() ? column[2 * kLanes * warp] : float2{};
-      acc[warp % 2] = warp < 2 ? more : add(acc[warp % 2], more);
+    for (int term = 0; term < kMaxWarps; ++term) {
+      const float2 more = term < plan_.terms ? column[2 * kLanes * term] : float2{};
+      acc[term % 2] = term < 2 ? more : add(acc[term % 2], more);
     }
     return add(acc[0], acc[1]);
   }
@@ -51,8 +51,7 @@ class WarpAccumulators {
   __device__ static int own_x_pair(int n8) { return 4 * n8 + threadIdx.x % 4; }
   // The lanes are rotated to avoid bank conflicts.
   __device__ Four* first(int tile, unsigned row, unsigned pair) const {
-    return all_ + (tile * plan_.x_pairs + pair) * plan_.warps() * kLanes +
-           (row + pair * 2) % kLanes;
+    return all_ + (tile * plan_.x_pairs + pair) * plan_.terms * kLanes + (row + pair * 2) % kLanes;
   }
 
   Four* all_;

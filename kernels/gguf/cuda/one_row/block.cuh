@@ -24,10 +24,10 @@ struct Choice {
   float weight = 1;
 };
 
-// The start of shared memory. The sums follow, as [strip][pair][warp][upper, lower].
+// The start of shared memory. The sums follow, as [tile][pair][warp][upper, lower].
 struct OneRowBarriers {
-  cuda::Pipeline<OneRowPlan::kMaxStages> pipeline;  // team by team
-  ptx::Mbarrier done[OneRowPlan::kMaxStrips];       // once a strip's sums are complete
+  cuda::Pipeline<OneRowPlan::kMaxStages> pipeline;  // warp group by warp group
+  ptx::Mbarrier done[OneRowPlan::kMaxTiles];        // once a tile's sums are complete
 };
 static_assert(sizeof(OneRowBarriers) == OneRowPlan::kBarrierBytes);
 
@@ -42,26 +42,31 @@ struct OneRowBlock {
     rank = has_shared_expert ? p.choice.top_k : block / own.blocks;
     first_pair = place * own.block_pairs + min(place, own.longer_blocks);
     pairs = own.block_pairs + (place < own.longer_blocks);
-    teams = own.teams + (is_sum() ? p.part_count - 1 : 0);
+    warp_groups = own.warp_groups + (is_sum() ? p.part_count - 1 : 0);
   }
 
   __device__ const OneRowPart& part() const { return p.parts[index]; }
   __device__ bool is_sum() const { return p.mode == OneRowMode::kExpertSum; }
 
-  // The rest are of a team.
-  __device__ bool is_shared(int team) const { return is_sum() && team == p.parts[0].teams; }
-  __device__ const OneRowPart& part_of(int team) const { return p.parts[index + is_shared(team)]; }
-  // It has every `part().teams`-th expert from the first rank on.
-  __device__ int first_rank(int team) const {
-    return !is_sum() ? rank : is_shared(team) ? p.choice.top_k : team;
+  // The rest are of a warp group.
+  __device__ bool is_shared(int warp_group) const {
+    return is_sum() && warp_group == p.parts[0].warp_groups;
   }
-  __device__ int end_rank(int team) const {
-    return is_sum() ? p.choice.top_k + is_shared(team) : rank + 1;
+  __device__ const OneRowPart& part_of(int warp_group) const {
+    return p.parts[index + is_shared(warp_group)];
   }
-  __device__ int first_strip(int team) const { return is_sum() ? 0 : team; }
-  __device__ int stage_offset(int team) const {
-    const OneRowPart& own = part_of(team);
-    return own.stage_offset + (is_shared(team) ? 0 : team) * own.stages * own.stage_bytes;
+  // It has every `part().warp_groups`-th expert from the first rank on.
+  __device__ int first_rank(int warp_group) const {
+    return !is_sum() ? rank : is_shared(warp_group) ? p.choice.top_k : warp_group;
+  }
+  __device__ int end_rank(int warp_group) const {
+    return is_sum() ? p.choice.top_k + is_shared(warp_group) : rank + 1;
+  }
+  __device__ int first_tile(int warp_group) const { return is_sum() ? 0 : warp_group; }
+  __device__ int stage_offset(int warp_group) const {
+    const OneRowPart& own = part_of(warp_group);
+    return own.stage_offset +
+           (is_shared(warp_group) ? 0 : warp_group) * own.stages * own.stage_bytes;
   }
 
   const OneRowPlan& p;
@@ -69,7 +74,7 @@ struct OneRowBlock {
   int rank;       // of its expert, if it has just one
   int first_pair;
   int pairs;
-  int teams;
+  int warp_groups;
 };
 
 }  // namespace opkiln::kernels::gguf

@@ -9,7 +9,7 @@
 
 namespace opkiln::kernels::gguf {
 
-// One K tile of a warp, which it multiplies by each of its strips.
+// One K tile of a warp, which it multiplies by each of its tiles.
 struct alignas(OneRowPlan::kPhaseBytes) Phase {
   int x_offset;
   unsigned stage_offset : 16;  // within a row
@@ -25,27 +25,29 @@ struct alignas(OneRowPlan::kPhaseBytes) Phase {
 
 // What a warp works out before x is ready. Its addresses are of shared memory, and for this lane.
 struct OneRowWarp {
-  __device__ OneRowWarp(const OneRowBlock& block, uint8_t* shared, int warp, int team, Choice own)
+  __device__ OneRowWarp(const OneRowBlock& block, uint8_t* shared, int warp, int warp_group,
+                        Choice own)
       : block(block),
-        part(block.part_of(team)),
-        team(team),
-        split(warp - team * block.part().splits),
+        part(block.part_of(warp_group)),
+        warp_group(warp_group),
+        split(warp - warp_group * block.part().splits),
         start(ptx::uniform(ptx::shared_address(shared))),
         table(start + block.p.table_offset + warp * block.p.warp_phases * sizeof(Phase)),
         lane(kept(threadIdx.x % cuda::kWarpSize)) {
     const int term = block.is_sum() ? warp : split;
-    sum = start + sizeof(OneRowBarriers) + block.first_strip(team) * OneRowPlan::kStripSumBytes +
+    sum = start + sizeof(OneRowBarriers) +
+          block.first_tile(warp_group) * OneRowPlan::kTileSumBytes +
           lane / 4 * OneRowPlan::kPairSumBytes + 8 * term + lane % 2 * 4;
 
     // A lane for each phase.
     const int turn = int(lane) / part.phases;
-    const int rank = block.first_rank(team) + turn * block.part().teams;
+    const int rank = block.first_rank(warp_group) + turn * block.part().warp_groups;
     const int first = (lane - turn * part.phases) * part.splits;
     const int k_tile = first + split;
     const int column = min(k_tile * kTileK, block.p.columns - kTileK);
     const int expert = __shfl_sync(cuda::kAllLanes, own.expert, rank);
     const bool is_scaled = block.is_sum() && part.scale[0] != nullptr;
-    const bool exists = rank < block.end_rank(team);
+    const bool exists = rank < block.end_rank(warp_group);
     const Phase phase{
         .x_offset = (block.is_sum() ? rank * block.p.columns : 0) + column,
         .stage_offset = unsigned(part.bytes_before(k_tile) - part.bytes_before(first)),
@@ -62,7 +64,7 @@ struct OneRowWarp {
 
   const OneRowBlock& block;
   const OneRowPart& part;
-  int team;
+  int warp_group;
   int split;
   uint32_t start;
   uint32_t table;
@@ -70,22 +72,22 @@ struct OneRowWarp {
   uint32_t sum;
 };
 
-// In a sum of experts, each team's first warp starts its sums with their biases, and the first
-// team's with the residual too.
+// In a sum of experts, each warp group's first warp starts its sums with their biases, and the
+// first warp group's with the residual too.
 template <class T>
 __device__ __forceinline__ void start_sums(const OneRowWarp& w, Choice own) {
   const OneRowBlock& block = w.block;
   const OneRowPart& part = w.part;
 #pragma unroll 1
-  for (int strip = 0; strip < part.strips; ++strip) {
+  for (int tile = 0; tile < part.tiles; ++tile) {
     const int row =
-        2 * (block.first_pair + min<int>(8 * strip + w.lane / 4, block.pairs - 1)) + w.lane % 2;
-    float total = w.team == 0 && block.p.residual != nullptr
+        2 * (block.first_pair + min<int>(8 * tile + w.lane / 4, block.pairs - 1)) + w.lane % 2;
+    float total = w.warp_group == 0 && block.p.residual != nullptr
                       ? float(static_cast<const T*>(block.p.residual)[row])
                       : 0;
 #pragma unroll 1
-    for (int rank = block.first_rank(w.team); rank < block.end_rank(w.team);
-         rank += block.part().teams) {
+    for (int rank = block.first_rank(w.warp_group); rank < block.end_rank(w.warp_group);
+         rank += block.part().warp_groups) {
       const int expert = __shfl_sync(cuda::kAllLanes, own.expert, rank);
       const int64_t at = int64_t{expert} * 2 * part.pairs + row;
       if (expert >= 0 && part.scale[0] != nullptr) ptx::prefetch_l2(part.scale[0] + at);
@@ -94,7 +96,7 @@ __device__ __forceinline__ void start_sums(const OneRowWarp& w, Choice own) {
                              : 0;
       total = fmaf(bias, __shfl_sync(cuda::kAllLanes, own.weight, rank), total);
     }
-    if (w.lane % 4 < 2) *shared_at<float>(w.sum + strip * OneRowPlan::kStripSumBytes) = total;
+    if (w.lane % 4 < 2) *shared_at<float>(w.sum + tile * OneRowPlan::kTileSumBytes) = total;
   }
 }
 
@@ -149,14 +151,15 @@ __device__ __forceinline__ void consume(const OneRowWarp& w) {
       next[i] = {first, second};
     }
   };
-  const uint32_t full = ptx::uniform(w.start + 8 * w.team * part.stages);
+  const uint32_t full = ptx::uniform(w.start + 8 * w.warp_group * part.stages);
   const uint32_t done =
-      ptx::uniform(w.start + offsetof(OneRowBarriers, done) + 8 * block.first_strip(w.team));
-  const uint32_t rows = kept(w.start + block.stage_offset(w.team) + w.lane / 4 * part.pitch);
+      ptx::uniform(w.start + offsetof(OneRowBarriers, done) + 8 * block.first_tile(w.warp_group));
+  const uint32_t rows = kept(w.start + block.stage_offset(w.warp_group) + w.lane / 4 * part.pitch);
   const uint32_t sums = kept(w.sum);
   // The low bits of the distance from the first pair to this lane's first.
-  const uint32_t source = kept(
-      unsigned(block.first_pair + 8 * block.first_strip(w.team) + w.lane / 4) * part.pair_stride);
+  const uint32_t source =
+      kept(unsigned(block.first_pair + 8 * block.first_tile(w.warp_group) + w.lane / 4) *
+           part.pair_stride);
   int stage = 0;
   uint32_t parity = 0;
   uint32_t at = ptx::uniform(w.table);
@@ -177,15 +180,15 @@ __device__ __forceinline__ void consume(const OneRowWarp& w) {
     if (!is_last) ask_for(own_column(shared_at<Phase>(at)[1].x_offset));
     const bool stores = phase.scale_offset != Phase::kIdle && w.lane % 4 < 2;
     const uint32_t own = rows + phase.stage_offset;
-    int strip = 0;  // from the team's first
+    int tile = 0;  // from the warp group's first
 #pragma unroll 1
     do {
       float factor = phase.weight;
       if (phase.scale_offset >= 0)
         factor *= part.scale[0][min<int>(
-            phase.scale_offset + 16 * strip + w.lane / 4 * 2 + w.lane % 2, p.last_scale)];
+            phase.scale_offset + 16 * tile + w.lane / 4 * 2 + w.lane % 2, p.last_scale)];
       shared_at<ptx::Mbarrier>(full)[stage].wait(parity);
-      const uint32_t moved = source + 8 * strip * part.pair_stride + phase.skipped;
+      const uint32_t moved = source + 8 * tile * part.pair_stride + phase.skipped;
       const auto reader = [&](int offset, const uint8_t* first) {
         const uint32_t shift =
             kAlignment<Format> == 16 ? 0 : (moved + reinterpret_cast<uintptr_t>(first)) % 16;
@@ -194,16 +197,16 @@ __device__ __forceinline__ void consume(const OneRowWarp& w) {
       };
       const float product = mma.multiply(reader(0, part.rows[0]),
                                          reader(part.lower_offset, part.rows[!part.joins_pairs]));
-      float* sum = shared_at<float>(sums + strip * OneRowPlan::kStripSumBytes);
+      float* sum = shared_at<float>(sums + tile * OneRowPlan::kTileSumBytes);
       if (stores) *sum = fmaf(product * mma.kUnit, factor, *sum);
-      if (is_last) shared_at<ptx::Mbarrier>(done)[strip].arrive();
+      if (is_last) shared_at<ptx::Mbarrier>(done)[tile].arrive();
       shared_at<ptx::Mbarrier>(full)[OneRowPlan::kMaxStages + stage].arrive();
       if (++stage == part.stages) {
         stage = 0;
         parity ^= 1;
       }
-      strip += part.strip_step;
-    } while (strip < part.strips);
+      tile += part.tile_step;
+    } while (tile < part.tiles);
     if (is_last) return;
   }
 }

@@ -1,5 +1,5 @@
-// The warp that turns the one-row GEMV's sums into results, a strip at a time. A quad has a pair of
-// rows, and each of its lanes the sums of four warps. The norm's scale, and each strip's scales and
+// The warp that turns the one-row GEMV's sums into results, a tile at a time. A quad has a pair of
+// rows, and each of its lanes the sums of four warps. The norm's scale, and each tile's scales and
 // biases, are ready before the sums are.
 #pragma once
 
@@ -39,7 +39,8 @@ __device__ __forceinline__ float norm_scale(const OneRowPlan& p) {
 
 // The scales of a pair, and then its biases.
 template <class T>
-__device__ __forceinline__ float4 load_affine(const OneRowPart& part, int expert, int pair) {
+__device__ __forceinline__ float4 load_affine(const OneRowPart& part, const void* residual,
+                                              int expert, int pair) {
   const int64_t at = (int64_t{expert} * part.pairs + pair) * part.pair_step;
   float4 affine = {1, 1, 0, 0};
   if (part.scale[0] != nullptr) {
@@ -49,6 +50,10 @@ __device__ __forceinline__ float4 load_affine(const OneRowPart& part, int expert
   if (part.bias[0] != nullptr) {
     affine.z = static_cast<const T*>(part.bias[0])[at];
     affine.w = static_cast<const T*>(part.bias[1])[at];
+  }
+  if (residual != nullptr) {
+    affine.z += float(static_cast<const T*>(residual)[at]);
+    affine.w += float(static_cast<const T*>(residual)[at + 1]);
   }
   return affine;
 }
@@ -62,11 +67,12 @@ __device__ __forceinline__ void store_rows(const OneRowBlock& block, uint8_t* sh
   const uint32_t start = kept(ptx::shared_address(shared));
   const uint32_t sums =
       kept(start + sizeof(OneRowBarriers) + quad * OneRowPlan::kPairSumBytes + quarter * 32);
+  const void* residual = p.mode == OneRowMode::kDense ? p.residual : nullptr;
   // In a sum of experts the consumers have applied them.
   const auto affine_of = [&](int pair) {
-    return block.is_sum()
-               ? float4{1, 1, 0, 0}
-               : load_affine<T>(part, expert, block.first_pair + min(pair, block.pairs - 1));
+    return block.is_sum() ? float4{1, 1, 0, 0}
+                          : load_affine<T>(part, residual, expert,
+                                           block.first_pair + min(pair, block.pairs - 1));
   };
   cuda::pdl_wait();
   float4 next = affine_of(quad);
@@ -80,11 +86,11 @@ __device__ __forceinline__ void store_rows(const OneRowBlock& block, uint8_t* sh
   const int stored = kept(quarter < width ? block.pairs : 0);
   const bool is_upper = kept(quarter == 0);
 #pragma unroll 1
-  for (int pair = quad, strip = 0; 8 * strip < block.pairs; pair += 8, ++strip) {
+  for (int pair = quad, tile = 0; 8 * tile < block.pairs; pair += 8, ++tile) {
     const float4 affine = next;
     next = affine_of(pair + 8);
-    shared_at<OneRowBarriers>(start)->done[strip].wait(0);
-    const float4* own = shared_at<float4>(sums + strip * OneRowPlan::kStripSumBytes);
+    shared_at<OneRowBarriers>(start)->done[tile].wait(0);
+    const float4* own = shared_at<float4>(sums + tile * OneRowPlan::kTileSumBytes);
     const float4 first = own[0];
     const float4 second = own[1];
     float2 total = {first.x + first.z + (second.x + second.z),

@@ -2,13 +2,13 @@
 // chose. Each such product takes a few microseconds, so what counts is the time from one to the
 // next.
 //
-// A block has some pairs of weight rows, in strips of eight. Its consumer warps form teams, which
-// take the strips or the experts in turn. In a phase each warp of a team has one K tile of x:
+// A block has some pairs of weight rows, eight to a tile. Its consumers form warp groups, which
+// take the tiles or the experts in turn. In a phase each warp of a group has one K tile of x:
 //
 //                 ◄──── phase 0 ────►  ◄──── phase 1 ────►
 //   K tile          0    1    2    3     4    5    6    7
-//   strip 0        w0   w1   w2   w3    w0   w1   w2   w3      team 0
-//   strip 1        w4   w5   w6   w7    w4   w5   w6   w7      team 1
+//   tile 0         w0   w1   w2   w3    w0   w1   w2   w3      warp group 0
+//   tile 1         w4   w5   w6   w7    w4   w5   w6   w7      warp group 1
 //
 // Two more warps copy the weights, and one is the epilogue. Each block chooses a token's experts
 // for itself, so a layer of them is two launches.
@@ -51,24 +51,24 @@ __device__ __forceinline__ void set_up(const OneRowBlock& block, uint8_t* shared
   auto& barriers = *reinterpret_cast<OneRowBarriers*>(shared);
   const OneRowPart& part = block.part();
   const int threads = part.splits * cuda::kWarpSize;
-  const int stages = block.teams * part.stages;
+  const int stages = block.warp_groups * part.stages;
   if (ptx::elect_sync()) {
 #pragma unroll 1
-    for (int i = warp; i < stages + part.strips; i += blockDim.x / cuda::kWarpSize) {
+    for (int i = warp; i < stages + part.tiles; i += blockDim.x / cuda::kWarpSize) {
       if (i < stages) {
         barriers.pipeline.init_stage(i, part.uses_tma ? 1 : cuda::kWarpSize, threads);
       } else {
-        barriers.done[i - stages].init(threads * (block.is_sum() ? block.teams : 1));
+        barriers.done[i - stages].init(threads * (block.is_sum() ? block.warp_groups : 1));
       }
     }
     ptx::fence_proxy_async();
   }
 #pragma unroll 1
-  for (int at = 16 * threadIdx.x; at < part.strips * OneRowPlan::kStripSumBytes;
+  for (int at = 16 * threadIdx.x; at < part.tiles * OneRowPlan::kTileSumBytes;
        at += 16 * blockDim.x)
     *reinterpret_cast<float4*>(shared + sizeof(OneRowBarriers) + at) = {};
 #pragma unroll 1
-  for (int i = 0; i <= block.is_shared(block.teams - 1); ++i) {
+  for (int i = 0; i <= block.is_shared(block.warp_groups - 1); ++i) {
     const OneRowPart& own = block.p.parts[block.index + i];
     if (own.codebook_offset == 0) continue;
     with_format(own.type, [&]<class Format>() {
@@ -87,8 +87,8 @@ __global__ void __launch_bounds__(OneRowPlan::kSmWarps* cuda::kWarpSize, 1)
   const int warp = ptx::uniform_warp_index();
   set_up(block, shared, warp);
   const int role = warp - p.warps;
-  const int team = warp / block.part().splits;
-  const bool is_consumer = team < block.teams;
+  const int warp_group = warp / block.part().splits;
+  const bool is_consumer = warp_group < block.warp_groups;
   const bool is_producer = role >= 0 && role < OneRowPlan::kProducers;
   const bool is_epilogue = role == OneRowPlan::kProducers;
   const bool is_dense = p.mode == OneRowMode::kDense;
@@ -119,7 +119,7 @@ __global__ void __launch_bounds__(OneRowPlan::kSmWarps* cuda::kWarpSize, 1)
   }
 
   if (is_consumer) {
-    const OneRowWarp own(block, shared, warp, team, choice);
+    const OneRowWarp own(block, shared, warp, warp_group, choice);
     if (block.is_sum() && own.split == 0) start_sums<T>(own, choice);
     return with_format(own.part.type, [&]<class Format>() { consume<Format, T>(own); });
   }
@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(OneRowPlan::kSmWarps* cuda::kWarpSize, 1)
   }
   // A warp that left would free its registers for a second block of this launch.
   cuda::pdl_wait();
-  reinterpret_cast<OneRowBarriers*>(shared)->done[block.part().strips - 1].wait(0);
+  reinterpret_cast<OneRowBarriers*>(shared)->done[block.part().tiles - 1].wait(0);
 }
 
 // Two blocks of one launch must not fit an SM, or those that PDL starts early would crowd onto a
@@ -147,7 +147,7 @@ inline void claim_over_half(cuda::Launch& launch, const OneRowPlan& plan, const 
   if (claims_registers) {
     launch.threads = (OneRowPlan::kSmWarps / 2 + 1) * cuda::kWarpSize;
   } else {
-    launch.shared_bytes = max(launch.shared_bytes, half_of_shared_bytes(gpu) + 128);
+    launch.shared_bytes = max(launch.shared_bytes, over_half_of_shared_bytes(gpu));
   }
 }
 

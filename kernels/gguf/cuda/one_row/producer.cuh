@@ -1,6 +1,6 @@
 // The warps that bring the one-row GEMV's weights to shared memory.
 //
-// A stage holds a phase of one strip: the eight upper rows and then the lower ones, or eight pairs
+// A stage holds a phase of one tile: the eight upper rows and then the lower ones, or eight pairs
 // if those are contiguous. Each copy is widened to multiples of 16 bytes, so a row keeps its offset
 // from those.
 #pragma once
@@ -14,13 +14,13 @@
 namespace opkiln::kernels::gguf {
 
 // The rows that one stage takes.
-struct StripPhase {
-  __device__ StripPhase(const OneRowBlock& block, const OneRowPart& part, int expert, int strip,
-                        int k_tile)
-      : part(part), pairs(min(8, block.pairs - 8 * strip)) {
+struct TilePhase {
+  __device__ TilePhase(const OneRowBlock& block, const OneRowPart& part, int expert, int tile,
+                       int k_tile)
+      : part(part), pairs(min(8, block.pairs - 8 * tile)) {
     const int skipped = part.bytes_before(k_tile);
-    offset = expert * part.expert_stride +
-             int64_t{block.first_pair + 8 * strip} * part.pair_stride + skipped;
+    offset = expert * part.expert_stride + int64_t{block.first_pair + 8 * tile} * part.pair_stride +
+             skipped;
     bytes = min((k_tile + part.splits) * part.k_tile_bytes, part.row_bytes) - skipped;
     bytes <<= part.joins_pairs;
   }
@@ -45,12 +45,12 @@ struct StripPhase {
   int bytes;
 };
 
-__device__ __forceinline__ void fill(const StripPhase& step, uint8_t* stage, ptx::Mbarrier& full,
+__device__ __forceinline__ void fill(const TilePhase& step, uint8_t* stage, ptx::Mbarrier& full,
                                      bool only_prefetches) {
+  const uint64_t policy = ptx::createpolicy(/*is_last_use=*/true);
 #if __CUDA_ARCH__ >= 900
   if (step.part.uses_tma || only_prefetches) {
     if (!ptx::elect_sync()) return;
-    const uint64_t policy = ptx::createpolicy(/*is_last_use=*/true);
     if (only_prefetches) {
       return step.for_each_copy(0, 1, [&](int, const uint8_t* first, int bytes) {
         ptx::cp_async_bulk_prefetch(first, bytes, policy);
@@ -64,17 +64,18 @@ __device__ __forceinline__ void fill(const StripPhase& step, uint8_t* stage, ptx
     return full.arrive_expect_tx(total);
   }
 #endif
+  stage = ptx::non_uniform(stage);
   step.for_each_copy(threadIdx.x % cuda::kWarpSize / 8, 4,
                      [&](int place, const uint8_t* first, int bytes) {
 #pragma unroll 4
                        for (int at = threadIdx.x % 8 * 16; at < bytes; at += 128)
-                         ptx::cp_async(stage + place + at, first + at, 16);
+                         ptx::cp_async_cache_hint(stage + place + at, first + at, policy);
                      });
   full.cp_async_arrive();
 }
 
-// The producers take each team's stages in turn. Lane r has the expert of rank r. A prefetch has
-// L2 fetch the first round of the pipeline.
+// The producers take each warp group's stages in turn. Lane r has the expert of rank r. A prefetch
+// has L2 fetch the first round of the pipeline.
 __device__ __forceinline__ void produce(const OneRowBlock& block, uint8_t* shared, int producer,
                                         int experts, bool only_prefetches) {
   auto& pipeline = reinterpret_cast<OneRowBarriers*>(shared)->pipeline;
@@ -82,27 +83,28 @@ __device__ __forceinline__ void produce(const OneRowBlock& block, uint8_t* share
   const OneRowPart& first = block.part();
   bool has_wrapped = false;
 #pragma unroll 1
-  for (int ranks = 0, k_tile = 0, strip = 0;; producer ^= 1) {
+  for (int ranks = 0, k_tile = 0, tile = 0;; producer ^= 1) {
 #pragma unroll 1
-    for (int team = producer; team < block.teams; team += OneRowPlan::kProducers) {
-      const int rank = block.first_rank(team) + ranks;
-      if (rank >= block.end_rank(team)) continue;
-      const OneRowPart& part = block.part_of(team);
+    for (int warp_group = producer; warp_group < block.warp_groups;
+         warp_group += OneRowPlan::kProducers) {
+      const int rank = block.first_rank(warp_group) + ranks;
+      if (rank >= block.end_rank(warp_group)) continue;
+      const OneRowPart& part = block.part_of(warp_group);
       const int expert = max(__shfl_sync(cuda::kAllLanes, experts, rank), 0);
-      const StripPhase step(block, part, expert, strip + block.first_strip(team), k_tile);
-      const int stage = team * part.stages + state.stage;
+      const TilePhase step(block, part, expert, tile + block.first_tile(warp_group), k_tile);
+      const int stage = warp_group * part.stages + state.stage;
       if (has_wrapped) pipeline.producer_acquire({stage, state.parity});
-      fill(step, shared + block.stage_offset(team) + state.stage * part.stage_bytes,
+      fill(step, shared + block.stage_offset(warp_group) + state.stage * part.stage_bytes,
            pipeline.full[stage], only_prefetches);
     }
     state.advance(first.stages);
     has_wrapped |= state.parity != 0;
     if (only_prefetches && has_wrapped) return;
-    if ((strip += first.strip_step) < first.strips) continue;
-    strip = 0;
+    if ((tile += first.tile_step) < first.tiles) continue;
+    tile = 0;
     if ((k_tile += first.splits) < block.p.k_tiles) continue;
     k_tile = 0;
-    ranks += first.teams;
+    ranks += first.warp_groups;
     if (!block.is_sum() || ranks >= block.p.choice.top_k) return;
   }
 }
