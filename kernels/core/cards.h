@@ -8,7 +8,7 @@
 
 namespace opkiln::kernels {
 
-// Counting only the SMs that every group has.
+// The groups of SMs differ from card to card, so these counts are estimates.
 constexpr auto clusters_in(int groups, int group_sms) {
   decltype(Gpu::resident_clusters) counts{};
   for (int size = 2; size < std::ssize(counts); ++size) counts[size] = groups * (group_sms / size);

@@ -55,7 +55,7 @@ bool suits_gemv(const GemmParams& params, const Gpu& gpu) {
 }
 
 // The dense route pays for writing the whole weight, where the GEMM on mma.sync pays in its SMs for
-// each row. An H100 breaks even at 128 rows. Other cards' limits are estimates from that.
+// each row. On an H100 it wins at 128 rows and loses at 256. Other cards' limits are estimates.
 int max_mma_rows(const Gpu& gpu) {
   constexpr double kH100BytesPerSm = 25.4e3;  // in a microsecond
   const double slowness = kH100BytesPerSm * gpu.sms / gpu.bytes_per_microsecond;

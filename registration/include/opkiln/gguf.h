@@ -11,10 +11,10 @@
 
 namespace opkiln {
 
-// While one exists, this thread's CUDA products with one row of x may read their `data` before the
-// kernels ahead of them have ended, which saves about 1 us each. Between the last write to such
-// data and the first product, the stream must have a copy or one of torch's own elementwise
-// kernels.
+// While one exists, this thread's CUDA products on packed weights may read their `data` before the
+// kernels ahead of them have ended, which saves up to 1 us each. Between the last write to such
+// data and the first product, the stream must have a copy or one of torch's own kernels for copying
+// or elementwise work.
 class OPKILN_API ConstantWeightsGuard {
  public:
   ConstantWeightsGuard();
