@@ -86,18 +86,33 @@ TEST(AttentionPlan, ClustersTakeOnlyCallsThatAreSurelyBrief) {
   EXPECT_EQ(plan_for(p, kCards[0]).cluster_size, 0);
 }
 
-TEST(AttentionPlan, OneQueryHasItsOwnKernelForTwoRoundsOfWholeTiles) {
+TEST(AttentionPlan, OneQueryHasItsOwnKernelForAFewRoundsOfWholeTiles) {
   Params p = shape_of(1, 1, 8, 4, 128, DType::kFloat16);
   p.capacity = 2048;
   p.page_size = 8;
   EXPECT_EQ(plan_for(p, kH100).one_query.blocks, 0);
   p.page_size = 16;
   EXPECT_EQ(plan_for(p, kH100).one_query.blocks, 64);
-  EXPECT_EQ(plan_for(p, kA100).one_query.blocks, 0);
+  EXPECT_LT(2 * plan_for(p, kH100).one_query.min_shared_bytes, kH100.shared_bytes);
+  p.capacity = 4096;
+  EXPECT_GT(2 * plan_for(p, kH100).one_query.min_shared_bytes, kH100.shared_bytes);
   p.capacity += 16;
   EXPECT_EQ(plan_for(p, kH100).one_query.blocks, 0);
   p.window = 128;
   EXPECT_EQ(plan_for(p, kH100).one_query.blocks, 8);
+}
+
+TEST(AttentionPlan, OneQueryWithoutClustersTakesMoreRoundsAndAWorkspace) {
+  Params p = shape_of(1, 1, 8, 4, 128, DType::kFloat16);
+  p.page_size = 16;
+  p.capacity = 8192;
+  EXPECT_EQ(plan_for(p, kA100).one_query.blocks, 64);
+  EXPECT_EQ(plan_for(p, kA100).workspace_bytes, 32 * 8 * (128 + 1) * sizeof(float));
+  p.capacity += 16;
+  EXPECT_EQ(plan_for(p, kA100).one_query.blocks, 0);
+  p.window = 128;
+  EXPECT_EQ(plan_for(p, kA100).one_query.blocks, 8);
+  EXPECT_EQ(plan_for(p, kA100).workspace_bytes, 0);
 }
 
 TEST(AttentionCpu, EveryTierMatchesATen) {

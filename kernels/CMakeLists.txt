@@ -38,6 +38,7 @@ set(tier_sources
   softmax/cpu_tier.cpp)
 set(cuda_sources
   attention/cuda/run.cpp
+  attention/cuda/decode/one_query/kernel.cu
   attention/cuda/decode/split_kv.cu
   attention/cuda/finish.cu
   attention/cuda/prefill/mma.cu
@@ -79,7 +80,6 @@ set(cuda_sources
 # Compiled for sm_90 and later.
 set(cluster_sources
   attention/cuda/decode/cluster.cu
-  attention/cuda/decode/one_query.cu
   sampling/conclude.cu)
 # Compiled for sm_90a alone.
 set(wgmma_sources

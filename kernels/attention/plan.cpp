@@ -6,8 +6,9 @@
 namespace opkiln::kernels::attention {
 namespace {
 
-constexpr int kReservedBytes = 1024;  // of shared memory, by the driver for each block
-constexpr int kMaxClusterSize = 8;    // 16 blocks take 3 us longer to start and to meet
+constexpr int kReservedBytes = 1024;            // of shared memory, by the driver for each block
+constexpr int kMaxClusterSize = 8;              // 16 blocks take 3 us longer to start and to meet
+constexpr int kOneBesideGemvBytes = 60 * 1024;  // of shared memory; no second such block fits
 
 // With two blocks on an SM, one works while the other starts a task.
 int blocks_per_sm(const Tiling& tiling, const Gpu& gpu) {
@@ -72,21 +73,28 @@ OneQuery plan_one_query(const Plan& plan, const Params& p, const Gpu& gpu) {
   const bool is_plain = size_of(p.dtype) == 2 && !p.k.is_float8 && plan.is_aligned &&
                         p.dim == plan.padded_dim && p.dim <= OneQuery::kMaxDim && p.softcap == 0 &&
                         p.page_size % OneQuery::kTileKeys == 0 && !p.batch_invariant;
-  if (!is_plain || !gpu.has_clusters() || p.is_ragged() || p.queries != 1) return {};
-  const int per_sequence = p.kv_heads * ceil_div<int>(p.group, 8);
-  const int64_t clusters = int64_t{p.batch} * per_sequence;
+  if (!is_plain || p.is_ragged() || p.queries != 1 || p.capacity == 0) return {};
+  const int head_tiles = p.kv_heads * ceil_div<int>(p.group, 8);
+  const int64_t tasks = int64_t{p.batch} * head_tiles;
   const int rounds =
       ceil_div(min(p.capacity, p.window), OneQuery::round_tiles(p.dim) * OneQuery::kTileKeys);
-  int size = 1;
-  while (2 * size <= min(kMaxClusterSize, gpu.max_cluster_size) && 2 * size * clusters <= gpu.sms &&
-         size < rounds)
-    size *= 2;
-  // It does not load one round during another, so with more decode/cluster.cu is quicker.
-  const int max_rounds = 4 * size * clusters <= 3 * gpu.sms ? 2 : 1;
-  if (clusters > gpu.sms || rounds > max_rounds * size) return {};
-  return {.blocks = static_cast<int>(clusters) * size,
-          .size_log2 = std::countr_zero<unsigned>(size),
-          .clusters = per_sequence};
+  const int max_splits =
+      gpu.has_clusters() ? min(kMaxClusterSize, gpu.max_cluster_size) : kMaxClusterSize;
+  int splits = 1;
+  while (2 * splits <= max_splits && 2 * splits * tasks <= gpu.sms && splits < rounds) splits *= 2;
+  const int64_t blocks = tasks * splits;
+  // The briefest calls start beside a GEMV's block. In longer ones, two blocks on an SM would cost
+  // more than that gains, so the card must hold all clusters with one on each.
+  const bool shares_sms = rounds <= (4 * blocks <= 3 * gpu.sms ? 2 : 1) * splits;
+  const bool fits = splits == 1 || !gpu.has_clusters() || tasks <= gpu.resident_clusters[splits];
+  const bool is_brief = rounds <= (2 * blocks >= gpu.sms ? 8 : 4) * splits;
+  if (tasks > gpu.sms || !(shares_sms || (fits && is_brief))) return {};
+  return {.blocks = static_cast<int>(blocks),
+          .splits_log2 = std::countr_zero<unsigned>(splits),
+          .head_tiles = head_tiles,
+          .is_clustered = gpu.has_clusters(),
+          .reads_keys_once = p.group <= 8,
+          .min_shared_bytes = shares_sms ? kOneBesideGemvBytes : crowding_bytes(1, gpu)};
 }
 
 void plan_prefill(Plan& plan, const Params& p, const Gpu& gpu) {
@@ -111,6 +119,11 @@ void lay_out_workspace(Plan& plan, const Params& p) {
     }
     plan.workspace_bytes += round_up<int64_t>(count * sizeof(T), 128);
   };
+  if (OneQuery& own = plan.one_query; own.leaves_parts()) {
+    const int64_t parts = int64_t{p.batch} * p.heads() << own.splits_log2;
+    take(own.lse, parts);
+    take(own.out, parts * p.dim);
+  }
   for (Pass* pass : {&plan.decode, &plan.prefill}) {
     if (!pass->may_split) continue;
     const int64_t rows = int64_t{pass->blocks + pass->opening_slots} * pass->slot_rows;
@@ -134,11 +147,11 @@ Plan plan_for(const Params& p, const Gpu& gpu) {
   plan.pdl = gpu.pdl;
   if (p.batch == 0 || p.queries == 0) return plan;
   plan.one_query = plan_one_query(plan, p, gpu);
-  if (plan.one_query.blocks > 0) return plan;
-
-  if (p.is_ragged() || p.queries <= plan.short_queries) plan_decode(plan, p, gpu);
-  if (gpu.has_clusters() && !p.is_ragged() && plan.decode.may_split) plan_clusters(plan, p, gpu);
-  if (p.queries > plan.short_queries) plan_prefill(plan, p, gpu);
+  if (plan.one_query.blocks == 0) {
+    if (p.is_ragged() || p.queries <= plan.short_queries) plan_decode(plan, p, gpu);
+    if (gpu.has_clusters() && !p.is_ragged() && plan.decode.may_split) plan_clusters(plan, p, gpu);
+    if (p.queries > plan.short_queries) plan_prefill(plan, p, gpu);
+  }
   lay_out_workspace(plan, p);
   return plan;
 }

@@ -105,19 +105,25 @@ struct Pass {
   float* out;         // [blocks + opening_slots, slot_rows, dim]
 };
 
-// The launch of decode/one_query.cu.
+// The launch of decode/one_query/.
 struct OneQuery {
   static constexpr int kWarps = 8;
   static constexpr int kTileKeys = 16;  // for each warp in a round
   static constexpr int kMaxDim = 256;
-  static constexpr int kMinSharedBytes = 60 * 1024;  // so that only one fits beside a GEMV's block
 
   // Of a block. They must leave room in shared memory for a GEMV's block.
   OPKILN_HOST_DEVICE static constexpr int round_tiles(int dim) { return dim > 128 ? 5 : kWarps; }
 
-  int blocks;        // 0 if it does not serve
-  int size_log2;     // of a cluster
-  Divisor clusters;  // for each sequence
+  int blocks;          // 0 if it does not serve
+  int splits_log2;     // of the keys
+  Divisor head_tiles;  // of eight heads, for each sequence
+  bool is_clustered;   // whether the splits are a cluster; otherwise they leave parts here
+  bool reads_keys_once;
+  int min_shared_bytes;
+  float* lse;  // [batch, heads, splits]
+  float* out;  // [batch, heads, splits, dim]
+
+  OPKILN_HOST_DEVICE bool leaves_parts() const { return splits_log2 > 0 && !is_clustered; }
 };
 
 struct Plan {

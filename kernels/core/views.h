@@ -22,6 +22,9 @@ struct Indices {
   OPKILN_HOST_DEVICE int64_t value_or(int64_t i, int64_t absent) const {
     return is_given() ? (*this)[i] : absent;
   }
+  OPKILN_HOST_DEVICE Indices from(int64_t index) const {
+    return {static_cast<const char*>(data) + index * stride * (is_int64 ? 8 : 4), stride, is_int64};
+  }
 };
 
 // [tokens, heads, dim], dense in dim. Strides are in bytes.

@@ -131,6 +131,8 @@ def test_few_short_sequences(queries, keys, heads, dim, dtype, device):
         pytest.param([200, 33], (11, 1), 128, 32, torch.bfloat16, id="wide-group"),
         pytest.param([250], (4, 2), 256, 16, torch.float16, id="four-blocks"),
         pytest.param([1100, 3], (8, 1), 64, 256, torch.bfloat16, id="two-rounds"),
+        pytest.param([1000, 0, 129, *[5] * 6], (8, 8), 64, 16, torch.float16, id="eight-rounds"),
+        pytest.param([500, 81, 1, 2, 3], (16, 8), 256, 16, torch.bfloat16, id="idle-warps"),
     ],
 )
 def test_one_query_on_brief_sequences(keys, heads, dim, page, dtype):

@@ -8,8 +8,8 @@ int64_t cuda_workspace_bytes(const Params& params) {
 
 void run_cuda(const Params& params, Stream stream) {
   const Plan plan = plan_for(params, current_gpu());
-#if OPKILN_WITH_CLUSTERS
   if (plan.one_query.blocks > 0) return launch_one_query(params, plan, stream);
+#if OPKILN_WITH_CLUSTERS
   if (plan.cluster_size > 0) return launch_cluster_decode(params, plan, stream);
 #endif
   if (plan.decode.blocks > 0) launch_decode(params, plan, stream);
