@@ -25,9 +25,12 @@ __global__ void __launch_bounds__(kMaxThreads<__nv_bfloat16, kXRows>, 1)
 #pragma unroll
   for (int i = 0; i + 1 < MultiGemvParams::kMaxParts; ++i) index += blockIdx.x >= all.ends[i];
   const auto& part = all.parts[index];
-  with_format(part.params.weight.type, [&]<class Format>() {
-    run_block<Format, __nv_bfloat16, kXRows>(part.params, part.plan, blockIdx.x - part.first_block);
-  });
+  // Out of line, a main loop would read its parameters as global memory, which costs 2 us.
+  with_format(
+      part.params.weight.type, [&]<class Format>() __attribute__((always_inline)) {
+        run_block<Format, __nv_bfloat16, kXRows>(part.params, part.plan,
+                                                 blockIdx.x - part.first_block);
+      });
 }
 
 template <int kXRows>
