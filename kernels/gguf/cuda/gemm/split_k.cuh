@@ -12,7 +12,7 @@
 namespace opkiln::kernels::gguf {
 
 // `sums_of(split)` points to the four, from weight row `first` on.
-template <class T, class SumsOf>
+template <class T, int kSplitsAtOnce, class SumsOf>
 __device__ __forceinline__ void reduce_four(const GemmParams& p, int64_t x_row, int first,
                                             int splits, SumsOf sums_of) {
   using Four = cuda::Pack<float>;
@@ -24,14 +24,15 @@ __device__ __forceinline__ void reduce_four(const GemmParams& p, int64_t x_row, 
   const auto high_bias = high.load_bias(0);
   Four total = {};
 #pragma unroll 1
-  for (int start = 0; start < splits; start += 4) {
-    Four parts[4] = {};
+  for (int start = 0; start < splits; start += kSplitsAtOnce) {
+    Four parts[kSplitsAtOnce] = {};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < kSplitsAtOnce; ++i) {
       if (start + i < splits) parts[i] = cuda::load_pack(sums_of(start + i));
     }
 #pragma unroll
-    for (int i = 0; i < 4 * Four::kSize; ++i) total.values[i % 4] += parts[i / 4].values[i % 4];
+    for (int i = 0; i < kSplitsAtOnce * Four::kSize; ++i)
+      total.values[i % 4] += parts[i / 4].values[i % 4];
   }
   low.store(0, low.values({total.values[0], total.values[1]}, low.load_scale(), low_bias));
   if (has_both)
@@ -56,8 +57,9 @@ __device__ __forceinline__ void reduce_in_cluster(const GemmParams& p, const Gem
 #pragma unroll 1
   for (int x_row = threadIdx.x / cuda::kWarpSize * plan.splits + job.split; x_row < job.x_rows;
        x_row += warps * plan.splits) {
-    reduce_four<T>(p, job.first_x_row + x_row, job.first_row + first, plan.splits,
-                   [&](int split) { return ptx::mapa(split, sums + x_row * kSumPitch + first); });
+    reduce_four<T, 4>(
+        p, job.first_x_row + x_row, job.first_row + first, plan.splits,
+        [&](int split) { return ptx::mapa(split, sums + x_row * kSumPitch + first); });
   }
   ptx::barrier_cluster_sync_relaxed();  // The others may still read these sums.
 }

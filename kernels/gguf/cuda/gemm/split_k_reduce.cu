@@ -9,10 +9,12 @@ namespace opkiln::kernels::gguf {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kSplitsAtOnce = 8;
 using Four = cuda::Pack<float>;
 
+// With no bound on the blocks, ptxas saves registers by waiting for each pair of loads.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 2)
     split_k_reduce(const GemmParams p, const int stride, const int splits) {
   cuda::pdl_trigger();
   const int index = (blockIdx.x * kThreads + threadIdx.x) * Four::kSize;
@@ -20,8 +22,8 @@ __global__ void __launch_bounds__(kThreads)
   const int first = index % stride;
   cuda::pdl_wait();
   if (x_row >= p.rows) return;
-  reduce_four<T>(p, x_row, first, splits, [&](int split) {
-    return static_cast<const float*>(p.workspace) + split * p.rows * stride + index;
+  reduce_four<T, kSplitsAtOnce>(p, x_row, first, splits, [&](int split) {
+    return static_cast<const float*>(p.workspace) + (split * int(p.rows) * stride + index);
   });
 }
 
