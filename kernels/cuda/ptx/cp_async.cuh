@@ -39,6 +39,17 @@ __device__ __forceinline__ void cp_async_cache_hint(void* shared, const void* gl
       : "memory");
 }
 
+// The same with a predicate. The compiler would make a run of these into nested branches.
+__device__ __forceinline__ void cp_async_cache_hint_if(bool copies, void* shared,
+                                                       const void* global, uint64_t policy) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %2, 0; "
+      "@p cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %3; }" ::"r"(
+          shared_address(shared)),
+      "l"(global), "r"(static_cast<uint32_t>(copies)), "l"(policy)
+      : "memory");
+}
+
 // Reads only the first `bytes`, from 0 to 16, and fills up with zeros.
 __device__ __forceinline__ void cp_async(void* shared, const void* global, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),

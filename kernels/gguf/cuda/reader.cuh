@@ -23,12 +23,9 @@ concept PairsHalves = Format::kPairsHalves;
 template <class Format>
 concept SharesSigns = sizeof(typename decltype(Format::kCodebook)::Entry) == 4;
 
-// The share that takes fewer instructions, for a kernel that has the choice. With single bytes they
-// are the same, and a fragment's loads span fewer banks.
+// The share that takes fewer instructions, for a kernel that has the choice.
 template <class Format>
-inline constexpr Share kBestShare = PairsHalves<Format> ||
-                                            (HasLevels<Format> && kAlignment<Format> == 1)
-                                        ? Share::kFragment
+inline constexpr Share kBestShare = PairsHalves<Format>   ? Share::kFragment
                                     : SharesSigns<Format> ? Share::kEights
                                                           : Share::kAdjacent;
 

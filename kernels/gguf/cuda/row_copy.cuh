@@ -22,6 +22,25 @@ OPKILN_HOST_DEVICE const uint8_t* end_of(const Weight& weight) {
          uint64_t(weight.columns) / Format::kValues * Format::kBytes;
 }
 
+// Eight lanes share a row, and each takes every eighth piece of 16 bytes.
+inline constexpr int kRowLanes = 8;
+inline constexpr int kPieceStride = 16 * kRowLanes;
+__device__ __forceinline__ int first_own_piece() { return threadIdx.x % kRowLanes * 16; }
+
+// Copies this lane's pieces that start within `bytes` of its first, at which the pointers are. `to`
+// is non_uniform(). A branch costs several copies' time, so kBatchBytes of the row take none.
+template <int kBatchBytes = 9 * kPieceStride>
+__device__ __forceinline__ void copy_own_pieces(uint8_t* to, const uint8_t* from, int bytes,
+                                                uint64_t policy) {
+  static_assert(kBatchBytes % kPieceStride == 0);
+#pragma unroll 1
+  for (; bytes > 0; bytes -= kBatchBytes, to += kBatchBytes, from += kBatchBytes) {
+#pragma unroll
+    for (int at = 0; at < kBatchBytes; at += kPieceStride)
+      ptx::cp_async_cache_hint_if(at < bytes, to + at, from + at, policy);
+  }
+}
+
 // Fills the 16 bytes at `at` of such a row. Only `bytes` from `first` on are read, and zeros follow
 // them: a block of zeros has values of zero in every format. The copy may start up to 15 bytes
 // before `first`, which never leaves an allocation. `end` is that of the whole tensor.

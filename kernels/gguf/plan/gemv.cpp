@@ -12,8 +12,10 @@ namespace {
 // Prefetching to L2 beyond the first two to four steps is slower too.
 constexpr int kBytesInFlight = 56 * 1024;
 constexpr int kBytesInFlightForTwoN8Tiles = 48 * 1024;  // where phases may be wide
-// A TMA copy takes about 40 ns to start, however short it is.
+// A TMA copy takes about 40 ns to start, however short it is. A block with many tiles needs the
+// longer rows to keep up with memory.
 constexpr int kMinTmaBytes = 768;
+constexpr int kMinStreamingTmaBytes = 960;
 // Of a row in one stage. Unquantized formats would otherwise leave room for a single stage.
 constexpr int kMaxRowBytes = 2304;
 constexpr int kMaxWholeRowBytes = 3328;  // where that saves a second phase
@@ -60,12 +62,13 @@ bool plan_phases(GemvPlan& plan, const GemmParams& params, const Gpu& gpu, int64
   const int k_tile_bytes = k_tile_bytes_of(layout);
   const int row_k_tiles = plan.split_columns / kTileK;
   const bool may_use_tma = gpu.tma && allows_tma(params.weight, layout);
+  const int min_tma_bytes = share > 16 ? kMinStreamingTmaBytes : kMinTmaBytes;
 
   // Nine to eleven K tiles in two phases would leave most of eight warps idle.
   const int tma_warps = GemvPlan::max_warps(element_bytes, plan.n8_tiles, true);
   const bool needs_more_warps = may_use_tma && holds_wide_phases(gpu) && tma_warps < 16 &&
                                 row_k_tiles > 8 && row_k_tiles <= tma_warps && k_tile_bytes < 256 &&
-                                row_k_tiles * k_tile_bytes >= kMinTmaBytes;
+                                row_k_tiles * k_tile_bytes >= min_tma_bytes;
   const int max_warps = holds_wide_phases(gpu)
                             ? GemvPlan::max_warps(element_bytes, plan.n8_tiles, needs_more_warps)
                             : 8;
@@ -87,7 +90,7 @@ bool plan_phases(GemvPlan& plan, const GemmParams& params, const Gpu& gpu, int64
   const int copied = pitch_for(plan.k_tiles * k_tile_bytes, layout.alignment);
   // TMA's one thread falls behind beside warps that are busy with lookups.
   const bool is_busy = layout.is_looked_up && share * row_k_tiles > 48 && !needs_more_warps;
-  plan.uses_tma = may_use_tma && copied >= kMinTmaBytes && !is_busy;
+  plan.uses_tma = may_use_tma && copied >= min_tma_bytes && !is_busy;
   // The stages of the densest formats are padded, or x would take too many steps.
   const int x_rows = min(2 * plan.x_pairs,
                          (k_tile_bytes < 128 && holds_wide_phases(gpu) ? 16 : 8) / element_bytes);
@@ -147,6 +150,7 @@ GemvPlan plan_blocks(const GemmParams& params, const Gpu& gpu, int splits) {
   plan.longer_blocks = tiles % plan.blocks;
   plan.shared_bytes =
       fixed_bytes + plan.stages * stage_bytes + ceil_div<int64_t>(tiles, plan.blocks) * tile_bytes;
+  if (gpu.pdl) plan.shared_bytes = max(plan.shared_bytes, over_half_of_shared_bytes(gpu));
   return plan;
 }
 

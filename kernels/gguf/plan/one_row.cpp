@@ -232,7 +232,7 @@ std::array<int, MultiGemvParams::kMaxParts> share_sms(std::span<const OneRowPart
 Plan plan_one_row(std::span<const GemmParams> products, const Gpu& gpu) {
   const GemmParams& first = products[0];
   const int count = static_cast<int>(products.size());
-  if (!gpu.pdl || first.rows != 1 || size_of(first.dtype) != 2 || count > gpu.sms) return {};
+  if (first.rows != 1 || size_of(first.dtype) != 2 || count > gpu.sms) return {};
   const bool is_early = std::ranges::all_of(products, &GemmParams::has_constant_weight);
   Plan plan{.mode = OneRowMode::kDense,
             .trigger = is_early ? Trigger::kAfterLastCopy : Trigger::kAfterWait,

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 
+#include "kernels/core/divisor.h"
 #include "kernels/core/gpu.h"
 #include "kernels/gguf/gguf.h"
 
@@ -38,7 +39,7 @@ struct GemvPlan {
   }
 
   int n8_tiles;  // of rows of x, in one pass
-  int passes;
+  Divisor passes;
   int splits;  // of K: 1, or 2 for the blocks of a cluster
   int split_columns;
   int k_tiles;  // in a phase, one for each warp of a warp group

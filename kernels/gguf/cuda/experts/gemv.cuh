@@ -40,16 +40,16 @@ struct GroupedConsumer {
   }
 
   template <class Format>
-  __device__ __forceinline__ void add(const TwoRowMma<Format, T>& mma, GemvRow<Format> upper,
-                                      GemvRow<Format> lower, bool is_first) {
+  __device__ __forceinline__ void add(const TwoRowMma<Format, T, kCompactShare<Format>>& mma,
+                                      auto upper, auto lower, bool is_first) {
     const float product = mma.multiply(upper, lower);
     float& sum = reinterpret_cast<float*>(buffer(is_first))[threadIdx.x];
     sum = fmaf(product, mma.kUnit, is_first ? 0 : sum);
   }
 
   template <class Format, int kXRows>
-  __device__ __forceinline__ void add(const WarpMma<Format, T, kXRows>& mma, GemvRow<Format> upper,
-                                      GemvRow<Format> lower, bool is_first) {
+  __device__ __forceinline__ void add(const WarpMma<Format, T, kXRows, kCompactShare<Format>>& mma,
+                                      auto upper, auto lower, bool is_first) {
     constexpr int kN8Tiles = kXRows / 8;
     float products[kN8Tiles][4];
     mma.multiply(upper, lower, products);
@@ -253,7 +253,8 @@ __global__ void __launch_bounds__(
     int step = stretch.first_step;
     int left = stretch.count;
     const auto run_groups = [&]<int kXRows>(int min_rows) {
-      using Mma = std::conditional_t<kXRows == 2, TwoRowMma<Format, T>, WarpMma<Format, T, kXRows>>;
+      using Mma = std::conditional_t<kXRows == 2, TwoRowMma<Format, T, kCompactShare<Format>>,
+                                     WarpMma<Format, T, kXRows, kCompactShare<Format>>>;
 #pragma unroll 1
       for (; left > 0 && ptx::uniform(consumer.group->rows) >= min_rows;
            ++consumer.group, step = 0) {

@@ -98,8 +98,8 @@ __device__ __forceinline__ void multiply_steps(ExpertSource source, int warp,
       const uint8_t* start = pipeline.consumer_wait() + offset;
       const unsigned moved = plan.row_of(step, 0, false) * stride + skipped;
       const auto row = [&](const uint8_t* run, unsigned address) {
-        return GemvRow<Format>{run + (kAlignment<Format> == 16 ? 0 : (address + moved) % 16),
-                               threadIdx.x % 4, shared + layout.codebook_offset};
+        return typename Mma::Row{run + (kAlignment<Format> == 16 ? 0 : (address + moved) % 16),
+                                 threadIdx.x % 4, shared + layout.codebook_offset};
       };
       kernel.add(mma, row(start, upper_address), row(start + 8 * layout.pitch, lower_address),
                  k_tile == split);

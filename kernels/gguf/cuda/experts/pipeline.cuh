@@ -117,13 +117,13 @@ class ExpertStages {
     const uint64_t policy = ptx::createpolicy(/*is_last_use=*/true);
     into = ptx::non_uniform(into);
 #pragma unroll 1
-    for (int run = threadIdx.x % cuda::kWarpSize / 8; run < runs; run += 4) {
+    for (int run = threadIdx.x % cuda::kWarpSize / kRowLanes; run < runs;
+         run += cuda::kWarpSize / kRowLanes) {
       const auto* from = reinterpret_cast<const uint8_t*>(
           __shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(own), run));
       const int bytes = __shfl_sync(cuda::kAllLanes, own_bytes, run);
-#pragma unroll 4
-      for (int at = threadIdx.x % 8 * 16; at < bytes; at += 128)
-        ptx::cp_async_cache_hint(into + run * pitch + at, from + at, policy);
+      const int at = first_own_piece();
+      copy_own_pieces(into + run * pitch + at, from + at, bytes - at, policy);
     }
   }
 

@@ -6,17 +6,22 @@
 namespace opkiln::kernels::gguf {
 
 // The GEMV has x in registers, so it can take each k16 in whichever order suits the format.
-template <class Format>
+template <class Format, Share kShare = kBestShare<Format>>
 using GemvRow =
-    Reader<Format, kBestShare<Format> == Share::kFragment ? Share::kFragment : Share::kAdjacent,
-           HasSigns<Format>>;
+    Reader<Format, kShare == Share::kFragment ? kShare : Share::kAdjacent, HasSigns<Format>>;
 
+// With single bytes the shares take the same instructions, and a fragment's loads span fewer banks.
+// That suits the kernels for experts and for one row. The plain GEMV would spill.
 template <class Format>
-__device__ __forceinline__ auto share_of(GemvRow<Format> row, int k16) {
+inline constexpr Share kCompactShare =
+    HasLevels<Format>&& kAlignment<Format> == 1 ? Share::kFragment : kBestShare<Format>;
+
+template <class Format, class Row>
+__device__ __forceinline__ auto share_of(Row row, int k16) {
   if constexpr (kBestShare<Format> == Share::kEights) {
     // It is another lane's adjacent share, of one of the two k16s.
     const unsigned eight = row.quarter % 2;
-    return Format::quants(GemvRow<Format>{row.start, 2 * eight + k16 % 2, row.codebook, eight},
+    return Format::quants(Row{row.start, 2 * eight + k16 % 2, row.codebook, eight},
                           k16 / 2 * 2 + row.quarter / 2 % 2);
   } else {
     return quants_in<Format>(row, k16);

@@ -15,11 +15,11 @@
 
 namespace opkiln::kernels::gguf {
 
-template <class Format, class T, int kXRows>
+template <class Format, class T, int kXRows, Share kShare = kBestShare<Format>>
 class WarpMma {
  public:
   static constexpr int kN8Tiles = kXRows / 8;
-  using Row = GemvRow<Format>;
+  using Row = GemvRow<Format, kShare>;
   // The results are too small by this factor.
   static constexpr float kUnit = QuantOperand<Format, T>::kUnit;
 
@@ -38,11 +38,11 @@ class WarpMma {
 #pragma unroll
     for (int k16 = 0; k16 < kK16Count; ++k16) {
       if constexpr (kIsWide) {
-        const auto [first, second] = XShare<kBestShare<Format>, uint2>::load(k_tile, k16);
+        const auto [first, second] = XShare<kShare, uint2>::load(k_tile, k16);
         x_[n8][0][k16] = first;
         x_[n8][1][k16] = second;
       } else {
-        x_[n8][0][k16] = load_16_bit_share<kBestShare<Format>>(k_tile, k16);
+        x_[n8][0][k16] = load_16_bit_share<kShare>(k_tile, k16);
       }
     }
   }

@@ -34,6 +34,7 @@ class GemvStages {
 
   __device__ uint8_t* codebook() const { return shared_ + GemvPlan::kFixedBytes; }
   __device__ uint8_t* end() const { return stage(plan_.stages); }
+  __device__ uint8_t* stage() const { return stage(state_.stage); }
   __device__ ptx::Mbarrier& full() const { return pipeline().full[state_.stage]; }
   __device__ void go_to(int stage) { state_.stage = stage; }
   __device__ void advance() { state_.advance(plan_.stages); }
@@ -90,8 +91,7 @@ __device__ __forceinline__ void for_each_widened_row(const Step& step, Body body
 // By one thread.
 template <int kAlignment>
 __device__ __forceinline__ void copy_with_tma(const Step& step, uint8_t* stage, int pitch,
-                                              ptx::Mbarrier& full, bool is_last_use) {
-  const uint64_t policy = ptx::createpolicy(is_last_use);
+                                              ptx::Mbarrier& full, uint64_t policy) {
   int total = 0;
   for_each_widened_row<kAlignment>(step, [&](int row, const uint8_t* first, int bytes) {
     ptx::cp_async_bulk(stage + row * pitch, first, bytes, full, policy);
@@ -100,30 +100,71 @@ __device__ __forceinline__ void copy_with_tma(const Step& step, uint8_t* stage, 
   full.arrive_expect_tx(total);
 }
 
-// By kCpAsyncThreads threads, of which each row gets `1 << lanes_log2`.
-template <int kAlignment>
-__device__ __forceinline__ void copy_with_cp_async(const Step& step, uint8_t* stage, int pitch,
-                                                   ptx::Mbarrier& full, int lanes_log2,
-                                                   const uint8_t* end, bool is_last_use) {
-  const uint64_t policy = ptx::createpolicy(is_last_use);
-  stage = ptx::non_uniform(stage);
-  const int thread = threadIdx.x % GemvPlan::kCpAsyncThreads;  // each number once, in some order
+// Each number once, in some order.
+__device__ __forceinline__ int cp_async_thread() { return threadIdx.x % GemvPlan::kCpAsyncThreads; }
+
+// By kCpAsyncThreads threads, each of which takes the same pieces of every row.
+__device__ __forceinline__ void copy_x_with_cp_async(const Step& step, uint8_t* stage, int pitch,
+                                                     ptx::Mbarrier& full) {
 #pragma unroll 1
-  for (int row = thread >> lanes_log2; row < step.rows;
-       row += GemvPlan::kCpAsyncThreads >> lanes_log2) {
-    const uint8_t* first = step.first + row * step.stride;
-    const int shift = shift_of<kAlignment>(first);
-    const int whole = min(shift + step.bytes, shift + step.bytes_left - 15);
-    int at = (thread & ((1 << lanes_log2) - 1)) * 16;
-#pragma unroll 4
-    for (; at < whole; at += 16 << lanes_log2)
-      ptx::cp_async_cache_hint(stage + row * pitch + at, first - shift + at, policy);
+  for (int at = 16 * cp_async_thread(); at < step.bytes; at += 16 * GemvPlan::kCpAsyncThreads) {
+    const uint8_t* from = step.first + at;
+    uint8_t* to = stage + at;
 #pragma unroll 1
-    for (; at < shift + step.bytes; at += 16 << lanes_log2)
-      copy_piece<kAlignment>(stage + row * pitch, at, first, step.bytes_left, end);
+    for (int rows = step.rows; rows > 0; --rows, from += step.stride, to += pitch)
+      ptx::cp_async_zfill(to, from, at >= step.bytes_left);
   }
   full.cp_async_arrive();
 }
+
+// A thread's share of a phase of the weight: every eighth piece of one row in each tile. These
+// warps take turns with the consumers, so each instruction of a step delays the next stage.
+template <class Format>
+class CpAsyncPhase {
+ public:
+  // `step` is the first tile's, and `rows` counts from there to the weight's end.
+  __device__ CpAsyncPhase(const Step& step, int rows, int pitch)
+      : first_(step.first + own_row() * step.stride),
+        rows_(rows - own_row()),
+        row_offset_(own_row() * pitch),
+        bytes_left_(step.bytes_left) {
+    const int shift = shift_of<kAlignment<Format>>(first_);  // of rows 16 apart too
+    from_ = first_ - shift + first_own_piece();
+    end_ = shift + step.bytes;
+    whole_ = max(min(end_, shift + step.bytes_left - 15) - first_own_piece(), 0);
+  }
+
+  // `stage` is non_uniform().
+  __device__ __forceinline__ void copy_tile(const Weight& weight, uint8_t* stage, uint64_t policy) {
+    if (rows_ > 0) {
+      uint8_t* row = stage + row_offset_;
+      copy_own_pieces<kBatchBytes>(row + first_own_piece(), from_, whole_, policy);
+#pragma unroll 1
+      for (int at = first_own_piece() + round_up<unsigned>(whole_, kPieceStride); at < end_;
+           at += kPieceStride)
+        copy_piece<kAlignment<Format>>(row, at, first_, bytes_left_, end_of<Format>(weight));
+    }
+    rows_ -= GemvPlan::kTileRows;
+    first_ += GemvPlan::kTileRows * weight.row_stride;
+    from_ += GemvPlan::kTileRows * weight.row_stride;
+  }
+
+ private:
+  static_assert(GemvPlan::kCpAsyncThreads == kRowLanes * GemvPlan::kTileRows);
+  // Eight K tiles are the usual phase.
+  static constexpr int kBatchBytes =
+      round_up(min(8 * kKTileBytes<Format> + 16 - kAlignment<Format>, 2304), kPieceStride);
+
+  __device__ static int own_row() { return cp_async_thread() / kRowLanes; }
+
+  const uint8_t* first_;
+  const uint8_t* from_;
+  int rows_;
+  int row_offset_;
+  int bytes_left_;
+  int end_;    // of the row in shared memory
+  int whole_;  // bytes from this thread's first piece on, in which whole pieces start
+};
 
 template <class Format>
 __device__ __forceinline__ Step weight_step(const GemmParams& p, const GemvPlan& plan,
@@ -150,7 +191,7 @@ __device__ __forceinline__ void start_weights(const GemmParams& p, const GemvPla
     if (plan.reads_early && i < job.tiles) {
       pipeline.go_to(ceil_div(job.x_rows, plan.x_rows_per_step) + i);
       copy_with_tma<kAlignment<Format>>(step, pipeline.producer_acquire(), plan.pitch,
-                                        pipeline.full(), plan.passes == 1);
+                                        pipeline.full(), policy);
     } else {
       for_each_widened_row<kAlignment<Format>>(step, [&](int, const uint8_t* first, int bytes) {
         ptx::cp_async_bulk_prefetch(first, bytes, policy);
@@ -164,6 +205,7 @@ __device__ __forceinline__ void produce(const GemmParams& p, const GemvPlan& pla
                                         const GemvJob& job, GemvStages pipeline) {
   const int columns = job.end_column;
   const int phase_columns = plan.k_tiles * kTileK;
+  const uint64_t policy = ptx::createpolicy(plan.passes == 1);
   // After each step that it starts, the producer waits until at most so many are on their way.
   auto await_at_most = [oldest = pipeline, flying = 0](int steps) mutable {
     for (++flying; flying > steps; --flying, oldest.advance()) oldest.consumer_wait();
@@ -183,25 +225,27 @@ __device__ __forceinline__ void produce(const GemmParams& p, const GemvPlan& pla
       uint8_t* stage = pipeline.producer_acquire();
       cuda::pdl_wait();  // as late as can be; after the first time it costs nothing
       if constexpr (kUsesTma) {
-        copy_with_tma<16>(step, stage, plan.x_pitch, pipeline.full(), false);
+        copy_with_tma<16>(step, stage, plan.x_pitch, pipeline.full(), ptx::createpolicy(false));
       } else {
-        copy_with_cp_async<16>(step, stage, plan.x_pitch, pipeline.full(), 7, nullptr, false);
+        copy_x_with_cp_async(step, stage, plan.x_pitch, pipeline.full());
       }
       pipeline.advance();
       await_at_most(plan.stages - 1);
     }
+    CpAsyncPhase<Format> phase(weight_step<Format>(p, plan, job, column, 0),
+                               p.weight.rows - job.first_row, plan.pitch);
 #pragma unroll 1
     for (int tile = 0; tile < job.tiles; ++tile) {
-      const Step step = weight_step<Format>(p, plan, job, column, tile);
-      uint8_t* stage = pipeline.producer_acquire();
       if constexpr (kUsesTma) {
-        if (!plan.reads_early || tile >= plan.first_steps || column > job.first_column) {
-          copy_with_tma<kAlignment<Format>>(step, stage, plan.pitch, pipeline.full(),
-                                            plan.passes == 1);
-        }
+        const Step step = weight_step<Format>(p, plan, job, column, tile);
+        uint8_t* stage = pipeline.producer_acquire();
+        if (!plan.reads_early || tile >= plan.first_steps || column > job.first_column)
+          copy_with_tma<kAlignment<Format>>(step, stage, plan.pitch, pipeline.full(), policy);
       } else {
-        copy_with_cp_async<kAlignment<Format>>(step, stage, plan.pitch, pipeline.full(), 3,
-                                               end_of<Format>(p.weight), plan.passes == 1);
+        uint8_t* stage = ptx::non_uniform(pipeline.stage());
+        pipeline.producer_acquire();
+        phase.copy_tile(p.weight, stage, policy);
+        pipeline.full().cp_async_arrive();
       }
       pipeline.advance();
       await_at_most(plan.steps_in_flight - 1);

@@ -16,10 +16,10 @@
 
 namespace opkiln::kernels::gguf {
 
-template <class Format, class T>
+template <class Format, class T, Share kShare = kBestShare<Format>>
 class TwoRowMma {
  public:
-  using Row = GemvRow<Format>;
+  using Row = GemvRow<Format, kShare>;
   static constexpr int kN8Tiles = 1;
   static constexpr float kUnit = QuantOperand<Format, T>::kUnit;
 
@@ -41,7 +41,7 @@ class TwoRowMma {
       if ((1u << column_quarter() & 1u << quarter) == 0) continue;
 #pragma unroll
       for (int k16 = quarter * kK16Count / 4; k16 < (quarter + 1) * kK16Count / 4; ++k16)
-        x_[k16] = load_16_bit_share<kBestShare<Format>>(k_tile, k16);
+        x_[k16] = load_16_bit_share<kShare>(k_tile, k16);
     }
   }
 

@@ -133,7 +133,8 @@ __device__ __forceinline__ void apply_norm(const OneRowPlan& p, unsigned column,
 // Registers are few, and a spilled one may come back from L2, so the loops keep little state.
 template <class Format, class T>
 __device__ __forceinline__ void consume(const OneRowWarp& w) {
-  constexpr Share kShare = kBestShare<Format>;
+  using Mma = OneRowMma<Format, T>;
+  constexpr Share kShare = kCompactShare<Format>;
   constexpr int kQuarterColumns = kShare == Share::kFragment ? 2 : kShare == Share::kEights ? 8 : 4;
   const OneRowBlock& block = w.block;
   const OneRowPlan& p = block.p;
@@ -174,7 +175,7 @@ __device__ __forceinline__ void consume(const OneRowWarp& w) {
       if (p.norm_weight != nullptr) apply_norm<kShare>(p, own_column(phase.x_offset), next);
     }
     if (w.lane / 4 < phase.repeated) next[0] = next[1] = {};
-    OneRowMma<Format, T> mma;
+    Mma mma;
     mma.take(next);
     const bool is_last = phase.is_last;
     if (!is_last) ask_for(own_column(shared_at<Phase>(at)[1].x_offset));
@@ -192,8 +193,9 @@ __device__ __forceinline__ void consume(const OneRowWarp& w) {
       const auto reader = [&](int offset, const uint8_t* first) {
         const uint32_t shift =
             kAlignment<Format> == 16 ? 0 : (moved + reinterpret_cast<uintptr_t>(first)) % 16;
-        return GemvRow<Format>{shared_at<uint8_t>(own + stage * part.stage_bytes + offset + shift),
-                               w.lane % 4, shared_at<uint8_t>(w.start + part.codebook_offset)};
+        return
+            typename Mma::Row{shared_at<uint8_t>(own + stage * part.stage_bytes + offset + shift),
+                              w.lane % 4, shared_at<uint8_t>(w.start + part.codebook_offset)};
       };
       const float product = mma.multiply(reader(0, part.rows[0]),
                                          reader(part.lower_offset, part.rows[!part.joins_pairs]));

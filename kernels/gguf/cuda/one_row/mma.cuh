@@ -19,6 +19,7 @@ namespace opkiln::kernels::gguf {
 template <class Format, class T>
 class OneRowMma {
  public:
+  using Row = GemvRow<Format, kCompactShare<Format>>;
   static constexpr float kUnit = QuantOperand<Format, T>::kUnit;
 
   // `x` is this lane's share of its column's two k16s.
@@ -39,7 +40,7 @@ class OneRowMma {
   }
 
   // The even lanes of a quad get the upper row's sum, and the odd ones the lower row's.
-  __device__ __forceinline__ float multiply(GemvRow<Format> upper, GemvRow<Format> lower) const {
+  __device__ __forceinline__ float multiply(Row upper, Row lower) const {
     const unsigned quarter = upper.quarter;
     float own[2][kOwn] = {};
     // Unrolled, ptxas would load so far ahead that it spills.

@@ -10,6 +10,7 @@
 #include "kernels/cuda/ptx/warp.cuh"
 #include "kernels/cuda/types.cuh"
 #include "kernels/gguf/cuda/one_row/block.cuh"
+#include "kernels/gguf/cuda/row_copy.cuh"
 
 namespace opkiln::kernels::gguf {
 
@@ -64,12 +65,11 @@ __device__ __forceinline__ void fill(const TilePhase& step, uint8_t* stage, ptx:
     return full.arrive_expect_tx(total);
   }
 #endif
-  stage = ptx::non_uniform(stage);
-  step.for_each_copy(threadIdx.x % cuda::kWarpSize / 8, 4,
+  const int own = first_own_piece();
+  stage = ptx::non_uniform(stage) + own;
+  step.for_each_copy(threadIdx.x % cuda::kWarpSize / kRowLanes, cuda::kWarpSize / kRowLanes,
                      [&](int place, const uint8_t* first, int bytes) {
-#pragma unroll 4
-                       for (int at = threadIdx.x % 8 * 16; at < bytes; at += 128)
-                         ptx::cp_async_cache_hint(stage + place + at, first + at, policy);
+                       copy_own_pieces(stage + place, first + own, bytes - own, policy);
                      });
   full.cp_async_arrive();
 }
