@@ -12,10 +12,10 @@ namespace {
 // Prefetching to L2 beyond the first two to four steps is slower too.
 constexpr int kBytesInFlight = 56 * 1024;
 constexpr int kBytesInFlightForTwoN8Tiles = 48 * 1024;  // where phases may be wide
-// A TMA copy takes about 40 ns to start, however short it is. A block with many tiles needs the
-// longer rows to keep up with memory.
+// A TMA copy takes about 40 ns to start, however short it is, and longer if it must be widened.
+// That sets the pace of a block with one tile, or with very many.
 constexpr int kMinTmaBytes = 768;
-constexpr int kMinStreamingTmaBytes = 960;
+constexpr int kMinWidenedTmaBytes = 960;
 // Of a row in one stage. Unquantized formats would otherwise leave room for a single stage.
 constexpr int kMaxRowBytes = 2304;
 constexpr int kMaxWholeRowBytes = 3328;  // where that saves a second phase
@@ -62,7 +62,8 @@ bool plan_phases(GemvPlan& plan, const GemmParams& params, const Gpu& gpu, int64
   const int k_tile_bytes = k_tile_bytes_of(layout);
   const int row_k_tiles = plan.split_columns / kTileK;
   const bool may_use_tma = gpu.tma && allows_tma(params.weight, layout);
-  const int min_tma_bytes = share > 16 ? kMinStreamingTmaBytes : kMinTmaBytes;
+  const int min_tma_bytes =
+      layout.alignment < 16 && (share == 1 || share > 16) ? kMinWidenedTmaBytes : kMinTmaBytes;
 
   // Nine to eleven K tiles in two phases would leave most of eight warps idle.
   const int tma_warps = GemvPlan::max_warps(element_bytes, plan.n8_tiles, true);
