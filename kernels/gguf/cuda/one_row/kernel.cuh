@@ -13,7 +13,7 @@
 // Two more warps copy the weights, and one is the epilogue. Each block chooses a token's experts
 // for itself, so a layer of them is two launches.
 //
-// A block takes half of an SM. With PDL the next launch's block sets up in the other half, and
+// With PDL a block takes half of an SM. The next launch's block sets up in the other half, and
 // fills its stages if its weights cannot change.
 #pragma once
 

@@ -10,6 +10,8 @@
 //
 // Last, each warp sends its columns to the one block of the cluster that merges and stores those.
 // Without clusters they go through the workspace to a second launch.
+//
+// A lane holds the page of one round, so a plan may allow a block at most 32 rounds.
 
 #include "kernels/attention/cuda/decode/one_query/columns.cuh"
 #include "kernels/attention/cuda/decode/one_query/tiles.cuh"
