@@ -99,7 +99,26 @@ __device__ __forceinline__ uint32_t look_up(Levels levels, uint32_t nibbles) {
 struct Fp4Pairs {
   uint32_t bytes[2];
   unsigned is_high[2];
+
+  // An exponent and a mantissa go so far up, to where those of a 16-bit T meet.
+  template <class T>
+  static constexpr int kShift = std::is_same_v<T, __half> ? 9 : 6;
+
+  // As two T, in which 1 has become the least normal number.
+  template <class T>
+  __device__ uint32_t placed(int which) const {
+    constexpr uint32_t kSigns = 0x80008000;
+    constexpr uint32_t kMagnitudes = 0x70007 << kShift<T>;
+    const uint32_t pair = bytes[which];
+    if (is_high[which]) return pair * (1 << kShift<T> >> 4) & (kSigns | kMagnitudes);
+    if constexpr (kShift<T> > 8) return (pair << 12 & kSigns) | (pair << kShift<T> & kMagnitudes);
+    // The product has two copies of each nibble, which do not overlap.
+    return (pair & 0xf000f) * ((1 << 12) + (1 << kShift<T>)) & (kSigns | kMagnitudes);
+  }
 };
+
+template <class Format>
+concept IsFp4 = HasSigns<Format> && HasLevels<Format>;
 
 // Pair i is the low nibbles, or the high ones, of the two bytes from `at[i]`. The other nibbles
 // belong to other pairs, and the compiler shares the work with those.

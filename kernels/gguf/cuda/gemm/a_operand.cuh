@@ -1,5 +1,5 @@
 // Turns packed weights in shared memory into the tensor cores' A operand, for the GEMM. Each
-// weight is worked out in float32 and rounded to the activations' type.
+// weight is its float32 value, rounded to the activations' type.
 #pragma once
 
 #include "kernels/gguf/cuda/look_up.cuh"
@@ -64,6 +64,44 @@ class AOperand {
   ScaleMin next_;  // fetched a group ahead, which hides the shuffle
   ScaleMin current_;
   uint32_t quants_[kColumns / kK16];
+};
+
+// bfloat16 holds these scales and their products exactly, so a pair is worked out at once.
+template <IsFp4 Format, int kColumns>
+class AOperand<Format, __nv_bfloat16, kColumns, true> {
+ public:
+  __device__ __forceinline__ AOperand(const uint8_t* blocks, const uint8_t* /*codebook*/)
+      : scales_(Row{blocks, threadIdx.x % 4}, 0), next_(scales_.scale(0)) {
+#pragma unroll
+    for (int k16 = 0; k16 < kColumns / kK16; ++k16)
+      quants_[k16] = quants_in<Format>(Row{blocks, threadIdx.x % 4}, k16);
+  }
+
+  __device__ __forceinline__ uint2 pairs(int k16) {
+    if (k16 % kK16PerGroup == 0) {
+      current_ = __high2bfloat162(reinterpret_cast<const Pair&>(next_));
+      if (k16 + kK16PerGroup < kColumns / kK16) next_ = scales_.scale(k16 / kK16PerGroup + 1);
+    }
+    return {pair(quants_[k16], 0), pair(quants_[k16], 1)};
+  }
+
+ private:
+  using Row = Reader<Format, Share::kFragment, /*kKeepsSigns=*/true>;
+  using Pair = __nv_bfloat162;
+  static constexpr int kK16PerGroup = Format::kGroup / kK16;
+
+  // As one factor, the two would overflow from a scale of 2.
+  __device__ uint32_t pair(Fp4Pairs quants, int which) const {
+    const uint32_t placed = quants.placed<__nv_bfloat16>(which);
+    const Pair level = __hmul2(reinterpret_cast<const Pair&>(placed), __float2bfloat162_rn(0x1p127f));
+    const Pair value = __hmul2(level, current_);
+    return reinterpret_cast<const uint32_t&>(value);
+  }
+
+  QuadScales<Format, kColumns> scales_;
+  float next_;
+  Pair current_;
+  Fp4Pairs quants_[kColumns / kK16];
 };
 
 template <class Format, class T, int kColumns>

@@ -64,8 +64,7 @@ struct QuantOperand {
   // them all.
   static constexpr bool kIsBiased = kIsHalf || kScalesX || (sizeof(T) == 2 && !kIsDenormal);
   static constexpr float kBias = kIsBiased ? kZero + (kIsDenormal ? 0 : 128) : 0;
-  // An FP4 value's exponent and mantissa go so far up, to where the 16-bit value's meet.
-  static constexpr int kShift = !(HasSigns<Format> && HasLevels<Format>) ? 0 : kIsHalf ? 9 : 6;
+  static constexpr int kShift = IsFp4<Format> ? Fp4Pairs::kShift<T> : 0;
   static constexpr float kUnit = (kIsHalf       ? 0x1p24f
                                   : kScalesX    ? XScale::kUnit
                                   : kIsDenormal ? 64
@@ -95,15 +94,7 @@ struct QuantOperand {
 
   __device__ static uint32_t placed(SignedPairs quants, int which) { return quants.pairs[which]; }
 
-  __device__ static uint32_t placed(Fp4Pairs quants, int which) {
-    constexpr uint32_t kSigns = 0x80008000;
-    constexpr uint32_t kMagnitudes = 0x70007 << kShift;
-    const uint32_t bytes = quants.bytes[which];
-    if (quants.is_high[which]) return bytes * (1 << kShift >> 4) & (kSigns | kMagnitudes);
-    if constexpr (kIsHalf) return (bytes << 12 & kSigns) | (bytes << kShift & kMagnitudes);
-    // The product has two copies of each nibble, which do not overlap.
-    return (bytes & 0xf000f) * ((1 << 12) + (1 << kShift)) & (kSigns | kMagnitudes);
-  }
+  __device__ static uint32_t placed(Fp4Pairs quants, int which) { return quants.placed<T>(which); }
 
   __device__ static uint32_t centred(uint32_t pair) {
     if constexpr (kIsBiased) return pair;
