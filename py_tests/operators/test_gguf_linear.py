@@ -152,6 +152,17 @@ def test_long_rows_that_start_at_any_byte(dtype, device):
             check(Type.MXFP4, inside_poison(data, offset, gap), rows, dtype)
 
 
+@pytest.mark.cuda
+@pytest.mark.parametrize("type", [Type.MXFP4, Type.NVFP4], ids=lambda type: type.name)
+def test_the_gemm_has_fp4_values_exactly_at_every_finite_scale(type):
+    data = random_weight(type, 4096, 64)
+    scales = [0, 17] if type == Type.MXFP4 else [0, 1, 2, 3]
+    data[:, scales] = torch.randint(253, (4096, len(scales)), dtype=torch.uint8)
+    x = torch.eye(64, device="cuda").bfloat16()
+    result = opkiln.gguf_linear(x, data.cuda(), type)
+    assert torch.equal(result.float().cpu(), values_of(data, type).T)
+
+
 @each_dtype
 @pytest.mark.parametrize(
     "type", [Type.NVFP4, NewerType.F8_E4M3, Type.BF16], ids=lambda type: type.name

@@ -111,7 +111,8 @@ struct Fp4Pairs {
     constexpr uint32_t kMagnitudes = 0x70007 << kShift<T>;
     const uint32_t pair = bytes[which];
     if (is_high[which]) return pair * (1 << kShift<T> >> 4) & (kSigns | kMagnitudes);
-    if constexpr (kShift<T> > 8) return (pair << 12 & kSigns) | (pair << kShift<T> & kMagnitudes);
+    if constexpr (std::is_same_v<T, __half>)
+      return (pair << 12 & kSigns) | (pair << kShift<T> & kMagnitudes);
     // The product has two copies of each nibble, which do not overlap.
     return (pair & 0xf000f) * ((1 << 12) + (1 << kShift<T>)) & (kSigns | kMagnitudes);
   }

@@ -90,10 +90,11 @@ class AOperand<Format, __nv_bfloat16, kColumns, true> {
   using Pair = __nv_bfloat162;
   static constexpr int kK16PerGroup = Format::kGroup / kK16;
 
-  // As one factor, the two would overflow from a scale of 2.
+  // The two factors' product would overflow for scales of 2 or more.
   __device__ uint32_t pair(Fp4Pairs quants, int which) const {
     const uint32_t placed = quants.placed<__nv_bfloat16>(which);
-    const Pair level = __hmul2(reinterpret_cast<const Pair&>(placed), __float2bfloat162_rn(0x1p127f));
+    const Pair level =
+        __hmul2(reinterpret_cast<const Pair&>(placed), __float2bfloat162_rn(0x1p127f));
     const Pair value = __hmul2(level, current_);
     return reinterpret_cast<const uint32_t&>(value);
   }
