@@ -22,21 +22,30 @@ OPKILN_HOST_DEVICE const uint8_t* end_of(const Weight& weight) {
          uint64_t(weight.columns) / Format::kValues * Format::kBytes;
 }
 
-// Eight lanes share a row, and each takes every eighth piece of 16 bytes.
+// Eight lanes share a row, and each takes the same 16 bytes of every cache line. Copies that
+// straddle two lines would cost the GEMV up to 8%.
 inline constexpr int kRowLanes = 8;
 inline constexpr int kPieceStride = 16 * kRowLanes;
-__device__ __forceinline__ int first_own_piece() { return threadIdx.x % kRowLanes * 16; }
 
-// Copies this lane's pieces that start within `bytes` of its first, at which the pointers are. `to`
-// is non_uniform(). A branch costs several copies' time, so kBatchBytes of the row take none.
+__device__ __forceinline__ int place_in_line() { return threadIdx.x % kRowLanes * 16; }
+// Counts from `from`, a multiple of 16, and is negative where this lane's piece lies before that.
+__device__ __forceinline__ int first_own_piece(const uint8_t* from) {
+  return place_in_line() - int(reinterpret_cast<uintptr_t>(from) % kPieceStride);
+}
+
+// Copies this lane's pieces, from `own` on, that start within the row's `bytes`. `to` is
+// non_uniform(). A branch costs several copies' time, so kBatchBytes of the row take none.
 template <int kBatchBytes = 9 * kPieceStride>
-__device__ __forceinline__ void copy_own_pieces(uint8_t* to, const uint8_t* from, int bytes,
-                                                uint64_t policy) {
+__device__ __forceinline__ void copy_own_pieces(uint8_t* to, const uint8_t* from, int own,
+                                                int bytes, uint64_t policy) {
   static_assert(kBatchBytes % kPieceStride == 0);
+  to += own, from += own;
+  ptx::cp_async_cache_hint_if(unsigned(own) < unsigned(bytes), to, from, policy);
 #pragma unroll 1
-  for (; bytes > 0; bytes -= kBatchBytes, to += kBatchBytes, from += kBatchBytes) {
+  for (bytes -= own; bytes > kPieceStride;
+       bytes -= kBatchBytes, to += kBatchBytes, from += kBatchBytes) {
 #pragma unroll
-    for (int at = 0; at < kBatchBytes; at += kPieceStride)
+    for (int at = kPieceStride; at <= kBatchBytes; at += kPieceStride)
       ptx::cp_async_cache_hint_if(at < bytes, to + at, from + at, policy);
   }
 }

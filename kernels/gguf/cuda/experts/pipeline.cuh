@@ -111,7 +111,8 @@ class ExpertStages {
     return shared_ + plan_.stages_offset + state_.stage * plan_.stage_bytes;
   }
 
-  // Eight lanes copy each of the runs that the first lanes have.
+  // Eight lanes copy each of the runs that the first lanes have. Following the cache lines gains
+  // nothing here.
   __device__ __forceinline__ static void copy_runs(uint8_t* into, int pitch, int runs,
                                                    const uint8_t* own, int own_bytes) {
     const uint64_t policy = ptx::createpolicy(/*is_last_use=*/true);
@@ -122,8 +123,7 @@ class ExpertStages {
       const auto* from = reinterpret_cast<const uint8_t*>(
           __shfl_sync(cuda::kAllLanes, reinterpret_cast<uintptr_t>(own), run));
       const int bytes = __shfl_sync(cuda::kAllLanes, own_bytes, run);
-      const int at = first_own_piece();
-      copy_own_pieces(into + run * pitch + at, from + at, bytes - at, policy);
+      copy_own_pieces(into + run * pitch, from, place_in_line(), bytes, policy);
     }
   }
 

@@ -129,18 +129,19 @@ class CpAsyncPhase {
         row_offset_(own_row() * pitch),
         bytes_left_(step.bytes_left) {
     const int shift = shift_of<kAlignment<Format>>(first_);  // of rows 16 apart too
-    from_ = first_ - shift + first_own_piece();
+    from_ = first_ - shift;
+    own_ = first_own_piece(from_);
     end_ = shift + step.bytes;
-    whole_ = max(min(end_, shift + step.bytes_left - 15) - first_own_piece(), 0);
+    whole_ = max(min(end_, shift + step.bytes_left - 15), 0);
   }
 
   // `stage` is non_uniform().
   __device__ __forceinline__ void copy_tile(const Weight& weight, uint8_t* stage, uint64_t policy) {
     if (rows_ > 0) {
       uint8_t* row = stage + row_offset_;
-      copy_own_pieces<kBatchBytes>(row + first_own_piece(), from_, whole_, policy);
+      copy_own_pieces<kBatchBytes>(row, from_, own_, whole_, policy);
 #pragma unroll 1
-      for (int at = first_own_piece() + round_up<unsigned>(whole_, kPieceStride); at < end_;
+      for (int at = own_ + round_up<unsigned>(max(whole_ - own_, 0), kPieceStride); at < end_;
            at += kPieceStride)
         copy_piece<kAlignment<Format>>(row, at, first_, bytes_left_, end_of<Format>(weight));
     }
@@ -163,7 +164,8 @@ class CpAsyncPhase {
   int row_offset_;
   int bytes_left_;
   int end_;    // of the row in shared memory
-  int whole_;  // bytes from this thread's first piece on, in which whole pieces start
+  int whole_;  // pieces that start before this are whole
+  int own_;
 };
 
 template <class Format>

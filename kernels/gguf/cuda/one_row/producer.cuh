@@ -65,11 +65,10 @@ __device__ __forceinline__ void fill(const TilePhase& step, uint8_t* stage, ptx:
     return full.arrive_expect_tx(total);
   }
 #endif
-  const int own = first_own_piece();
-  stage = ptx::non_uniform(stage) + own;
+  stage = ptx::non_uniform(stage);
   step.for_each_copy(threadIdx.x % cuda::kWarpSize / kRowLanes, cuda::kWarpSize / kRowLanes,
                      [&](int place, const uint8_t* first, int bytes) {
-                       copy_own_pieces(stage + place, first + own, bytes - own, policy);
+                       copy_own_pieces(stage + place, first, first_own_piece(first), bytes, policy);
                      });
   full.cp_async_arrive();
 }
