@@ -65,11 +65,14 @@ bool plan_phases(GemvPlan& plan, const GemmParams& params, const Gpu& gpu, int64
   const int min_tma_bytes =
       layout.alignment < 16 && (share == 1 || share > 16) ? kMinWidenedTmaBytes : kMinTmaBytes;
 
-  // Nine to eleven K tiles in two phases would leave most of eight warps idle.
+  // TMA leaves room for more than eight warps, which can save a phase. With several phases their
+  // accumulators would crowd a block that has many tiles.
   const int tma_warps = GemvPlan::max_warps(element_bytes, plan.n8_tiles, true);
-  const bool needs_more_warps = may_use_tma && holds_wide_phases(gpu) && tma_warps < 16 &&
-                                row_k_tiles > 8 && row_k_tiles <= tma_warps && k_tile_bytes < 256 &&
-                                row_k_tiles * k_tile_bytes >= min_tma_bytes;
+  const int fewest_phases = ceil_div(row_k_tiles, tma_warps);
+  const bool needs_more_warps = may_use_tma && holds_wide_phases(gpu) && k_tile_bytes < 256 &&
+                                tma_warps < 16 && fewest_phases < ceil_div(row_k_tiles, 8) &&
+                                (fewest_phases == 1 || (plan.n8_tiles == 2 && share <= 8)) &&
+                                even_share(row_k_tiles, tma_warps) * k_tile_bytes >= min_tma_bytes;
   const int max_warps = holds_wide_phases(gpu)
                             ? GemvPlan::max_warps(element_bytes, plan.n8_tiles, needs_more_warps)
                             : 8;
@@ -89,9 +92,15 @@ bool plan_phases(GemvPlan& plan, const GemmParams& params, const Gpu& gpu, int64
   plan.k_tiles = ceil_div(row_k_tiles, ceil_div(row_k_tiles, widest));
   plan.x_pitch = (plan.k_tiles * kTileK + 16) * element_bytes;  // the padding avoids bank conflicts
   const int copied = pitch_for(plan.k_tiles * k_tile_bytes, layout.alignment);
-  // TMA's one thread falls behind beside warps that are busy with lookups.
-  const bool is_busy = layout.is_looked_up && share * row_k_tiles > 48 && !needs_more_warps;
-  plan.uses_tma = may_use_tma && copied >= min_tma_bytes && !is_busy;
+  // TMA's one thread falls behind beside warps that are busy with lookups for several rows of x.
+  const bool is_busy = layout.is_looked_up && plan.x_pairs > 1 && share * row_k_tiles > 48 &&
+                       (8 * k_tile_bytes < kMinTmaBytes || row_k_tiles <= 8 * plan.n8_tiles);
+  // It also holds up a single tile behind the rows of x, unless the block can start early on an
+  // idle SM, or read early.
+  const bool starts_late = share == 1 && plan.x_pairs > 2 && !params.has_constant_weight &&
+                           2 * tiles_of(params.weight) * plan.splits > gpu.sms;
+  plan.uses_tma =
+      needs_more_warps || (may_use_tma && copied >= min_tma_bytes && !is_busy && !starts_late);
   // The stages of the densest formats are padded, or x would take too many steps.
   const int x_rows = min(2 * plan.x_pairs,
                          (k_tile_bytes < 128 && holds_wide_phases(gpu) ? 16 : 8) / element_bytes);
