@@ -46,7 +46,7 @@ struct GemmJob {
 
   // The splits of a tile are neighbours. Then come the weight's tiles, which are the smaller thing
   // to read again.
-  __device__ GemmJob(const GemmParams& p, const GemmPlan& plan, unsigned index)
+  __device__ GemmJob(const GemmParams& p, const GemmPlan& plan, int index)
       : first_row(int64_t{index / plan.splits % plan.weight_tiles} * GemmPlan::kWeightRows),
         first_x_row(int64_t{index / plan.splits / plan.weight_tiles} * plan.x_rows),
         x_rows(min<int64_t>(p.rows - first_x_row, plan.x_rows)),

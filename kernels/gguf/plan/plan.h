@@ -106,9 +106,9 @@ struct GemmPlan {
   static constexpr int kWeightRows = 128;
 
   int x_rows;
-  int weight_tiles;
+  Divisor weight_tiles;
   int x_tiles;
-  int splits;  // of K
+  Divisor splits;  // of K
   int k_tiles_per_split;
   bool is_clustered;  // whether the splits of a tile are a cluster, and each block has one job
   int blocks;

@@ -112,7 +112,7 @@ void launch_gemm(const GemmParams& params, const GemmPlan& plan, const Gpu& gpu,
                 .blocks = plan.blocks,
                 .threads = kGemmThreads,
                 .shared_bytes = sizeof(GemmStorage<Format, Mma>),
-                .cluster_size = plan.is_clustered ? plan.splits : 0,
+                .cluster_size = plan.is_clustered ? int{plan.splits} : 0,
                 .pdl = gpu.pdl},
                params, plan, Mma::source_of(params));
 }
