@@ -13,6 +13,8 @@ namespace {
 
 using at::Tensor;
 
+constexpr int64_t kPartRowStep = 128;
+
 // opkiln's own product keeps float32 accuracy whatever torch's TF32 setting is.
 bool uses_own_matmul(const Tensor& x) { return x.is_cuda() && x.scalar_type() == at::kFloat; }
 
@@ -28,7 +30,8 @@ bool suits_transposed_result(const Tensor& out) {
   return out.is_cpu() && out.size(0) <= 256 && out.numel() <= (int64_t{1} << 21);
 }
 
-// Calls `body(first_row, dense)` for each part of the weight, in the dtype of x.
+// Calls `body(first_row, dense)` for each part of the weight, in the dtype of x. Parts of equal
+// size need the least buffer.
 template <class Body>
 void for_each_dense_part(const GgufWeight& weight, const Tensor& x, Body body) {
   const int64_t rows = weight.data().size(0);
@@ -37,7 +40,10 @@ void for_each_dense_part(const GgufWeight& weight, const Tensor& x, Body body) {
   if (stored.has_value() && stored->is_contiguous() && !uses_own_matmul(x)) return body(0, *stored);
 
   // A weight that has to be copied first needs room for that too.
-  const int64_t step = rows_per_part(x, weight.is_readable() ? columns : 2 * columns);
+  const int64_t most = rows_per_part(x, weight.is_readable() ? columns : 2 * columns);
+  const int64_t share =
+      kernels::ceil_div(rows, kernels::max<int64_t>(kernels::ceil_div(rows, most), 1));
+  const int64_t step = kernels::min(most, kernels::round_up(share, kPartRowStep));
   Tensor buffer;
   for (int64_t first = 0; first < rows; first += step) {
     if (stored.has_value()) {
@@ -76,7 +82,7 @@ void own_product(const Tensor& out, const Tensor& a, const Tensor& b, bool adds,
 int64_t rows_per_part(const Tensor& x, int64_t columns) {
   const int64_t bytes = int64_t{x.is_cpu() ? 8 : x.element_size() == 2 ? 112 : 24} << 20;
   const int64_t rows = bytes / (columns * x.element_size());
-  return rows > 128 ? rows / 128 * 128 : kernels::max<int64_t>(rows, 1);
+  return rows > kPartRowStep ? rows / kPartRowStep * kPartRowStep : kernels::max<int64_t>(rows, 1);
 }
 
 void multiply_dense(const Tensor& out, const Tensor& x, const GgufWeight& weight,

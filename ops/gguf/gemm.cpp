@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "kernels/gguf/cpu/grouped.h"
 #include "kernels/gguf/plan/route.h"
@@ -224,7 +225,12 @@ Tensor multiply_gated(const Tensor& x, const WeightPart& part,
     multiply_packed(route, out, x, weight, bias, activation);
     return out;
   }
-  const Tensor both = empty_rows(x, rows_of(weight));
+  // This is a prompt's largest tensor. torch's allocator would keep one of each size, as the steps
+  // of an engine grow by a few rows.
+  const int64_t rows = x.size(0);
+  const int64_t step = x.is_cuda() ? std::max<int64_t>(std::bit_floor<uint64_t>(rows) / 16, 1) : 1;
+  const Tensor both =
+      at::empty({kernels::round_up(rows, step), rows_of(weight)}, x.options()).narrow(0, 0, rows);
   multiply(both, x, weight, bias);
   return apply_gate(both.slice(1, 0, {}, 2), both.slice(1, 1, {}, 2), activation);
 }
