@@ -1,10 +1,13 @@
 """Qwen 3.5 beside transformers, and recurrent state in the engine."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 
 from opkiln import hf, llm
 from opkiln.gguf_file import GgufError, GgufFile
+from py_tests.support.memory import no_memory_left
 from py_tests.support.tiny_models import logits_in_pieces, prompts, rewritten, tuned
 from py_tests.support.tiny_qwen35 import tiny_qwen35
 
@@ -158,6 +161,27 @@ def test_memory_moves_between_states_and_pages(model, decoder):
     assert (memory - 2 * state) // page * 16 > 1900
     read_and_greedy(engine, model, *prompts(1800), count=100)
     assert most_at_once() > 20
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("device", ["cuda"])
+def test_pages_that_take_all_memory_make_way_for_a_state(decoder):
+    """The pages get one of the allocator's blocks of 20 MB, which small tensors cannot share."""
+    requests = [llm.Request(prompt, 3, temperature=0) for prompt in prompts(*[300] * 8)]
+    ample, engine, replies = llm.Engine(decoder), llm.Engine(decoder), [[] for _ in requests]
+    expected, outputs = [result.tokens for result in ample.run(requests)], []
+    for request in requests:
+        engine.add(request)
+    with no_memory_left(but=21 << 20), suppress(torch.OutOfMemoryError):
+        outputs += engine.step()
+    has_states = engine.stats.cache_bytes % budget(decoder, 1, 0) > 0
+    assert has_states
+    assert engine.stats.cache_bytes < ample.stats.cache_bytes
+    while engine.busy:
+        outputs += engine.step()
+    for output in outputs:
+        replies[output.request].append(output.token)
+    assert replies == expected
 
 
 def test_the_least_budget_has_one_state(model, decoder):

@@ -153,11 +153,17 @@ int64_t Cache::if_worthwhile(const Pool& pool, int64_t next, int64_t needed) con
 void Cache::grow(CacheSize size) {
   keys_and_values_.clear();  // It would keep each old tensor until all have grown.
   const auto listing = c10::make_scope_exit([&] { list_tensors(); });
-  // Without one slot or a window, pages would be of no use.
-  states_.grow(std::min<int64_t>(size.states, 1));
+  // Without a window or one slot, pages would be of no use. But torch would keep the memory of a
+  // single slot that is outgrown at once, so it comes first only if the pages leave no room.
   windows_.grow(size.windows);
   pages_.grow(size.pages);
-  states_.grow(size.states);
+  try {
+    states_.grow(size.states);
+  } catch (const c10::OutOfMemoryError&) {
+    release();  // There was no slot, so the pages hold nothing.
+    states_.grow(1);
+    pages_.grow(size.pages);
+  }
 }
 
 void Cache::list_tensors() {
