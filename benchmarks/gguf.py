@@ -13,7 +13,7 @@ import opkiln
 from benchmarks import llama_cpp_peer
 from benchmarks.case import Case, copies_for, name_of
 from benchmarks.report import GRID
-from py_tests.support.gguf_reference import QUANTIZED, TYPES, Type, random_weight
+from py_tests.support.gguf_reference import QUANTIZED, TYPES, NewerType, Type, random_weight
 from py_tests.table.gguf import GATES
 
 Shape = tuple[int, int]
@@ -91,13 +91,13 @@ class Weights:
 
     def dequantize(self, table: str, dtype: torch.dtype, with_llama_cpp: bool = False) -> Case:
         peers: dict[str, Callable[..., object]] = {}
-        if self.device == "cpu":
+        if self.device == "cuda":
+            dense = self._dense(dtype)
+            peers["copying the result"] = lambda data, type, dtype: next(dense).clone()
+        elif not isinstance(self.type, NewerType):
             peers["gguf package"] = lambda data, type, dtype: gguf.dequantize(
                 data.numpy(), self.type
             )
-        else:
-            dense = self._dense(dtype)
-            peers["copying the result"] = lambda data, type, dtype: next(dense).clone()
         if with_llama_cpp:
             peers |= llama_cpp_peer.dequantizer(self.type, self.shape)
         size = self.packed[0].nbytes + self.shape[0] * self.shape[1] * dtype.itemsize
