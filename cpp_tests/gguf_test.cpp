@@ -242,7 +242,6 @@ TEST(GgufPlan, TmaCopiesNeverPassTheWeightsEnd) {
   EXPECT_FALSE(plan_gemv(params_of(q6_k, DType::kFloat16, 1, 9, 7 * kTileK), kH100).uses_tma);
 }
 
-// Python checks the best tier against the gguf package.
 // A copy after which no byte can be read.
 at::Tensor before_a_guard_page(const at::Tensor& bytes) {
   const int64_t page = sysconf(_SC_PAGESIZE);
@@ -255,8 +254,9 @@ at::Tensor before_a_guard_page(const at::Tensor& bytes) {
       .copy_(bytes);
 }
 
+// Python checks the best tier against the gguf package.
 TEST(GgufTiers, AllThatThisMachineHasAgreeAndStayWithinTheWeight) {
-  constexpr int64_t kRows = 7;
+  constexpr int64_t kRows = 67;
   constexpr int64_t kColumns = 1280;
   for (const Layout& layout : layouts()) {
     const int64_t stride = kColumns / layout.block_values * layout.block_bytes;
@@ -275,7 +275,7 @@ TEST(GgufTiers, AllThatThisMachineHasAgreeAndStayWithinTheWeight) {
                            kRows * ceil_div(kColumns, kCpuStretch));
           EXPECT_TRUE(out.equal(expected.to(scalar))) << layout.name << ", tier " << tier;
         }
-        for (const int64_t rows : {1, 3, 6}) {
+        for (const int64_t rows : {1, 3, 6, 11, 41, 128}) {
           const at::Tensor x = at::randn({rows, kColumns});
           const at::Tensor out = at::empty({rows, kRows});
           run_range<kTier>(GemmParams{.weight = weight,

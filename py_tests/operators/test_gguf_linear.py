@@ -41,7 +41,9 @@ def check(type, data, rows, dtype, has_bias=True):
 def test_each_side_of_each_switch_in_rows(type, dtype, device):
     data = random_weight(type, 264, 2304).to(device)
     switches = (
-        (1, 2, 8, 16, 32, 64, 96, 128, 192, 256, 512, 3072) if device == "cuda" else (1, 3, 48, 256)
+        (1, 2, 8, 16, 32, 64, 96, 128, 192, 256, 512, 3072)
+        if device == "cuda"
+        else (1, 3, 10, 40, 48, 128, 256)
     )
     for rows in switches:
         check(type, data, rows, dtype)
@@ -85,6 +87,39 @@ def test_each_height_of_tile(type, dtype):
     data = random_weight(type, 16000, 256, "cuda")
     for rows in (32, 48, 64, 96, 128):
         check(type, data, rows, dtype)
+
+
+@pytest.mark.parametrize(
+    ("type", "outputs", "columns"),
+    [
+        pytest.param(Type.Q4_K, 63, 512, id="too-narrow"),
+        pytest.param(Type.Q6_K, 64, 256, id="one-stretch"),
+        pytest.param(Type.Q5_0, 1567, 288, id="several-blocks"),
+        pytest.param(Type.F16, 77, 261, id="ragged-stretch"),
+        pytest.param(Type.F32, 65, 3, id="less-than-a-vector"),
+    ],
+)
+def test_edges_of_the_cpu_gemm(type, outputs, columns):
+    """Rows of x share its vectors, and a NaN must stay in its own."""
+    data = random_weight(type, outputs, columns)
+    for rows in (41, 57, 128, 130, 301):
+        x = inside_poison(torch.randn(rows, columns), 4, 4 + -columns % 4)
+        residual = torch.randn(rows, outputs)
+        result = opkiln.gguf_linear(x, data, type, residual=residual)
+        assert_product(result, x, values_of(data, type), residual)
+        x[rows - 2, -1] = torch.nan
+        result[rows - 2] = torch.nan
+        assert_same(opkiln.gguf_linear(x, data, type, residual=residual), result)
+
+
+@pytest.mark.parametrize("columns", [256, 4096])
+@pytest.mark.parametrize("rows", [11, 41, 300])
+def test_sums_that_do_not_cancel_are_about_as_exact_as_dense_on_the_cpu(rows, columns):
+    data, x = random_weight(Type.Q4_K, 512, columns), torch.rand(rows, columns)
+    weight = values_of(data, Type.Q4_K).float()
+    exact = x.double() @ weight.double().T
+    error = (opkiln.gguf_linear(x, data, Type.Q4_K) - exact).norm()
+    assert error <= 2 * (x @ weight.T - exact).norm()
 
 
 def check_backward(type, data, rows, dtype):

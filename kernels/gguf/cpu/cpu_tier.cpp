@@ -1,11 +1,13 @@
-// Dequantization and the GEMV, in the vector instructions of one tier.
+// Dequantization and the products, in the vector instructions of one tier.
 //
-// Up to three rows of x meet the weights while they are still in registers. For more rows,
+// Up to three rows of x meet the weights while they are still in registers (gemv.h). For more rows,
 // stretches of four weight rows are dequantized into the first-level cache and multiplied there.
+// Rows that are enough to fill vectors go to gemm.h.
 
 #include "kernels/gguf/cpu/cpu_tier.h"
 
 #include <algorithm>
+#include <memory>
 
 #include "kernels/gguf/cpu/reader.h"
 #include "kernels/gguf/formats/formats.h"
@@ -13,6 +15,7 @@
 #include "kernels/math/bits.h"
 
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+#include "kernels/gguf/cpu/gemm.h"
 #include "kernels/gguf/cpu/gemv.h"
 #endif
 
@@ -27,7 +30,6 @@ float sum_of(const Vector& vector) {
   return at::vec::vec_reduce_all<float>([](Vector a, Vector b) { return a + b; }, vector);
 }
 
-// Writes whole k16s.
 template <class Format>
 __attribute__((flatten)) void dequantize_stretch(const uint8_t* row, int64_t first, int64_t count,
                                                  float* out) {
@@ -35,8 +37,8 @@ __attribute__((flatten)) void dequantize_stretch(const uint8_t* row, int64_t fir
                        [out](int64_t column, int, const K16& k16) { store(k16, out + column); });
 }
 
-auto dequantizer_for(int type) {
-  decltype(&dequantize_stretch<F32>) dequantizer = nullptr;
+Dequantizer dequantizer_for(int type) {
+  Dequantizer dequantizer = nullptr;
   Formats::dispatch(type, [&]<class Format>() { dequantizer = dequantize_stretch<Format>; });
   return dequantizer;
 }
@@ -121,10 +123,16 @@ __attribute__((flatten)) void add_products(const Panel& panel, const float* x, i
   }
 }
 
-void add_product(const GemmParams& params, int64_t begin, int64_t end) {
+void multiply(const GemmParams& params, int64_t begin, int64_t end) {
   const Weight& weight = params.weight;
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+  if (Gemm::suits(params))
+    return std::make_unique<Gemm>(params, dequantizer_for(weight.type))->run(begin, end);
+#endif
   const auto* x = static_cast<const float*>(params.x);
   auto* out = static_cast<float*>(params.out);
+  for (int64_t i = 0; i < params.rows; ++i)
+    std::fill_n(out + i * params.out_stride + begin, end - begin, 0);
   bool is_done = false;
   Formats::dispatch(weight.type,
                     [&]<class Format>() { is_done = add_directly<Format>(params, begin, end); });
@@ -132,12 +140,21 @@ void add_product(const GemmParams& params, int64_t begin, int64_t end) {
 
   const auto dequantize = dequantizer_for(weight.type);
   alignas(64) Panel panel = {};
+  // Rows that are read in turn defeat the processor's own prefetching.
+  const auto prefetch = [&, &layout = layout_of(weight.type)](int64_t row, int64_t first,
+                                                              int64_t count) {
+    const int64_t stop = (first + count) / layout.block_values * layout.block_bytes;
+    for (int64_t at = first / layout.block_values * layout.block_bytes; at < stop; at += 64)
+      __builtin_prefetch(weight.data + row * weight.row_stride + at, 0, 2);
+  };
   for (int64_t row = begin; row < end; row += kWeightRows) {
     const int rows = min<int64_t>(kWeightRows, end - row);
     for (int64_t first = 0; first < weight.columns; first += kCpuStretch) {
       const int64_t count = min(kCpuStretch, weight.columns - first);
-      for (int j = 0; j < rows; ++j)
+      for (int j = 0; j < rows; ++j) {
         dequantize(weight.data + (row + j) * weight.row_stride, first, count, panel[j]);
+        if (row + j + kWeightRows < end) prefetch(row + j + kWeightRows, first, count);
+      }
       for (int64_t i = 0; i < params.rows; i += kXRows) {
         add_products(panel, x + i * params.x_stride + first, params.x_stride,
                      min<int64_t>(kXRows, params.rows - i), count,
@@ -199,9 +216,7 @@ template <>
 void run_range<cpu::Tier::OPKILN_TIER>(const GemmParams& params, int64_t begin, int64_t end) {
   const auto* bias = static_cast<const float*>(params.bias);
   auto* out = static_cast<float*>(params.out);
-  for (int64_t i = 0; i < params.rows; ++i)
-    std::fill_n(out + i * params.out_stride + begin, end - begin, 0);
-  add_product(params, begin, end);
+  multiply(params, begin, end);
   for (int64_t i = 0; i < params.rows; ++i, out += params.out_stride) {
     for (int64_t row = begin; row < end && params.scale != nullptr; ++row)
       out[row] *= params.scale[row];

@@ -24,6 +24,9 @@ using Vector = at::vec::Vectorized<float>;
 constexpr int kVectorsPerK16 = kK16 / Vector::size();
 using K16 = std::array<Vector, kVectorsPerK16>;
 
+// Writes `count` values of a row from column `first` on, in whole k16s.
+using Dequantizer = void (*)(const uint8_t* row, int64_t first, int64_t count, float* out);
+
 using Words = uint32_t __attribute__((vector_size(kK16)));
 using Bytes = uint8_t __attribute__((vector_size(kK16)));
 

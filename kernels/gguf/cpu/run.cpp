@@ -1,6 +1,8 @@
 #include <ATen/Parallel.h>
 #include <sys/mman.h>
 
+#include <vector>
+
 #include "kernels/gguf/cpu/cpu_tier.h"
 #include "kernels/gguf/cpu/grouped.h"
 #include "kernels/gguf/formats/split_q4_k.h"
@@ -31,6 +33,21 @@ void ask_for_huge_pages(void* memory, int64_t bytes) {
   madvise(static_cast<char*>(memory) + head, (bytes - head) / kHugePage * kHugePage, MADV_HUGEPAGE);
 }
 
+// Into products of at most kCpuXRows rows.
+std::vector<GemmParams> cut_to_size(std::span<const GemmParams> products) {
+  std::vector<GemmParams> parts;
+  for (const GemmParams& p : products) {
+    for (int64_t first = 0; first < p.rows; first += kCpuXRows) {
+      GemmParams& part = parts.emplace_back(p);
+      part.rows = min(kCpuXRows, p.rows - first);
+      part.x = static_cast<const float*>(p.x) + first * p.x_stride;
+      part.out = static_cast<float*>(p.out) + first * p.out_stride;
+      if (p.bias != nullptr) part.bias = static_cast<const float*>(p.bias) + first * p.bias_stride;
+    }
+  }
+  return parts;
+}
+
 }  // namespace
 
 void run_cpu(const DequantizeParams& params) {
@@ -45,11 +62,13 @@ void run_cpu(const SplitDequantizeParams& params) {
 }
 
 void run_cpu(const GemmParams& params) {
+  if (params.rows > kCpuXRows) return run_cpu({&params, 1});
   run_in_parallel(params, params.weight.rows, params.rows * params.weight.columns);
 }
 
 // The weights' rows are laid end to end, each as long as its work, and threads take equal lengths.
-void run_cpu(std::span<const GemmParams> products) {
+void run_cpu(std::span<const GemmParams> whole_products) {
+  const std::vector<GemmParams> products = cut_to_size(whole_products);
   const auto work_of_row = [](const GemmParams& p) { return (p.rows + 1) * p.weight.columns; };
   int64_t total = 0;
   for (const GemmParams& p : products) total += p.weight.rows * work_of_row(p);

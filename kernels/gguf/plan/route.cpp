@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "kernels/cpu/tier.h"
 #include "kernels/gguf/plan/one_row.h"
 #include "kernels/gguf/plan/plan.h"
 
@@ -64,9 +65,10 @@ int max_mma_rows(const Gpu& gpu) {
 
 }  // namespace
 
-// With more rows BLAS makes up for the trip of the dequantized weight through the cache.
+// The baseline has no GEMM, and there BLAS soon makes up for dequantizing the whole weight.
 Route cpu_route(const GemmParams& params) {
-  return params.dtype == DType::kFloat32 && params.rows <= 48 ? Route::kGemv : Route::kDense;
+  const bool is_quicker = cpu::best_tier() != cpu::Tier::kBaseline || params.rows <= 48;
+  return params.dtype == DType::kFloat32 && is_quicker ? Route::kGemv : Route::kDense;
 }
 
 Route cuda_route(const GemmParams& params, const Gpu& gpu) {
