@@ -65,6 +65,14 @@ __device__ __forceinline__ void ldmatrix_x4_trans(uint32_t (&pairs)[4], uint32_t
                : "memory");
 }
 
+// The reverse of ldmatrix_x4 (sm_90 and later).
+__device__ __forceinline__ void stmatrix_x4(uint32_t row_address, const uint32_t (&pairs)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               :
+               : "r"(row_address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+               : "memory");
+}
+
 // Transposes an 8 x 8 matrix, of which lane 4 * g + t has columns 2t and 2t + 1 of row g.
 __device__ __forceinline__ uint32_t movmatrix_trans(uint32_t pair) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));

@@ -6,7 +6,7 @@
 
 namespace opkiln::kernels::gguf {
 
-// For transposed/mainloop.cuh.
+// For transposed/block.cuh.
 struct TransposedPlan {
   static constexpr int kStepRows = 64;  // of the weight
   static constexpr int x_rows(bool has_wgmma) { return has_wgmma ? 128 : 96; }

@@ -23,8 +23,7 @@ inline constexpr int kTransposedThreads = 4 * kStepRows;
 inline constexpr int kWeightTileBytes = kStepRows * cuda::kSmemTileRowBytes;
 inline constexpr int kWeightBufferBytes = kTileK / cuda::kSmemTileColumns * kWeightTileBytes;
 
-//   | weight: kBuffers x 4 tiles | gradient: kStages tiles | pipeline | packed: kStages | codebook
-//   |
+// | weight: kBuffers x 4 tiles | gradient: kStages tiles | pipeline | packed: kStages | codebook |
 template <class Mma>
 struct TransposedMemory {
   using Pipeline = cuda::Pipeline<Mma::kBuffers>;

@@ -108,10 +108,8 @@ class TransposedProducer {
     if constexpr (Mma::kStoresMatrices) {
       const int lane = threadIdx.x % cuda::kWarpSize;
       const int row = threadIdx.x / cuda::kWarpSize * 8 + lane % 8;
-      asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
-                       ptx::shared_address(tile) + cuda::swizzled(row, first_piece + lane / 8)),
-                   "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
-                   : "memory");
+      ptx::stmatrix_x4(ptx::shared_address(tile) + cuda::swizzled(row, first_piece + lane / 8),
+                       pairs);
     } else {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
