@@ -159,7 +159,7 @@ def _cpu_cases() -> Iterator[Case]:
     table = "gguf_linear, float32, 14336 x 4096"
     for type in QUANTIZED:
         weights = Weights(type, UP, "cpu")
-        for rows in (1, 3, 4, 8, 48, 49, 256) if type == Type.Q4_K else (1,):
+        for rows in (1, 3, 4, 8, 10, 11, 40, 41, 256) if type == Type.Q4_K else (1,):
             yield weights.linear(table, f"{type.name}, {_rows(rows)}", rows, torch.float32)
 
 

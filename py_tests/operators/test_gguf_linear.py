@@ -139,11 +139,17 @@ def test_small_backward_with_k_whole_and_split(type):
 
 
 @pytest.mark.cuda
+@pytest.mark.sanitize
+def test_backward_with_a_whole_tile_of_rows_and_a_short_one():
+    check_backward(Type.Q4_K, random_weight(Type.Q4_K, 3080, 4096, "cuda"), 199, torch.bfloat16)
+
+
+@pytest.mark.cuda
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @each_type
 def test_backward_on_each_side_of_each_switch(type, dtype):
     data = inside_poison(random_weight(type, 1096, 768, "cuda"), 0, 16)
-    for rows in (1, 16, 17, 32, 33):
+    for rows in (1, 16, 17, 32, 33, 64, 65):
         check_backward(type, data, rows, dtype)
 
 
@@ -160,7 +166,7 @@ def test_backward_on_each_side_of_each_switch(type, dtype):
 )
 def test_backward_makes_no_dense_weight(type, outputs, columns, offset):
     data = inside_poison(random_weight(type, outputs, columns, "cuda"), offset, 0)
-    for rows in (3, 32, 65, 128, 129, 300):
+    for rows in (3, 32, 65, 96, 128, 129, 256, 300):
         check_backward(type, data, rows, torch.bfloat16)
     grad = torch.randn(32, outputs, device="cuda").bfloat16()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:

@@ -34,13 +34,14 @@ bool can_transpose(int type, int64_t rows, int64_t columns) {
 
 bool suits_transposed(const GemmParams& p, const Gpu& gpu) {
   const Weight& weight = p.weight;
-  // Dequantizing sets its pace, and each tile of rows does that anew. It is the quicker while there
-  // is one, and its partial sums are few beside the weight.
-  const bool is_large = gpu.wgmma && weight.rows * weight.columns >= 3 << 24;
+  // Each tile of rows dequantizes the weight anew, and a small weight has many partial sums beside
+  // its own bytes. So it is the quicker for at most two tiles, or without wgmma for one.
+  const int tile = TransposedPlan::x_rows(gpu.wgmma);
+  const bool is_large = weight.rows * weight.columns >= 3 << (gpu.wgmma ? 22 : 24);
+  const int max_rows = gpu.wgmma ? (is_large ? 2 * tile : 64) : (is_large ? tile : 32);
   return size_of(p.dtype) == 2 && layout_of(weight.type).is_quantized() &&
          can_transpose(weight.type, weight.rows, weight.columns) &&
-         max(weight.rows, weight.columns) <= kMaxSize &&
-         p.rows <= (is_large ? TransposedPlan::x_rows(true) : 32);
+         max(weight.rows, weight.columns) <= kMaxSize && p.rows <= max_rows;
 }
 
 TransposedPlan plan_transposed(const TransposedParams& p, const Gpu& gpu) {
