@@ -37,6 +37,7 @@ OPERATORS = {
     "attention": attention.cases,
     "linear_attention": linear_attention.cases,
     "gguf": gguf.cases,
+    "gguf_backward": gguf.backward_cases,
     "elementwise": elementwise.cases,
     "matmul": matmul.cases,
     "training": training.cases,

@@ -75,14 +75,14 @@ class Weights:
         inputs = self._inputs(x=x, activation=activation)
         return Case(table, f"{activation}: {_rows(rows)}", "gguf_gated_linear", inputs, {})
 
-    def backward(self, table: str, rows: int) -> Case:
+    def backward(self, table: str, label: str, rows: int) -> Case:
         grad = torch.randn(rows, self.shape[0], device=self.device).bfloat16()
         dense = self._dense(grad.dtype)
         peers = {"dense": lambda grad_output, data, type: grad_output @ next(dense)}
         flops = 2 * rows * self.shape[0] * self.shape[1]
         return Case(
             table,
-            _rows(rows),
+            label,
             "gguf_linear_backward",
             self._inputs(grad_output=grad),
             dict(peers),
@@ -145,12 +145,6 @@ def _gpu_cases() -> Iterator[Case]:
     for activation, rows in itertools.product(GATES, (1, 16, 64, 2048)):
         yield weights.gated(f"{GRID}gguf_gated_linear, {weights.name}, bfloat16", activation, rows)
 
-    weights = Weights(Type.Q4_K, UP, "cuda")
-    yield from (
-        weights.backward(f"gguf_linear_backward, {weights.name}, bfloat16", n)
-        for n in (16, 128, 256, 2048)
-    )
-
 
 def _cpu_cases() -> Iterator[Case]:
     quantized = [Weights(type, SQUARE, "cpu") for type in QUANTIZED]
@@ -165,3 +159,11 @@ def _cpu_cases() -> Iterator[Case]:
 
 def cases(device: str) -> Iterator[Case]:
     return _gpu_cases() if device == "cuda" else _cpu_cases()
+
+
+def backward_cases(device: str) -> Iterator[Case]:
+    for shape in (UP, DOWN) if device == "cuda" else ():
+        weights = Weights(Type.Q4_K, shape, device)
+        for rows in (16, 128, 256, 2048):
+            label = f"{weights.name}, {_rows(rows)}"
+            yield weights.backward("gguf_linear_backward, bfloat16", label, rows)

@@ -25,6 +25,7 @@ FAMILIES = (
     "attention",
     "linear_attention",
     "gguf",
+    "gguf_backward",
     "matmul",
     "training",
     "elementwise",
@@ -50,6 +51,7 @@ HEADLINES = (
     "Causal",
     "gated_delta_rule",
     "gguf_linear, bf",
+    "gguf_linear_backward",
     "float32, square",
 )
 # The page lists a table under its losses if opkiln has less than this share of a peer's speed.
@@ -136,6 +138,8 @@ def _markdown(cells: list[dict[str, str]], rule: str = "|--:") -> list[str]:
 def _tables(run: Run, portable: Run | None = None) -> list[str]:
     others = {(row.table, row.label): row for row in portable.rows} if portable else {}
     lines = ["", run.caption]
+    if portable and portable.caption != run.caption:
+        lines[-1] += f" Portable: {portable.caption}"
     for table, rows in groupby(run.rows, lambda row: row.table):
         if table.startswith(GRID):
             cells = _grid(list(rows), others)

@@ -148,7 +148,7 @@ def main() -> int:
 
     real_logits()  # Once here, not by every worker at the same time.
     paths = sorted({str(cuda_path()), "portable"})
-    workers = max(1, min(6, (os.cpu_count() or 1) // len(paths) - 3))
+    workers = max(1, min(6, (os.cpu_count() or 1) // len(paths) - 2))
     families = sorted(set(options.family))
     steps = [step for path in paths for step in steps_for(path, pytest_for(families), workers)]
     planned = [family for family in families or PLANNED if family in PLANNED]
