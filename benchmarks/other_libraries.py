@@ -33,13 +33,11 @@ class _Clock:
         return ids.new_zeros(len(ids), dtype=torch.bool)
 
 
-def _generation(subject: Subject, model: Any, label: str, **options: Any) -> Row:
-    rounds = []
+def _generation(subject: Subject, label: str, **options: Any) -> Row:
+    model, rounds = hf.from_gguf(subject.path, subject.decoder.device), []
     options |= {"max_new_tokens": 1 + STEPS, "eos_token_id": None, "do_sample": True}
     for _ in range(1 + ROUNDS):
         (request,), clock = subject.requests(1, CONTEXT, 1 + STEPS), _Clock()
-        if "past_key_values" in options:
-            options["past_key_values"].reset()
         reply = model.generate(
             torch.tensor([request.prompt], device=model.device),
             logits_processor=[hf.FilterLogits(0.8, TOP_K, 0.95)],
@@ -58,16 +56,6 @@ def _generation(subject: Subject, model: Any, label: str, **options: Any) -> Row
         {},
         1,
     )
-
-
-def _generations(subject: Subject) -> Iterator[Row]:
-    from transformers import StaticCache
-
-    model = hf.from_gguf(subject.path, subject.decoder.device)
-    measure, kept = partial(_generation, subject, model), StaticCache(model.config, CONTEXT + STEPS)
-    yield measure("eager")
-    yield measure("compiled, with a new static cache for each call", cache_implementation="static")
-    yield measure("compiled, with one static cache for all calls", past_key_values=kept)
 
 
 @torch.no_grad()
@@ -112,6 +100,8 @@ def rows(device: str) -> Iterator[Row]:
     if device != "cuda":
         return
     with generated("Llama 3 8B", write_model, device) as path:
-        yield from _generations(Subject(path, device))
+        subject = Subject(path, device)
+        yield _generation(subject, "eager")
+        yield _generation(subject, "compiled, with a static cache", cache_implementation="static")
     if find_spec("diffusers"):
         yield from _flux_layer(device)

@@ -38,6 +38,8 @@ SUMMARY = re.compile(
     r"\d+ (passed|failed).*|FAILED \S+|\[ +(PASSED|FAILED) +\].*|(ERROR|RACECHECK) SUMMARY.*"
 )
 TIME_LIMIT_SECONDS = 900
+# Each step writes here as it runs, which shows where a slow or interrupted one stands.
+LOGS = Path("build/gpu-check")
 # The least shared memory and compute capability with which a card can run another's plans.
 EMULATED = {"a100": (163 * 1024, 8), "rtx3090": (99 * 1024, 8), "rtx5090": (99 * 1024, 9)}
 # The families whose plans depend on more of a card than PDL.
@@ -119,17 +121,19 @@ def steps_for(path: str, pytest: list[str], workers: int) -> list[Step]:
 
 def run(step: Step) -> dict[str, object]:
     start = time.monotonic()
-    finished = subprocess.run(
-        ["timeout", str(TIME_LIMIT_SECONDS), *step.command],
-        env=os.environ | step.environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    passed = finished.returncode == 0
+    log = LOGS / (re.sub(r"[^\w+]+", "-", step.name) + ".log")
+    LOGS.mkdir(parents=True, exist_ok=True)
+    with log.open("wb") as file:
+        finished = subprocess.run(
+            ["timeout", str(TIME_LIMIT_SECONDS), *step.command],
+            env=os.environ | step.environment,
+            stdout=file,
+            stderr=subprocess.STDOUT,
+        )
+    passed, output = finished.returncode == 0, log.read_text(errors="replace")
     seconds = round(time.monotonic() - start)
-    summary = "; ".join(match[0] for match in SUMMARY.finditer(finished.stdout))
-    details = "" if passed else finished.stdout
+    summary = "; ".join(match[0] for match in SUMMARY.finditer(output))
+    details = "" if passed else output
     print(
         f"{details}{'ok' if passed else 'FAILED'}  {step.name} ({seconds} s): {summary}", flush=True
     )

@@ -14,6 +14,7 @@ from scikit_build_core.build import prepare_metadata_for_build_wheel
 import opkiln
 from opkiln import _info
 from py_tests.support.programs import ROOT, run
+from tools import gpu_check
 
 pytestmark = pytest.mark.whole_program
 
@@ -48,6 +49,14 @@ def test_gpu_check_fails_without_a_gpu():
     finished = run(sys.executable, "-m", "tools.gpu_check", check=False)
     assert finished.returncode == 1
     assert "needs a GPU" in finished.stderr
+
+
+def test_a_step_of_gpu_check_has_its_log_while_it_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = "echo 1 failed; cp build/gpu-check/hopper-memcheck-1-3.log seen; exit 1"
+    outcome = gpu_check.run(gpu_check.Step("hopper: memcheck 1/3", ["sh", "-c", script], {}))
+    assert (outcome["passed"], outcome["summary"]) == (False, "1 failed")
+    assert Path("seen").read_text() == "1 failed\n"
 
 
 def test_info_names_the_build_and_the_kernels_in_use(device):
