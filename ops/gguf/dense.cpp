@@ -24,10 +24,11 @@ bool needs_wide_result(const Tensor& out) {
   return out.element_size() == 2 && out.numel() < (int64_t{1} << 21);
 }
 
-// With few rows MKL is up to 1.6 times as fast if the weight is the left operand, which pays for
-// transposing a result that the cache holds.
+// With few rows MKL's float32 is up to 1.3 times as fast if the weight is the left operand, which
+// pays for transposing a result that the cache holds. Its float64 is slower that way.
 bool suits_transposed_result(const Tensor& out) {
-  return out.is_cpu() && out.size(0) <= 256 && out.numel() <= (int64_t{1} << 21);
+  return out.is_cpu() && out.scalar_type() == at::kFloat && out.size(0) <= 256 &&
+         out.numel() <= (int64_t{1} << 21);
 }
 
 // Calls `body(first_row, dense)` for each part of the weight, in the dtype of x. Parts of equal
